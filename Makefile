@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+NATIVE_SOURCES = $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: install demo test lint format bench
+
+$(VENV)/requirements: requirements-dev.txt
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+# An editable install. Run it again after changing native code: only what changed is rebuilt.
+install: $(VENV)/requirements
+	JAGGED_OPS_WERROR=ON $(VENV)/bin/python -m pip install --quiet --no-build-isolation --no-deps \
+		--config-settings=build-dir=build/dev --editable .
+
+demo: install
+	$(VENV)/bin/python -m examples.recommender
+
+test: install lint
+	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal
+
+lint: $(VENV)/requirements
+	ruff check .
+	ruff format --check .
+	@clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(VENV)/bin/python -m mypy
+
+format: $(VENV)/requirements
+	ruff check --fix-only --quiet .
+	ruff format --quiet .
+	@clang-format -i $(NATIVE_SOURCES)
+
+bench: install
+	$(VENV)/bin/python -m benchmarks

@@ -1,0 +1,75 @@
+"""What an op may ask of a framework. By convention a `Backend` is called `xp`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+
+if TYPE_CHECKING:
+    from ops_core._primitive import Primitive
+
+# In public signatures: what a front end accepts, and what it returns.
+ArrayLike = TypeVar("ArrayLike")
+Array = TypeVar("Array")
+
+# Inside ops: an array of either framework. The two share operators, indexing, `shape`, `ndim`,
+# `reshape`, `sum(axis)` and `max()`; the rest goes through the back end.
+Tensor: TypeAlias = Any
+# A name such as "float32", or the framework's own dtype.
+DType: TypeAlias = Any
+# An int, or the framework's symbolic size. Never pass one to `int` or `len`, or branch on it.
+Size: TypeAlias = Any
+
+_In = TypeVar("_In", contravariant=True)
+_Out = TypeVar("_Out", covariant=True)
+
+
+class Backend(Protocol[_In, _Out]):
+    def bind(self, primitive: Primitive, *operands: Tensor, **params: Any) -> Sequence[Tensor]:
+        """Calls a kernel."""
+
+    def array(self, op: str, name: str, value: _In) -> Tensor:
+        """A user's argument as an array, or a TypeError."""
+
+    def size(self, op: str, name: str, value: Any) -> Size:
+        """A user's argument as a size, or a TypeError."""
+
+    def read_size(self, op: str, name: str, scalar: Tensor) -> Size:
+        """The value of `scalar`, or a ValueError that asks for the argument `name`."""
+
+    def holds(self, condition: Any) -> bool:
+        """Whether a condition on sizes is true. One that cannot be known yet is checked later."""
+
+    def is_static(self, size: Size) -> bool: ...
+
+    def dtype(self, x: Tensor) -> str: ...
+
+    def autocast_dtype(self, x: Tensor) -> str | None:
+        """The dtype that matrix products of `x` are lowered to, if any."""
+
+    def constants(
+        self, build: Callable[..., Sequence[Any]], key: tuple[Hashable, ...], like: Tensor
+    ) -> Sequence[Tensor]:
+        """`build(*key)` gives (int32 values, shape) pairs; these are they, as cached arrays."""
+
+    def cast(self, x: Tensor, dtype: DType) -> Tensor: ...
+
+    def full(self, shape: Sequence[Size], value: float, dtype: DType, like: Tensor) -> Tensor: ...
+
+    def arange(self, size: Size, dtype: DType, like: Tensor) -> Tensor: ...
+
+    def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor: ...
+
+    def exp(self, x: Tensor) -> Tensor: ...
+
+    def concat(self, arrays: Sequence[Tensor], axis: int) -> Tensor: ...
+
+    def broadcast_to(self, x: Tensor, shape: Sequence[Size]) -> Tensor: ...
+
+    def moveaxis(self, x: Tensor, source: int, destination: int) -> _Out:
+        """The result is contiguous."""
+
+    def stop_gradient(self, x: Tensor) -> Tensor: ...
+
+
+AnyBackend: TypeAlias = Backend[Any, Any]

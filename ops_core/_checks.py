@@ -1,0 +1,156 @@
+"""Checks of arguments. Messages name the op and argument, what was expected and what came."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ops_core._backend import AnyBackend, Size, Tensor
+from ops_core._primitive import is_inexact
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+INDICES = ("int32", "int64")
+NUMBERS = FLOATS + INDICES
+
+# No machine addresses this many bytes, and sums of such sizes cannot overflow.
+LARGEST_SIZE = 2**48
+
+
+def wrong(op: str, name: str, expected: str, got: object) -> str:
+    return f"{op}: expected {name} to {expected}, but got {got}"
+
+
+def one_of(choices: Sequence[str]) -> str:
+    return " or ".join((", ".join(choices[:-1]), choices[-1])) if len(choices) > 1 else choices[0]
+
+
+def array(
+    xp: AnyBackend,
+    op: str,
+    name: str,
+    value: Any,
+    dtypes: Sequence[str] | None = None,
+    rank: int | None = None,
+) -> Tensor:
+    x = xp.array(op, name, value)
+    if dtypes is not None and xp.dtype(x) not in dtypes:
+        raise TypeError(wrong(op, name, f"have dtype {one_of(dtypes)}", xp.dtype(x)))
+    if rank is not None and x.ndim != rank:
+        raise ValueError(wrong(op, name, f"be {rank}-D", f"shape {tuple(x.shape)}"))
+    return x
+
+
+def rows(
+    xp: AnyBackend, op: str, name: str, value: Any, dtypes: Sequence[str] | None = None
+) -> Tensor:
+    """An array of shape [N, ...]."""
+    x = array(xp, op, name, value, dtypes)
+    if x.ndim == 0:
+        raise ValueError(wrong(op, name, "have at least one axis", "shape ()"))
+    return x
+
+
+def index(xp: AnyBackend, op: str, name: str, value: Any) -> Tensor:
+    return array(xp, op, name, value, INDICES, 1)
+
+
+def offsets(xp: AnyBackend, op: str, name: str, value: Any) -> Tensor:
+    x = index(xp, op, name, value)
+    if not xp.holds(x.shape[0] != 0):
+        raise ValueError(wrong(op, name, "have at least one entry", "none"))
+    return x
+
+
+def length(xp: AnyBackend, op: str, name: str, x: Tensor, expected: Size, reason: str) -> None:
+    """`x` has `expected` entries on its first axis; `reason` is like "one for each row of src"."""
+    if not xp.holds(x.shape[0] == expected):
+        raise ValueError(wrong(op, name, f"have {expected} entries, {reason}", x.shape[0]))
+
+
+def size(xp: AnyBackend, op: str, name: str, value: Any) -> Size:
+    if isinstance(value, bool):
+        raise TypeError(wrong(op, name, "be an int", "bool"))
+    value = xp.size(op, name, value)
+    if xp.is_static(value) and not 0 <= value <= LARGEST_SIZE:
+        raise ValueError(wrong(op, name, f"be in [0, {LARGEST_SIZE}]", value))
+    return value
+
+
+def size_or_read(xp: AnyBackend, op: str, name: str, value: Any, exact: Any) -> Size:
+    """The size that the user gave, or else that in the scalar array `exact()`."""
+    return xp.read_size(op, name, exact()) if value is None else size(xp, op, name, value)
+
+
+def id_count(xp: AnyBackend, op: str, name: str, value: Any, ids: Tensor) -> Size:
+    """The number of segments that the user gave, or else `max(ids) + 1`."""
+    if value is not None:
+        return size(xp, op, name, value)
+    # The extra entry covers empty ids, without a branch on a size that may be symbolic.
+    largest = xp.concat([ids, xp.full((1,), -1, ids.dtype, ids)], 0).max()
+    return xp.read_size(op, name, largest + 1)
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
+        raise TypeError(wrong(op, name, "be an int", type(value).__name__))
+    return int(value)
+
+
+def axis(op: str, name: str, value: Any, rank: int) -> int:
+    value = integer(op, name, value)
+    if not -rank <= value < rank:
+        raise ValueError(wrong(op, name, f"be in [{-rank}, {rank})", value))
+    return value % rank
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(wrong(op, name, "be a bool", repr(value)))
+    return value
+
+
+def choice(op: str, name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(wrong(op, name, f"be {one_of([repr(c) for c in choices])}", repr(value)))
+    return value
+
+
+def sequence(op: str, name: str, value: Any) -> Sequence[Any]:
+    if not isinstance(value, (list, tuple)):
+        raise TypeError(wrong(op, name, "be a list", type(value).__name__))
+    return value
+
+
+def real(op: str, name: str, value: Any) -> float:
+    if not isinstance(value, (int, float, np.integer, np.floating, np.bool_)):
+        raise TypeError(wrong(op, name, "be a Python scalar", type(value).__name__))
+    return float(value)
+
+
+def fill(op: str, name: str, value: Any, dtype: str) -> float:
+    """A Python scalar that `dtype` can hold."""
+    number = real(op, name, value)
+    if is_inexact(dtype):
+        return number
+    if dtype == "bool":
+        return int(number != 0)
+    bits = int(dtype.removeprefix("u").removeprefix("int"))
+    low, high = (0, 2**bits) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1))
+    if not low <= value < high or value != int(value):
+        raise ValueError(wrong(op, name, f"be a value of {dtype}", value))
+    whole = int(value)
+    return whole if whole < 2**63 else whole - 2**64  # Kernels take 64 bits, signed.
+
+
+def promoted(xp: AnyBackend, op: str, name: str, arrays: Sequence[Tensor]) -> list[Tensor]:
+    """Arrays of one dtype as they are, and mixed floats in the narrowest that holds them all."""
+    dtypes = [xp.dtype(x) for x in arrays]
+    if all(dtype == dtypes[0] for dtype in dtypes):
+        return list(arrays)
+    if not all(dtype in FLOATS for dtype in dtypes):
+        raise TypeError(wrong(op, name, "be of one dtype, or all floats", ", ".join(dtypes)))
+    common = "float64" if "float64" in dtypes else "float32"
+    return [xp.cast(x, common) for x in arrays]

@@ -1,0 +1,180 @@
+"""Regrouping the features of pooled embeddings."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from ops_core import _checks as check
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
+from ops_core._primitives.regroup import REGROUP
+
+_Names = tuple[tuple[Hashable, ...], ...]
+_Widths = tuple[tuple[int, ...], ...]
+
+
+def permute_multi_embedding(
+    xp: Backend[ArrayLike, Array],
+    pooled_embs: Sequence[ArrayLike],
+    permutes: ArrayLike,
+    in_shapes: ArrayLike,
+    out_shapes: ArrayLike,
+    out_lengths: Sequence[int],
+) -> list[Array]:
+    """Moves blocks of columns from several `[B, width]` arrays into several others.
+
+    A row of `permutes` is `in_tensor, out_tensor, in_offset, out_offset, length, next`, and `next`
+    is ignored. `in_shapes` and `out_shapes` hold the widths of the inputs and outputs, and
+    `out_lengths` the latter as Python ints. Columns that no row writes are 0, and columns that two
+    rows write are bad data. `kt_regroup_arguments` makes the last four arguments.
+
+    >>> embs = [array([[1, 2, 3]])]
+    >>> plan = kt_regroup_arguments(embs[0], [["a", "b"]], [[2, 1]], [["b", "a"]])
+    >>> permute_multi_embedding(embs, *plan)[0].tolist()
+    [[3, 1, 2]]
+    """
+    op = "permute_multi_embedding"
+    embs = _embeddings(xp, op, pooled_embs)
+    plan = check.array(xp, op, "permutes", permutes, check.INDICES, 2)
+    if not xp.holds(plan.shape[1] == 6):
+        raise ValueError(check.wrong(op, "permutes", "have 6 columns", plan.shape[1]))
+    ins = check.index(xp, op, "in_shapes", in_shapes)
+    outs = check.index(xp, op, "out_shapes", out_shapes)
+    widths = [
+        check.size(xp, op, "out_lengths", w) for w in check.sequence(op, "out_lengths", out_lengths)
+    ]
+    check.length(xp, op, "in_shapes", ins, len(embs), "one for each of pooled_embs")
+    check.length(xp, op, "out_shapes", outs, len(widths), "one for each of out_lengths")
+    return _regroup(xp, op, embs, (plan, ins, outs), widths)
+
+
+def kt_regroup_arguments(
+    xp: Backend[ArrayLike, Array],
+    embs: ArrayLike,
+    keys: Sequence[Sequence[str]],
+    lengths: Sequence[Sequence[int]],
+    groups: Sequence[Sequence[str]],
+) -> tuple[Array, Array, Array, list[int]]:
+    """Makes `permutes, in_shapes, out_shapes, out_lengths` for `permute_multi_embedding`.
+
+    Input `i` holds the features `keys[i]`, of widths `lengths[i]`, and output `j` is to hold the
+    features `groups[j]`. `embs` is any one array, and gives the device.
+
+    >>> permutes, *_ = kt_regroup_arguments(array([[0.0]]), [["a", "b"]], [[2, 1]], [["b"]])
+    >>> permutes.tolist()
+    [[0, 0, 2, 0, 1, 0]]
+    """
+    op = "kt_regroup_arguments"
+    like = check.array(xp, op, "embs", embs)
+    layout = _frozen_layout(op, keys, lengths, groups)
+    plan, ins, outs = xp.constants(_plan, (op, *layout), like)
+    # Copies, so that a caller who writes to them does not change the cached plan.
+    return plan + 0, ins + 0, outs + 0, _out_widths(*layout)
+
+
+def regroup_keyed_tensor(
+    xp: Backend[ArrayLike, Array],
+    pooled_embs: Sequence[ArrayLike],
+    keys: Sequence[Sequence[str]],
+    lengths: Sequence[Sequence[int]],
+    groups: Sequence[Sequence[str]],
+) -> list[Array]:
+    """`kt_regroup_arguments` and `permute_multi_embedding` in one call, with the plan cached.
+
+    A feature may go to several groups, and then its gradients add up. An unknown key, or one that
+    the inputs hold twice, is an error.
+
+    >>> embs = [array([[1, 2, 3]]), array([[4]])]
+    >>> out = regroup_keyed_tensor(embs, [["a", "b"], ["c"]], [[2, 1], [1]], [["c", "a"], ["b"]])
+    >>> [group.tolist() for group in out]
+    [[[4, 1, 2]], [[3]]]
+    """
+    op = "regroup_keyed_tensor"
+    embs = _embeddings(xp, op, pooled_embs)
+    layout = _frozen_layout(op, keys, lengths, groups)
+    plan = xp.constants(_plan, (op, *layout), embs[0])
+    if len(embs) != len(keys):
+        expected = f"have {len(keys)} arrays, one for each list of keys"
+        raise ValueError(check.wrong(op, "pooled_embs", expected, len(embs)))
+    for i, (x, widths) in enumerate(zip(embs, layout[1])):
+        if not xp.holds(x.shape[1] == sum(widths)):
+            expected = f"have {sum(widths)} columns, the sum of lengths[{i}]"
+            raise ValueError(check.wrong(op, f"pooled_embs[{i}]", expected, x.shape[1]))
+    return _regroup(xp, op, embs, plan, _out_widths(*layout))
+
+
+def _embeddings(xp: AnyBackend, op: str, pooled_embs: Any) -> list[Tensor]:
+    if len(check.sequence(op, "pooled_embs", pooled_embs)) == 0:
+        raise ValueError(check.wrong(op, "pooled_embs", "hold at least one array", "none"))
+    embs = [check.array(xp, op, f"pooled_embs[{i}]", x, rank=2) for i, x in enumerate(pooled_embs)]
+    for i in range(1, len(embs)):
+        reason = "the batch size of pooled_embs[0]"
+        check.length(xp, op, f"pooled_embs[{i}]", embs[i], embs[0].shape[0], reason)
+    return check.promoted(xp, op, "pooled_embs", embs)
+
+
+def _regroup(
+    xp: AnyBackend, op: str, embs: Sequence[Tensor], plan: Sequence[Tensor], widths: Sequence[Size]
+) -> list[Tensor]:
+    if len(widths) == 0:
+        return []
+    return list(xp.bind(REGROUP, *plan, *embs, widths=tuple(widths), transposed=False, op=op))
+
+
+def _frozen_layout(op: str, keys: Any, lengths: Any, groups: Any) -> tuple[_Names, _Widths, _Names]:
+    def frozen(name: str, lists: Any) -> tuple[tuple[Any, ...], ...]:
+        inner = f"each entry of {name}"
+        return tuple(tuple(check.sequence(op, inner, x)) for x in check.sequence(op, name, lists))
+
+    return frozen("keys", keys), frozen("lengths", lengths), frozen("groups", groups)
+
+
+def _out_widths(keys: _Names, lengths: _Widths, groups: _Names) -> list[int]:
+    widths = {key: width for names, own in zip(keys, lengths) for key, width in zip(names, own)}
+    return [sum(widths[key] for key in group) for group in groups]
+
+
+def _places(op: str, keys: _Names, lengths: _Widths) -> dict[Hashable, tuple[int, int, int]]:
+    """Each key's tensor, first column and width."""
+    counts, expected = [len(widths) for widths in lengths], [len(names) for names in keys]
+    if counts != expected:
+        raise ValueError(check.wrong(op, "lengths", f"hold {expected} widths, as keys", counts))
+    places = {}
+    for tensor, (names, widths) in enumerate(zip(keys, lengths)):
+        column = 0
+        for key, width in zip(names, widths):
+            if key in places:
+                raise ValueError(f"{op}: keys holds {key!r} more than once")
+            if not isinstance(width, int) and not hasattr(width, "__index__"):
+                raise TypeError(check.wrong(op, f"the length of {key!r}", "be an int", repr(width)))
+            if not 0 <= width < 2**31 - column:
+                raise ValueError(check.wrong(op, f"the length of {key!r}", "be a width", width))
+            places[key] = (tensor, column, width)
+            column += width
+    return places
+
+
+def _plan(op: str, keys: _Names, lengths: _Widths, groups: _Names) -> list[Any]:
+    places = _places(op, keys, lengths)
+    rows: list[list[int]] = []
+    # `next` is FBGEMM's chain through the uses of a key: the row of its next use, which is negated
+    # from the second use on. The chain ends in 0 for a key used once, and else in -len(rows).
+    uses = sum(len(group) for group in groups)
+    last_use: dict[Hashable, int] = {}
+    for out_tensor, group in enumerate(groups):
+        column = 0
+        for key in group:
+            if key not in places:
+                raise ValueError(f"{op}: groups[{out_tensor}] names {key!r}, which is not in keys")
+            if key in last_use:
+                before = rows[last_use[key]]
+                before[5] = len(rows) if before[5] == 0 else -len(rows)
+            tensor, start, width = places[key]
+            rows.append([tensor, out_tensor, start, column, width, -uses if key in last_use else 0])
+            last_use[key] = len(rows) - 1
+            column += width
+    return [
+        (rows, (uses, 6)),
+        ([sum(widths) for widths in lengths], (len(lengths),)),
+        (_out_widths(keys, lengths, groups), (len(groups),)),
+    ]

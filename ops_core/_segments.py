@@ -1,0 +1,53 @@
+"""The arguments that segment ops share: data, and either ids or offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ops_core import _checks as check
+from ops_core._backend import AnyBackend, Size, Tensor
+from ops_core._keys import Keys
+
+
+def checked_keys(xp: AnyBackend, op: str, segment_ids: Any, offsets: Any) -> Keys:
+    if (segment_ids is None) == (offsets is None):
+        got = "neither" if offsets is None else "both"
+        raise ValueError(f"{op}: expected exactly one of segment_ids and offsets, but got {got}")
+    if offsets is None:
+        return Keys(check.index(xp, op, "segment_ids", segment_ids), "ids", f"{op}: segment_ids")
+    return Keys(check.offsets(xp, op, "offsets", offsets), "offsets", f"{op}: offsets")
+
+
+def checked_segments(
+    xp: AnyBackend, op: str, rows: Size, of: str, segment_ids: Any, num_segments: Any, offsets: Any
+) -> tuple[Keys, Size]:
+    """The keys for the `rows` rows of the argument `of`, and the number of segments."""
+    keys = checked_keys(xp, op, segment_ids, offsets)
+    if keys.kind == "ids":
+        check.length(xp, op, "segment_ids", keys.array, rows, f"one for each row of {of}")
+        return keys, check.id_count(xp, op, "num_segments", num_segments, keys.array)
+    if num_segments is not None:
+        count = check.size(xp, op, "num_segments", num_segments)
+        check.length(xp, op, "offsets", keys.array, count + 1, "one more than num_segments")
+    return keys, keys.array.shape[0] - 1
+
+
+def segmented(
+    xp: AnyBackend,
+    op: str,
+    dtypes: Sequence[str],
+    data: Any,
+    segment_ids: Any,
+    num_segments: Any,
+    indices_are_sorted: Any,
+    unique_indices: Any,
+    offsets: Any,
+) -> tuple[Tensor, Keys, Size]:
+    """Checked data, its keys and the number of segments."""
+    # Kernels see for themselves whether ids are sorted, so a false hint does no harm.
+    check.flag(op, "indices_are_sorted", indices_are_sorted)
+    check.flag(op, "unique_indices", unique_indices)
+    x = check.rows(xp, op, "data", data, dtypes)
+    keys, count = checked_segments(xp, op, x.shape[0], "data", segment_ids, num_segments, offsets)
+    return x, keys, count

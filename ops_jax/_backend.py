@@ -1,0 +1,130 @@
+"""JAX, as the ops see it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ops_core._backend import DType, Size
+from ops_core._checks import wrong
+from ops_core._primitive import Primitive
+from ops_jax import _primitives
+
+ArrayLike: TypeAlias = jax.Array | np.ndarray[Any, Any] | np.generic
+
+
+@functools.cache
+def _name_of(dtype: Any) -> str:
+    return dtype.name
+
+
+@functools.cache
+def _is_supported(dtype: Any) -> bool:
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended) or dtype == jax.dtypes.float0:
+        return False
+    is_number = jax.dtypes.issubdtype(dtype, np.number) and jax.dtypes.itemsize_bits(dtype) >= 8
+    return dtype == np.bool_ or is_number
+
+
+def _from_numpy(op: str, name: str, value: Any) -> jax.Array:
+    value = np.asarray(value)
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+    if dtype != value.dtype and dtype.kind in "iu" and value.size > 0:
+        limits = np.iinfo(dtype)
+        for extreme in (value.min(), value.max()):
+            if not limits.min <= extreme <= limits.max:
+                raise ValueError(wrong(op, name, f"fit {dtype}, as jax_enable_x64 is off", extreme))
+    return jnp.asarray(value.astype(dtype, copy=False))
+
+
+def _numpy_constants(build: Callable[..., Sequence[Any]], key: Any) -> list[Any]:
+    return [np.array(values, np.int32).reshape(shape) for values, shape in build(*key)]
+
+
+_cached_constants = functools.lru_cache(maxsize=256)(_numpy_constants)
+
+
+class JaxBackend:
+    def bind(self, primitive: Primitive, *operands: Any, **params: Any) -> Sequence[Any]:
+        return _primitives.bind(primitive, operands, params)
+
+    def array(self, op: str, name: str, value: ArrayLike) -> Any:
+        is_jax = isinstance(value, jax.Array)
+        if not is_jax and not hasattr(value, "__array_interface__"):
+            raise TypeError(wrong(op, name, "be a JAX or NumPy array", type(value).__name__))
+        if not _is_supported(value.dtype):
+            raise TypeError(wrong(op, name, "hold bools or numbers of 8 bits or more", value.dtype))
+        return value if is_jax else _from_numpy(op, name, value)
+
+    def size(self, op: str, name: str, value: Any) -> Size:
+        if type(value) is int or jax.export.is_symbolic_dim(value):
+            return value
+        try:
+            return operator.index(value)
+        except TypeError:
+            traced = isinstance(value, jax.core.Tracer)
+            got = "a traced value" if traced else type(value).__name__
+            raise TypeError(wrong(op, name, "be a static int", got)) from None
+
+    def read_size(self, op: str, name: str, scalar: Any) -> Size:
+        try:
+            return max(int(scalar), 0)
+        except jax.errors.ConcretizationTypeError:
+            raise ValueError(
+                f"{op}: pass {name}=, as the size of the result depends on values that cannot be "
+                "read under jit, vmap and the like"
+            ) from None
+
+    def holds(self, condition: Any) -> bool:
+        return bool(condition)
+
+    def is_static(self, size: Size) -> bool:
+        return isinstance(size, int)
+
+    def dtype(self, x: Any) -> str:
+        return _name_of(x.dtype)
+
+    def autocast_dtype(self, x: Any) -> str | None:
+        return None
+
+    def constants(
+        self, build: Callable[..., Sequence[Any]], key: tuple[Hashable, ...], like: Any
+    ) -> Sequence[Any]:
+        return [jnp.asarray(values) for values in _cached_constants(build, key)]
+
+    def cast(self, x: Any, dtype: DType) -> Any:
+        return x.astype(jax.dtypes.canonicalize_dtype(dtype))
+
+    def full(self, shape: Sequence[Size], value: float, dtype: DType, like: Any) -> Any:
+        return jnp.full(tuple(shape), value, jax.dtypes.canonicalize_dtype(dtype))
+
+    def arange(self, size: Size, dtype: DType, like: Any) -> Any:
+        return jax.lax.iota(jax.dtypes.canonicalize_dtype(dtype), size)
+
+    def where(self, condition: Any, x: Any, y: Any) -> Any:
+        return jnp.where(condition, x, y)
+
+    def exp(self, x: Any) -> Any:
+        return jnp.exp(x)
+
+    def concat(self, arrays: Sequence[Any], axis: int) -> Any:
+        return jnp.concatenate(arrays, axis)
+
+    def broadcast_to(self, x: Any, shape: Sequence[Size]) -> Any:
+        return jnp.broadcast_to(x, tuple(shape))
+
+    def moveaxis(self, x: Any, source: int, destination: int) -> jax.Array:
+        return x if source == destination else jnp.moveaxis(x, source, destination)
+
+    def stop_gradient(self, x: Any) -> Any:
+        return jax.lax.stop_gradient(x)
+
+
+JAX = JaxBackend()
+_primitives.define_all(JAX)

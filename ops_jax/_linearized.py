@@ -1,0 +1,134 @@
+"""The derivative of a nonlinear primitive, as a linear primitive of its own.
+
+JAX gets reverse mode by transposing forward mode, which would never reach a fused backward kernel.
+So forward mode binds `linearized`, which runs as the description's `jvp` and transposes to its
+`vjp`. Both are made of differentiable calls, so this holds to any order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from ops_core._backend import AnyBackend
+from ops_core._primitive import Derivatives, Node, Primitive, Spec, is_inexact, padded
+from ops_jax import _axes
+
+
+def is_zero(derivative: Any) -> bool:
+    return type(derivative) is ad.Zero or derivative.dtype == jax.dtypes.float0
+
+
+def gradients_of(
+    xp: AnyBackend,
+    primitive: Primitive,
+    node: Node,
+    cotangents: Sequence[Any],
+    avals: Sequence[Any],
+) -> list[Any]:
+    """The description's `vjp`, for the operands that have an entry in `avals`."""
+    given = [None if is_zero(g) else g for g in cotangents]
+    if all(g is None for g in given):
+        return [None] * len(avals)
+    gradients = primitive.vjp(xp, node, given, [aval is not None for aval in avals])
+    return [
+        None if g is None or aval is None else _axes.fit_gradient(g, aval)
+        for g, aval in zip(padded(gradients, len(avals)), avals)
+    ]
+
+
+@dataclass(frozen=True)
+class _Point:
+    """Where a primitive is linearized. The operands of `linearized` are the kept arrays among the
+    primitive's operands and results, and then the tangents of the `wanted` operands."""
+
+    xp: AnyBackend
+    primitive: Primitive
+    params: tuple[tuple[str, Any], ...]
+    specs: tuple[Spec, ...]
+    kept: tuple[bool, ...]
+    wanted: tuple[bool, ...]
+
+    def __repr__(self) -> str:
+        return self.primitive.name
+
+    def split(self, args: Sequence[Any]) -> tuple[Node, list[Any]]:
+        rest = iter(args)
+        arrays = [next(rest) if keep else spec for keep, spec in zip(self.kept, self.specs)]
+        count = len(self.wanted)
+        node = Node(arrays[:count], arrays[count:], dict(self.params))
+        return node, [next(rest) if wanted else None for wanted in self.wanted]
+
+    def has_tangent(self) -> list[bool]:
+        return [is_inexact(spec.dtype.name) for spec in self.specs[len(self.wanted) :]]
+
+
+def tangents_of(
+    xp: AnyBackend, primitive: Primitive, node: Node, tangents: Derivatives
+) -> Derivatives:
+    wanted = tuple(t is not None for t in tangents)
+    kept_operands, kept_results = primitive.kept(xp, node, wanted)
+    kept, arrays = (*kept_operands, *kept_results), (*node.operands, *node.results)
+    specs = tuple(Spec(x.shape, x.dtype) for x in arrays)
+    point = _Point(xp, primitive, tuple(node.params.items()), specs, kept, wanted)
+    if not any(point.has_tangent()):
+        return [None] * len(node.results)
+    args = [x for x, keep in zip(arrays, kept) if keep] + [t for t in tangents if t is not None]
+    results = iter(_linearized.bind(*_axes.varying_alike(args), point=point))
+    return [next(results) if has else None for has in point.has_tangent()]
+
+
+def _abstract_eval(*avals: Any, point: _Point) -> list[Any]:
+    # `vmap` may have put more batch axes in front of those that the point was made with.
+    first = next(spec for spec, keep in zip(point.specs, point.kept) if keep)
+    new_rank = len(avals[0].shape) - len(first.shape)
+    results = point.specs[len(point.wanted) :]
+    specs = [spec for spec, has in zip(results, point.has_tangent()) if has]
+    return _axes.result_types(avals, new_rank, specs)
+
+
+def _run(*args: Any, point: _Point) -> list[Any]:
+    node, tangents = point.split(args)
+    results = padded(point.primitive.jvp(point.xp, node, tangents), len(node.results))
+    results = [t for t, has in zip(results, point.has_tangent()) if has]
+    return [
+        _axes.fit_tangent(jnp.zeros((), aval.dtype) if t is None else t, aval)
+        for t, aval in zip(results, _abstract_eval(*map(jax.typeof, args), point=point))
+    ]
+
+
+def _jvp(args: Sequence[Any], tangents: Sequence[Any], *, point: _Point) -> Any:
+    moving = [i for i, t in enumerate(tangents) if not is_zero(t)]
+
+    def run(*moved: Any) -> list[Any]:
+        replaced = dict(zip(moving, moved))
+        return _run(*(replaced.get(i, x) for i, x in enumerate(args)), point=point)
+
+    _, derivatives = jax.jvp(run, [args[i] for i in moving], [tangents[i] for i in moving])
+    return _linearized.bind(*args, point=point), derivatives
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, point: _Point) -> list[Any]:
+    node, tangents = point.split(args)
+    avals = [t.aval if ad.is_undefined_primal(t) else None for t in tangents]
+    rest = iter(cotangents)
+    nothing = ad.Zero(jax.core.ShapedArray((), jax.dtypes.float0))
+    by_result = [next(rest) if has else nothing for has in point.has_tangent()]
+    gradients = gradients_of(point.xp, point.primitive, node, by_result, avals)
+    return [None] * sum(point.kept) + [g for g, wanted in zip(gradients, point.wanted) if wanted]
+
+
+_linearized = core.Primitive("jagged_ops_linearized")
+_linearized.multiple_results = True
+_linearized.def_impl(_run)
+_linearized.def_abstract_eval(_abstract_eval)
+ad.primitive_jvps[_linearized] = _jvp
+ad.primitive_transposes[_linearized] = _transpose
+batching.fancy_primitive_batchers[_linearized] = _axes.batching_rule(_linearized.bind)
+mlir.register_lowering(_linearized, mlir.lower_fun(_run, multiple_results=True))

@@ -1,0 +1,88 @@
+"""A JAX primitive for each description."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir, xla
+
+import ops_core._primitives  # noqa: F401  Fills PRIMITIVES.
+from ops_core._backend import AnyBackend
+from ops_core._primitive import PRIMITIVES, Degree, Node, Primitive, Spec
+from ops_jax import _axes, _linearized, _lowering
+
+_DEFINED: dict[Primitive, core.Primitive] = {}
+
+
+def bind(primitive: Primitive, operands: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any]:
+    return _DEFINED[primitive].bind(*_axes.varying_alike(operands), **params)
+
+
+def _abstract_eval(primitive: Primitive, *avals: Any, **params: Any) -> list[Any]:
+    batch_rank = len(avals[0].shape) - primitive.rank
+    return _axes.result_types(avals, batch_rank, primitive.results(avals, params))
+
+
+def _jvp(
+    xp: AnyBackend, primitive: Primitive, operands: Any, tangents: Any, **params: Any
+) -> tuple[Any, Any]:
+    node = Node(operands, bind(primitive, operands, params), params)
+    given = [None if _linearized.is_zero(t) else t for t in tangents]
+    avals = [jax.typeof(result).to_tangent_aval() for result in node.results]
+    derivatives: Sequence[Any]
+    if all(t is None for t in given):
+        derivatives = [None] * len(avals)
+    elif primitive.degree(params) is Degree.NONLINEAR:
+        derivatives = _linearized.tangents_of(xp, primitive, node, given)
+    else:
+        derivatives = primitive.jvp(xp, node, given)
+    return node.results, [
+        ad.Zero(aval)
+        if t is None or aval.dtype == jax.dtypes.float0
+        else _axes.fit_tangent(t, aval)
+        for t, aval in zip(derivatives, avals)
+    ]
+
+
+def _transpose(
+    xp: AnyBackend, primitive: Primitive, cotangents: Any, *operands: Any, **params: Any
+) -> list[Any]:
+    wanted = [ad.is_undefined_primal(x) for x in operands]
+    degree = primitive.degree(params)
+    if degree is Degree.NONLINEAR or (degree is Degree.MULTILINEAR and sum(wanted) > 1):
+        raise NotImplementedError(f"{primitive.name} is not linear here, so it has no transpose")
+    known = [x.aval if unknown else x for x, unknown in zip(operands, wanted)]
+    results = [
+        Spec(aval.shape, aval.dtype)
+        for aval in _abstract_eval(
+            primitive,
+            *(x if unknown else jax.typeof(x) for x, unknown in zip(known, wanted)),
+            **params,
+        )
+    ]
+    node = Node(known, results, params)
+    avals = [x if unknown else None for x, unknown in zip(known, wanted)]
+    return _linearized.gradients_of(xp, primitive, node, cotangents, avals)
+
+
+def _define(xp: AnyBackend, primitive: Primitive) -> core.Primitive:
+    p = core.Primitive(f"jagged_ops_{primitive.name}")
+    p.multiple_results = True
+    # A jit wrapper here would recurse under disable_jit and debug_nans.
+    p.def_impl(partial(xla.apply_primitive, p))
+    p.def_abstract_eval(partial(_abstract_eval, primitive))
+    ad.primitive_jvps[p] = partial(_jvp, xp, primitive)
+    ad.primitive_transposes[p] = partial(_transpose, xp, primitive)
+    batching.fancy_primitive_batchers[p] = _axes.batching_rule(p.bind)
+    mlir.register_lowering(p, _lowering.custom_call(primitive), platform="cpu")
+    return p
+
+
+def define_all(xp: AnyBackend) -> None:
+    _lowering.register_targets()
+    for primitive in PRIMITIVES.values():
+        _DEFINED[primitive] = _define(xp, primitive)

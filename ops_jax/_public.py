@@ -1,0 +1,19 @@
+"""Makes an op a public function of `ops_jax`."""
+
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+import jax
+
+from ops_core._backend import Backend
+from ops_core._export import export
+from ops_jax._backend import JAX, ArrayLike
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def public(
+    op: Callable[Concatenate[Backend[ArrayLike, jax.Array], _P], _R], module: str = "ops_jax"
+) -> Callable[_P, _R]:
+    return export(op, JAX, module)

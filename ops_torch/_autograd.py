@@ -1,0 +1,105 @@
+"""Derivatives of any primitive, in both modes and to any order.
+
+`torch.library.register_autograd` gives silent zeros in forward mode, and an `autograd.Function`
+with a `jvp` breaks `fullgraph=True`. A single-level function behind the Autograd key does neither.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd import forward_ad
+
+from ops_core._backend import AnyBackend
+from ops_core._primitive import Node, Primitive, Spec, is_inexact, padded
+from ops_torch import _private
+
+_Tensors = Sequence[torch.Tensor]
+
+
+class Call(NamedTuple):
+    xp: AnyBackend
+    primitive: Primitive
+    params: Mapping[str, Any]
+
+
+def _has_tangent(operands: _Tensors) -> bool:
+    return any(forward_ad.unpack_dual(x, level=0).tangent is not None for x in operands)
+
+
+def needs_gradient(operands: _Tensors) -> bool:
+    if torch.is_grad_enabled():
+        for x in operands:
+            if x.requires_grad:
+                return True
+    return False
+
+
+def differentiable(call: Call, run: Callable[[_Tensors], _Tensors], operands: _Tensors) -> _Tensors:
+    """`run(operands)`, recorded for whichever modes are on."""
+    forward = _has_tangent(operands)
+    if not forward and not needs_gradient(operands):
+        return run(operands)
+    modes = torch.is_grad_enabled(), _private.is_forward_grad_enabled()
+
+    def run_in_callers_modes(operands: _Tensors) -> _Tensors:
+        # Outer torch.func levels still have to record this call.
+        with torch.set_grad_enabled(modes[0]), _private.set_forward_grad_enabled(modes[1]):
+            return run(operands)
+
+    with _private.enable_single_level_autograd_function():
+        return list(JaggedOp.apply(call, run_in_callers_modes, forward, *operands))
+
+
+def _node(ctx: Any, arrays: Sequence[Any]) -> Node:
+    count = len(ctx.needs_input_grad) - 3
+    return Node(arrays[:count], arrays[count:], ctx.call.params)
+
+
+class JaggedOp(_private.SingleLevelFunction):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, call: Call, run: Any, forward: bool, *operands: torch.Tensor) -> Any:
+        results = run(operands)
+        arrays = (*operands, *results)
+        node = Node(operands, results, call.params)
+        kept = call.primitive.kept(call.xp, node, ctx.needs_input_grad[3:])
+        ctx.save_for_backward(*(x if keep else None for x, keep in zip(arrays, kept[0] + kept[1])))
+        if forward:
+            ctx.save_for_forward(*arrays)
+        ctx.call, ctx.specs = call, [Spec(x.shape, x.dtype) for x in arrays]
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
+        wanted = ctx.needs_input_grad[3:]
+        gradients: Sequence[Any] = []
+        if any(g is not None for g in cotangents):
+            arrays = [spec if x is None else x for x, spec in zip(ctx.saved_tensors, ctx.specs)]
+            gradients = ctx.call.primitive.vjp(ctx.call.xp, _node(ctx, arrays), cotangents, wanted)
+        # The engine sums each gradient over broadcast axes, and casts it.
+        gradients = padded(gradients, len(wanted))
+        return None, None, None, *(g if want else None for g, want in zip(gradients, wanted))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: torch.Tensor | None) -> Any:
+        xp, primitive, _ = ctx.call
+        # Without forward mode on and the saved tensors unpacked, jvp of jvp is silently wrong.
+        with _private.set_forward_grad_enabled(True):
+            node = _node(
+                ctx, [forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
+            )
+            if not any(is_inexact(xp.dtype(result)) for result in node.results):
+                return (None,) * len(node.results)
+            derivatives = padded(primitive.jvp(xp, node, tangents[3:]), len(node.results))
+            return tuple(_fit(xp, t, result) for t, result in zip(derivatives, node.results))
+
+
+def _fit(xp: AnyBackend, tangent: torch.Tensor | None, result: torch.Tensor) -> torch.Tensor | None:
+    if not is_inexact(xp.dtype(result)):
+        return None
+    if tangent is None:
+        return torch.zeros_like(result)
+    return tangent.to(result.dtype).expand(result.shape).contiguous()

@@ -1,0 +1,139 @@
+"""torch, as the ops see it. `torch.compile` traces through everything here."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.fx.experimental.symbolic_shapes import guard_or_true, has_static_value
+
+from ops_core._backend import DType, Size
+from ops_core._checks import wrong
+from ops_core._primitive import Primitive
+from ops_torch import _autograd, _library, _private
+from ops_torch._launch import DTYPE_NAMES, DTYPES, KERNEL_DTYPES, launch
+
+
+def _new_constants(build: Callable[..., Sequence[Any]], key: Any, device: Any) -> list[Any]:
+    return [
+        torch.tensor(values, dtype=torch.int32, device=device).reshape(shape)
+        for values, shape in build(*key)
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_constants(build: Callable[..., Sequence[Any]], key: Any, device: Any) -> list[Any]:
+    with torch.inference_mode(False):  # A later call may have to save them for backward.
+        return _new_constants(build, key, device)
+
+
+class TorchBackend:
+    def bind(self, primitive: Primitive, *operands: Any, **params: Any) -> Sequence[Any]:
+        if is_compiling() or not _private.nothing_intercepts(operands):
+            return getattr(torch.ops.jagged_ops, primitive.name).default(list(operands), **params)
+        # The dispatcher would lead here too, and take longer than a small kernel does.
+        if _private.in_forward_mode():
+            call = _autograd.Call(self, primitive, params)
+            return _autograd.differentiable(call, lambda x: launch(primitive, x, params), operands)
+        if _autograd.needs_gradient(operands):
+            call = _autograd.Call(self, primitive, params)
+            return _autograd.JaggedOp.apply(
+                call, lambda x: launch(primitive, x, params), False, *operands
+            )
+        return launch(primitive, operands, params)
+
+    def array(self, op: str, name: str, value: torch.Tensor) -> Any:
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(wrong(op, name, "be a torch.Tensor", type(value).__name__))
+        if value.layout != torch.strided or value.is_nested:
+            raise TypeError(wrong(op, name, "be a dense tensor", "a sparse or nested one"))
+        if value.dtype not in KERNEL_DTYPES:
+            raise TypeError(wrong(op, name, "hold bools or numbers of 8 bits or more", value.dtype))
+        return value
+
+    def size(self, op: str, name: str, value: Any) -> Size:
+        if isinstance(value, (int, torch.SymInt)):
+            return value
+        if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_floating_point():
+            return value.item()
+        try:
+            return operator.index(value)
+        except TypeError:
+            raise TypeError(wrong(op, name, "be an int", type(value).__name__)) from None
+
+    def read_size(self, op: str, name: str, scalar: Any) -> Size:
+        unreadable = (
+            f"{op}: pass {name}=, as the size of the result depends on values that cannot be read "
+            "under vmap, or from meta or fake tensors"
+        )
+        if scalar.is_meta or (not is_dynamo_compiling() and _private.is_vmapped(scalar)):
+            raise ValueError(unreadable)
+        try:
+            size = scalar.clamp(min=0).item()
+        except _private.DataDependentOutputException:
+            raise ValueError(unreadable) from None
+        _private.check(size >= 0)
+        return size
+
+    def holds(self, condition: Any) -> bool:
+        if not is_dynamo_compiling() and type(condition) is bool:
+            return condition
+        if not guard_or_true(condition):
+            return False
+        _private.check(condition)
+        return True
+
+    def is_static(self, size: Size) -> bool:
+        return has_static_value(size) if is_dynamo_compiling() else type(size) is int
+
+    def dtype(self, x: Any) -> str:
+        return DTYPE_NAMES[x.dtype]
+
+    def autocast_dtype(self, x: Any) -> str | None:
+        device = x.device.type
+        if device not in ("cpu", "cuda") or x.dtype == torch.float64:
+            return None
+        enabled = torch.is_autocast_enabled(device)
+        return DTYPE_NAMES[torch.get_autocast_dtype(device)] if enabled else None
+
+    def constants(
+        self, build: Callable[..., Sequence[Any]], key: tuple[Hashable, ...], like: Any
+    ) -> Sequence[Any]:
+        if is_compiling() or not _private.nothing_intercepts([like]):
+            return _new_constants(build, key, like.device)
+        return _cached_constants(build, key, like.device)
+
+    def cast(self, x: Any, dtype: DType) -> Any:
+        return x.to(DTYPES[dtype])
+
+    def full(self, shape: Sequence[Size], value: float, dtype: DType, like: Any) -> Any:
+        return torch.full(tuple(shape), value, dtype=DTYPES[dtype], device=like.device)
+
+    def arange(self, size: Size, dtype: DType, like: Any) -> Any:
+        return torch.arange(size, dtype=DTYPES[dtype], device=like.device)
+
+    def where(self, condition: Any, x: Any, y: Any) -> Any:
+        return torch.where(condition, x, y)
+
+    def exp(self, x: Any) -> Any:
+        return torch.exp(x)
+
+    def concat(self, arrays: Sequence[Any], axis: int) -> Any:
+        return torch.cat(list(arrays), axis)
+
+    def broadcast_to(self, x: Any, shape: Sequence[Size]) -> Any:
+        return x.expand(tuple(shape))
+
+    def moveaxis(self, x: Any, source: int, destination: int) -> torch.Tensor:
+        return x if source == destination else x.movedim(source, destination).contiguous()
+
+    def stop_gradient(self, x: Any) -> Any:
+        return x.detach()
+
+
+TORCH = TorchBackend()
+_library.define_all(TORCH)

@@ -1,0 +1,58 @@
+"""Allocates a primitive's results and calls its kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ops_core._primitive import Primitive
+from xla_ffi import _bindings, _loader  # noqa: F401  The loader picks the kernels.
+
+DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+DTYPES: dict[Any, torch.dtype] = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+DTYPES |= {dtype: dtype for dtype in DTYPE_NAMES}
+
+# Kernels know all 8-bit floats as "float8".
+KERNEL_DTYPES = {
+    dtype: code
+    for code, known in enumerate(_bindings.dtype_names())
+    for dtype, name in DTYPE_NAMES.items()
+    if name.partition("_")[0] == known
+}
+
+_bindings.attach_torch(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"), KERNEL_DTYPES)
+
+
+def allocate(
+    primitive: Primitive, operands: Sequence[torch.Tensor], params: Mapping[str, Any]
+) -> list[torch.Tensor]:
+    first = operands[0]
+    device = first.device
+    for x in operands:
+        if x.device != device:
+            raise ValueError(
+                f"{primitive.name}: expected all tensors to be on one device, "
+                f"but got {device} and {x.device}"
+            )
+    batch_rank = first.ndim - primitive.rank
+    batch = torch.broadcast_shapes(*(x.shape[:batch_rank] for x in operands)) if batch_rank else ()
+    return [
+        torch.empty((*batch, *shape), dtype=DTYPES[dtype], device=device)
+        for shape, dtype in primitive.results(operands, params)
+    ]
+
+
+def launch(
+    primitive: Primitive, operands: Sequence[torch.Tensor], params: dict[str, Any]
+) -> list[torch.Tensor]:
+    results = allocate(primitive, operands, params)
+    inputs = [x.contiguous() for x in operands]
+    _bindings.run_torch(primitive.kernel, inputs[0].ndim - primitive.rank, inputs, results, params)
+    return results

@@ -1,0 +1,83 @@
+"""Every use of torch's private interfaces."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.autograd import forward_ad, profiler
+from torch.autograd.function import _SingleLevelFunction
+
+__all__ = ["DataDependentOutputException", "enable_single_level_autograd_function"]
+
+_C: Any = torch._C
+
+SingleLevelFunction: Any = _SingleLevelFunction
+set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
+is_forward_grad_enabled = _C._is_fwd_grad_enabled
+check = torch._check
+
+
+def _mask(*names: str) -> int:
+    mask = 0
+    for name in names:
+        mask |= _C.DispatchKeySet(_C._parse_dispatch_key(name)).raw_repr()
+    return mask
+
+
+_UNUSUAL_FOR_THREAD = ~_mask("BackendSelect", "ADInplaceOrView")
+_UNUSUAL_FOR_TENSOR = ~_mask(
+    "CPU", "AutogradCPU", "AutocastCPU", "CUDA", "AutogradCUDA", "AutocastCUDA", "ADInplaceOrView"
+)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def nothing_intercepts(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the dispatcher would only lead to our own kernels: no mode, transform or subclass."""
+    if (
+        _C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_FOR_THREAD
+        or _C._is_torch_function_mode_enabled()
+        or profiler._is_profiler_enabled
+    ):
+        return False
+    for x in tensors:
+        if type(x) not in _PLAIN_TYPES or _C._dispatch_keys(x).raw_repr() & _UNUSUAL_FOR_TENSOR:
+            return False
+    return True
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def below_autograd(op: Any, keyset: Any, *args: Any) -> Any:
+    with _C._AutoDispatchBelowAutograd():
+        return op.redispatch(keyset & _C._after_autograd_keyset, *args)
+
+
+def is_vmapped(x: torch.Tensor) -> bool:
+    while _C._functorch.is_functorch_wrapped_tensor(x):
+        if _C._functorch.is_batchedtensor(x):
+            return True
+        x = _C._functorch.get_unwrapped(x)
+    return False
+
+
+# `autograd.grad(is_grads_batched=True)` and `autograd.functional` use an older vmap.
+
+
+def legacy_vmap_level() -> int:
+    _C._vmapmode_increment_nesting()
+    return _C._vmapmode_decrement_nesting()
+
+
+def legacy_unbatch(x: torch.Tensor, level: int) -> torch.Tensor:
+    """`x` with that level's batch axis in front, of extent 1 if it has none."""
+    return torch._remove_batch_dim(x, level, 1, 0)
+
+
+def legacy_batch(x: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._add_batch_dim(x, 0, level)

@@ -1,0 +1,16 @@
+// The back ends that are loaded now. Python chooses the libraries; both bindings call into them.
+#pragma once
+
+#include <atomic>
+
+#include "runtime/backend.h"
+
+namespace jagged {
+
+inline std::atomic<const Backend*> cpu_backend{nullptr};
+inline std::atomic<bool> poison_outputs{false};
+
+// Libraries are never closed: another thread may be running one of their kernels.
+const Backend* open_backend(const char* path);
+
+}  // namespace jagged

@@ -1,0 +1,15 @@
+// The adaptor from any kernel to torch. Nothing links to torch: tensors are read through their
+// Python attributes, and its thread pool is found by name at run time.
+#pragma once
+
+#include <Python.h>
+
+namespace jagged {
+
+// attach_torch(library_path, dtype_codes)
+PyObject* attach_torch(PyObject* module, PyObject* args);
+
+// run_torch(kernel, batch_rank, inputs, outputs, params)
+PyObject* run_torch(PyObject* module, PyObject* const* args, Py_ssize_t count);
+
+}  // namespace jagged

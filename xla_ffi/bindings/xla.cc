@@ -1,0 +1,204 @@
+#include "bindings/xla.h"
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "bindings/backends.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jagged {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// A handler may be running on the very pool that it schedules on, and the pool may be busy. So the
+// caller claims tasks too, and waits only for tasks that some thread has begun. A helper that
+// starts late finds nothing left, and touches only the shared state.
+class XlaPool final : public Pool {
+ public:
+  explicit XlaPool(ffi::ThreadPool& pool) : pool_(pool) {}
+
+  int threads() const override {
+    return static_cast<int>(greater<int64_t>(1, pool_.num_threads()));
+  }
+
+  void run(int64_t count, Task task, void* closure) override {
+    const auto job = std::make_shared<Job>(count, task, closure);
+    for (int64_t helper = lesser<int64_t>(count, threads()) - 1; helper > 0; --helper) {
+      pool_.Schedule([job] { job->work(); });
+    }
+    job->work();
+    job->wait();
+  }
+
+ private:
+  class Job {
+   public:
+    Job(int64_t count, Task task, void* closure) : count_(count), task_(task), closure_(closure) {}
+
+    void work() {
+      for (int64_t index; (index = next_++) < count_;) {
+        task_(closure_, index);
+        if (++done_ == count_) {
+          const std::lock_guard lock(mutex_);
+          finished_.notify_one();
+        }
+      }
+    }
+
+    void wait() {
+      // What is left is usually shorter than going to sleep and being woken.
+      constexpr int kSpins = 200;
+      for (int spin = 0; spin < kSpins && done_ < count_; ++spin) std::this_thread::yield();
+      std::unique_lock lock(mutex_);
+      finished_.wait(lock, [&] { return done_ == count_; });
+    }
+
+   private:
+    const int64_t count_;
+    const Task task_;
+    void* const closure_;
+    std::atomic<int64_t> next_{0}, done_{0};
+    std::mutex mutex_;
+    std::condition_variable finished_;
+  };
+
+  ffi::ThreadPool& pool_;
+};
+
+DType dtype_of(ffi::DataType type) {
+  switch (type) {
+    case ffi::PRED:
+      return DType::kBool;
+    case ffi::S8:
+      return DType::kInt8;
+    case ffi::U8:
+      return DType::kUint8;
+    case ffi::S16:
+      return DType::kInt16;
+    case ffi::U16:
+      return DType::kUint16;
+    case ffi::S32:
+      return DType::kInt32;
+    case ffi::U32:
+      return DType::kUint32;
+    case ffi::S64:
+      return DType::kInt64;
+    case ffi::U64:
+      return DType::kUint64;
+    case ffi::F8E5M2:
+    case ffi::F8E4M3:
+    case ffi::F8E3M4:
+    case ffi::F8E4M3FN:
+    case ffi::F8E4M3B11FNUZ:
+    case ffi::F8E5M2FNUZ:
+    case ffi::F8E4M3FNUZ:
+    case ffi::F8E8M0FNU:
+      return DType::kFloat8;
+    case ffi::F16:
+      return DType::kFloat16;
+    case ffi::BF16:
+      return DType::kBFloat16;
+    case ffi::F32:
+      return DType::kFloat32;
+    case ffi::F64:
+      return DType::kFloat64;
+    case ffi::C64:
+      return DType::kComplex64;
+    case ffi::C128:
+      return DType::kComplex128;
+    default:
+      throw InvalidArgument("jagged-ops: elements must be at least one byte wide");
+  }
+}
+
+Array array_of(const ffi::AnyBuffer& buffer) {
+  const auto shape = buffer.dimensions();
+  if (shape.size() > kMaxRank) throw InvalidArgument("jagged-ops: too many batch axes");
+  Array array{buffer.untyped_data(), dtype_of(buffer.element_type()),
+              static_cast<int>(shape.size())};
+  std::copy(shape.begin(), shape.end(), array.shape);
+  return array;
+}
+
+Param param_of(const ffi::Dictionary& attributes, std::string_view name) {
+  Param param;
+  param.name = name;
+  if (attributes.contains<int64_t>(name)) {
+    param.integer = *attributes.get<int64_t>(name);
+  } else if (attributes.contains<double>(name)) {
+    param.kind = Param::kReal;
+    param.real = *attributes.get<double>(name);
+  } else if (attributes.contains<std::string_view>(name)) {
+    param.kind = Param::kText;
+    param.text = *attributes.get<std::string_view>(name);
+  } else {
+    throw InvalidArgument("jagged-ops: attribute " + std::string(name) + " has an unknown type");
+  }
+  return param;
+}
+
+// An attribute cannot hold a symbolic size. Those come as the axes, after the first, of one last
+// and empty operand, and the attribute `symbolic` lists their names.
+void read_symbolic_sizes(Call& call) {
+  const Array carrier = call.input(call.inputs.size() - 1);
+  call.inputs.pop_back();
+  std::string_view names = call.text("symbolic");
+  for (int axis = 1; axis < carrier.rank; ++axis) {
+    Param param;
+    param.name = names.substr(0, names.find(','));
+    param.integer = carrier.shape[axis];
+    call.params.push_back(param);
+    names.remove_prefix(lesser(names.size(), param.name.size() + 1));
+  }
+}
+
+Call call_of(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
+  Call call;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    call.inputs.push_back(array_of(*operands.get<ffi::AnyBuffer>(i)));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    call.outputs.push_back(array_of(**results.get<ffi::AnyBuffer>(i)));
+  }
+  for (const std::string_view name : attributes) call.params.push_back(param_of(attributes, name));
+  if (attributes.contains("symbolic")) read_symbolic_sizes(call);
+  call.kernel = call.text("kernel");
+  call.batch_rank = static_cast<int>(call.integer("batch_rank"));
+  return call;
+}
+
+ffi::Error error_of(const Status& status) {
+  switch (status.code) {
+    case Status::kOk:
+      return ffi::Error::Success();
+    case Status::kInvalidArgument:
+      // JAX turns kInvalidArgument into a ValueError on some of its paths, and not on others.
+      return {ffi::ErrorCode::kFailedPrecondition, status.message};
+    case Status::kOutOfMemory:
+      return {ffi::ErrorCode::kResourceExhausted, status.message};
+    default:
+      return ffi::Error::Internal(status.message);
+  }
+}
+
+ffi::Error run_on_cpu(ffi::ThreadPool threads, ffi::RemainingArgs operands,
+                      ffi::RemainingRets results, ffi::Dictionary attributes) {
+  Call call;
+  const Status decoded = status_of([&] { call = call_of(operands, results, attributes); });
+  if (!decoded.ok()) return error_of(decoded);
+  XlaPool pool(threads);
+  return error_of(cpu_backend.load()->run(call, {&pool, poison_outputs}));
+}
+
+XLA_FFI_DEFINE_HANDLER(
+    kCpuHandler, run_on_cpu,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+
+}  // namespace
+
+void* xla_cpu_handler() { return reinterpret_cast<void*>(kCpuHandler); }
+
+}  // namespace jagged

@@ -1,0 +1,9 @@
+// The adaptor from any kernel to XLA's FFI. One handler serves every target, and finds its kernel
+// in the attribute `kernel`.
+#pragma once
+
+namespace jagged {
+
+void* xla_cpu_handler();
+
+}  // namespace jagged

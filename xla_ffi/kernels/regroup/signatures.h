@@ -1,0 +1,86 @@
+// The operands, results and parameters of regroup, checked, for every back end.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/call.h"
+#include "runtime/fault.h"
+
+namespace jagged {
+
+// Columns of one tensor.
+struct Place {
+  int64_t tensor, column;
+};
+
+// A row of the plan.
+struct Block {
+  Place in, out;
+  int64_t length;
+
+  static constexpr int64_t kPlanColumns = 6;
+
+  JO_SHARED static Block read(const Index& plan, int64_t row) {
+    const int64_t at = row * kPlanColumns;
+    return {{plan[at], plan[at + 2]}, {plan[at + 1], plan[at + 3]}, plan[at + 4]};
+  }
+
+  // Checks one of the block's two places, against the `widths` of `tensors` tensors.
+  template <class Widths>
+  JO_SHARED Fault check(int64_t row, Place place, const Widths& widths, int64_t tensors) const {
+    if (!is_within(place.tensor, tensors))
+      return {Fault::kNoSuchTensor, row, place.tensor, tensors};
+    const int64_t width = widths[place.tensor];
+    if (length < 0) return {Fault::kNegativeLength, row, length, 0};
+    if (place.column < 0 || place.column > width) {
+      return {Fault::kBlockOutside, row, place.column, width};
+    }
+    if (length > width - place.column) {
+      return {Fault::kBlockOutside, row, place.column + lesser(length, INT64_MAX - width) - 1,
+              width};
+    }
+    return {};
+  }
+};
+
+// (permutes [P, 6], in_shapes, out_shapes, sources [B, width]...) -> targets [B, width]...
+// Blocks go from their `in` place to their `out` place, where they must not overlap. If
+// `transposed` they go back, and overlapping ones add up. Other columns are 0.
+struct Regroup {
+  Index plan, in_shapes, out_shapes;
+  std::vector<Matrix> sources, targets;
+  bool transposed;
+  std::string op;
+
+  explicit Regroup(const Call& call)
+      : in_shapes(call.input(1).index()),
+        out_shapes(call.input(2).index()),
+        transposed(call.flag("transposed")),
+        op(call.text("op")) {
+    const Matrix rows = call.input(0).matrix();
+    expect(rows.width == Block::kPlanColumns, "a plan of 6 columns");
+    plan = Array{rows.data, rows.dtype, 1, {rows.rows * rows.width}}.index();
+    const Matrix first = call.input(3).matrix();
+    const auto checked = [&](const Array& array) {
+      const Matrix matrix = array.matrix();
+      expect(matrix.rows == first.rows && matrix.dtype == first.dtype, "one batch size and dtype");
+      return matrix;
+    };
+    for (size_t i = 3; i < call.inputs.size(); ++i) sources.push_back(checked(call.inputs[i]));
+    for (const Array& output : call.outputs) targets.push_back(checked(output));
+    expect(in_shapes.size == std::ssize(ins()) && out_shapes.size == std::ssize(outs()),
+           "a width for each tensor");
+  }
+
+  int64_t blocks() const { return plan.size / Block::kPlanColumns; }
+  const std::vector<Matrix>& ins() const { return transposed ? targets : sources; }
+  const std::vector<Matrix>& outs() const { return transposed ? sources : targets; }
+};
+
+JO_SHARED Fault check_width(const Index& shapes, int64_t tensor, int64_t width) {
+  if (shapes[tensor] == width) return {};
+  return {Fault::kMismatch, tensor, shapes[tensor], width};
+}
+
+}  // namespace jagged

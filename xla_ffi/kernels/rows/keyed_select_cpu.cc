@@ -1,0 +1,68 @@
+#include "kernels/checks_cpu.h"
+#include "kernels/rows/signatures.h"
+#include "runtime/cpu/kernel.h"
+
+namespace jagged::cpu {
+namespace {
+
+void validate(Pool& pool, const KeyedSelectPlan& args) {
+  const auto check_lengths = [&](const auto* lengths, const auto* offsets) {
+    parallel_for(pool, args.lengths.size, grain_for(4), [&](int64_t begin, int64_t end) {
+      int64_t differs = 0;
+      for (int64_t i = begin; i < end; ++i) differs |= lengths[i] ^ (offsets[i + 1] - offsets[i]);
+      for (int64_t i = begin; differs && i < end; ++i)
+        throw_if(args.kLengths, args.check_length(i));
+    });
+  };
+  validate_offsets(pool, args.offsets, args.rows, args.kOffsets);
+  args.lengths.visit([&](const auto* lengths) {
+    args.offsets.visit([&](const auto* offsets) { check_lengths(lengths, offsets); });
+  });
+  if (args.keys() == 0) return;
+  validate_keys(pool,
+                {args.indices, Keys::kStrict, args.indices.size, args.batch_size, args.kIndices});
+}
+
+// Writes lengths and starts for results begin:end, and returns their total length.
+template <class Offset>
+int64_t select(const KeyedSelectPlan args, const Offset* offsets, int64_t begin, int64_t end) {
+  auto* starts = static_cast<Offset*>(args.out_starts.data);
+  const int64_t picks = args.indices.size;
+  int64_t total = 0;
+  for (int64_t key = begin / picks, result = begin; result < end; ++key) {
+    const Offset* of_key = offsets + key * args.batch_size;
+    for (const int64_t stop = lesser(end, (key + 1) * picks); result < stop; ++result) {
+      const Offset* segment = of_key + args.indices[result - key * picks];
+      const Offset start = segment[0], length = segment[1] - start;
+      starts[result] = start;
+      args.out_lengths.set(result, length);
+      total += length;
+    }
+  }
+  return total;
+}
+
+}  // namespace
+
+JO_CPU_KERNEL(keyed_select_plan_v1) {
+  const KeyedSelectPlan args(call);
+  validate(pool, args);
+  const int64_t results = args.out_lengths.size, grain = grain_for(16);
+  std::vector<int64_t> before(ceil_div(results, grain));
+  parallel_for(pool, results, grain, [&](int64_t begin, int64_t end) {
+    before[begin / grain] =
+        args.offsets.visit([&](const auto* offsets) { return select(args, offsets, begin, end); });
+  });
+  int64_t total = 0;
+  for (int64_t& rows : before) total += std::exchange(rows, total);
+  throw_if(args.kCapacity, args.check_total(total));
+  args.out_offsets.set(results, total);
+  parallel_for(pool, results, grain, [&](int64_t begin, int64_t end) {
+    const Index lengths = args.out_lengths, offsets = args.out_offsets;
+    for (int64_t i = begin, row = before[begin / grain]; i < end; row += lengths[i++]) {
+      offsets.set(i, row);
+    }
+  });
+}
+
+}  // namespace jagged::cpu

@@ -1,0 +1,98 @@
+// The operands, results and parameters of the kernels that move rows, checked, for every back end.
+#pragma once
+
+#include "kernels/keys.h"
+
+namespace jagged {
+
+// (table [S, D], keys) -> [N, D]: each row gets its segment's row of the table, and slack gets 0.
+struct GatherRows {
+  Matrix table, out;
+  Keys keys;
+
+  explicit GatherRows(const Call& call)
+      : table(call.input(0).matrix()),
+        out(call.output(0).matrix()),
+        keys(Keys::read(call, 1, out.rows, table.rows)) {
+    expect(out.has_rows_like(table), "rows of one width and dtype");
+  }
+};
+
+// (values [N, D], starts [R], offsets [R + 1]) -> [capacity, D]: segment `r` of the result is the
+// rows of `values` from starts[r] on. Other rows get `fill`. The kernel that made the ranges has
+// checked the user's data; ranges that leave `values` are still refused, under `name`.
+struct CopyRanges {
+  Matrix values, out;
+  Index starts, offsets;
+  Fill fill;
+  std::string_view name;
+
+  explicit CopyRanges(const Call& call)
+      : values(call.input(0).matrix()),
+        out(call.output(0).matrix()),
+        starts(call.input(1).index()),
+        offsets(call.input(2).index()),
+        fill(call.fill("fill", out.dtype)),
+        name(call.text("name")) {
+    expect(out.has_rows_like(values), "rows of one width and dtype");
+    expect(offsets.size == starts.size + 1, "one more offset than starts");
+  }
+
+  JO_SHARED Fault check_range(int64_t range, int64_t start, int64_t length) const {
+    if (length == 0 || is_within(start, greater<int64_t>(0, values.rows - length + 1))) return {};
+    return {Fault::kOffsetOutside, range, start, values.rows - length};
+  }
+};
+
+// (lengths [K * B], offsets [K * B + 1], indices [J]) -> (lengths [K * J], starts [K * J],
+// offsets [K * J + 1]): the ranges that keyed select copies out of `rows` rows. B is `batch_size`.
+// Their total must not pass `capacity`, unless that is -1.
+struct KeyedSelectPlan {
+  Index lengths, offsets, indices;
+  Index out_lengths, out_starts, out_offsets;
+  int64_t rows, batch_size, capacity;
+
+  static constexpr std::string_view kLengths = "keyed_jagged_index_select_dim1: lengths",
+                                    kOffsets = "keyed_jagged_index_select_dim1: offsets",
+                                    kIndices = "keyed_jagged_index_select_dim1: indices",
+                                    kBatchSize = "keyed_jagged_index_select_dim1: batch_size",
+                                    kCapacity =
+                                        "keyed_jagged_index_select_dim1: selected_lengths_sum";
+
+  explicit KeyedSelectPlan(const Call& call)
+      : lengths(call.input(0).index()),
+        offsets(call.input(1).index()),
+        indices(call.input(2).index()),
+        out_lengths(call.output(0).index()),
+        out_starts(call.output(1).index()),
+        out_offsets(call.output(2).index()),
+        rows(call.integer("rows")),
+        batch_size(call.integer("batch_size")),
+        capacity(call.integer("capacity")) {
+    expect(offsets.size == lengths.size + 1, "one more offset than lengths");
+    if (batch_size < 0 || keys() * batch_size != lengths.size) {
+      throw_fault(kBatchSize, {Fault::kIndivisible, 0, batch_size, lengths.size});
+    }
+    expect(out_lengths.size == keys() * indices.size && out_starts.size == out_lengths.size &&
+               out_offsets.size == out_lengths.size + 1,
+           "a result for each key and index");
+    expect(out_starts.wide == offsets.wide, "starts as wide as the offsets");
+  }
+
+  JO_SHARED int64_t keys() const { return batch_size > 0 ? lengths.size / batch_size : 0; }
+
+  // For valid offsets.
+  JO_SHARED Fault check_length(int64_t segment) const {
+    const int64_t length = lengths[segment], expected = offsets[segment + 1] - offsets[segment];
+    if (length == expected) return {};
+    return {length < 0 ? Fault::kNegative : Fault::kMismatch, segment, length, expected};
+  }
+
+  JO_SHARED Fault check_total(int64_t total) const {
+    const int64_t limit =
+        capacity < 0 ? out_offsets.largest_value() : lesser(capacity, out_offsets.largest_value());
+    return total <= limit ? Fault{} : Fault{Fault::kTooSmall, 0, limit, total};
+  }
+};
+
+}  // namespace jagged

@@ -1,0 +1,152 @@
+// The inner loops of the segment kernels: rows folded into reducers that stay in registers.
+#pragma once
+
+#include "kernels/segment/grouping_cpu.h"
+#include "kernels/segment/reducers.h"
+#include "runtime/cpu/kernel.h"
+
+namespace jagged::cpu {
+
+// A row cut into vectors. The last one overlaps its neighbour rather than pass the row's end. A row
+// narrower than a vector is read with whatever follows it, and those lanes are never stored.
+template <class T>
+struct Columns {
+  int64_t width;
+
+  JO_SHARED int64_t vectors() const { return ceil_div(width, kLanes<T>); }
+  JO_SHARED int64_t start(int64_t vector) const {
+    return greater<int64_t>(0, lesser(vector * kLanes<T>, width - kLanes<T>));
+  }
+
+  // Writes the row at `to` from `value(vector, its first column)`.
+  template <class Value>
+  JO_SHARED void write(T* to, const Value& value) const {
+    if (width <= kLanes<T>) return store_first(to, value(0, 0), width);
+    const int64_t last = vectors() - 1;
+    for (int64_t i = 0; i < last; ++i) store(to + i * kLanes<T>, value(i, i * kLanes<T>));
+    store(to + width - kLanes<T>, value(last, width - kLanes<T>));
+  }
+};
+
+// Reads a matrix's rows by position. Other readers combine these, and have the same three methods.
+template <class T>
+struct RowReader {
+  const T* data;
+  const T* end;
+  int64_t width;
+  Index order;  // Without data, positions are rows.
+
+  RowReader(const Matrix& matrix, const Index& order)
+      : data(matrix.as<T>()),
+        end(data + matrix.rows * matrix.width),
+        width(matrix.width),
+        order(order) {}
+
+  JO_SHARED const T* row(int64_t position) const {
+    return data + (order.data ? order[position] : position) * width;
+  }
+
+  template <bool kMayPassEnd = true>
+  JO_SHARED Vec<T> read(const T* row, int64_t column) const {
+    return kMayPassEnd ? load_before(row + column, end) : load(row + column);
+  }
+
+  // Asks for `columns` of a row some way past `position`.
+  JO_SHARED void prefetch(int64_t position, int64_t column, int64_t columns) const {
+    constexpr int64_t kRowsAhead = 16;
+    const int64_t bytes = columns * sizeof(T);
+    if (order.data) {
+      const int64_t ahead = order[lesser(position + kRowsAhead, order.size - 1)];
+      prefetch_element(data, ahead * width + column, bytes);
+    } else if (bytes >= kCacheLine) {
+      prefetch_element(data, (position + kRowsAhead) * width + column, bytes);
+    }
+  }
+
+  // Asks for the start of a coming row of `like`, an array of the same shape, if rows are shuffled.
+  JO_SHARED void prefetch_row_of(const T* like, int64_t position) const {
+    if (!order.data) return;
+    const int64_t ahead = order[lesser(position + 8, order.size - 1)];
+    prefetch_element(like, ahead * width, lesser<int64_t>(width * sizeof(T), 8 * kCacheLine));
+  }
+};
+
+template <int kBlock, class T, class Reader, class State>
+JO_SHARED void fold_block(const Reader& reader, Columns<T> columns, int64_t vector, int64_t begin,
+                          int64_t end, State* states) {
+  State held[kBlock];
+  const int64_t first = vector * kLanes<T>, last = columns.start(vector + kBlock - 1);
+  for (int64_t position = begin; position < end; ++position) {
+    reader.prefetch(position, first, kBlock * kLanes<T>);
+    const auto row = reader.row(position);
+#pragma GCC unroll 8
+    for (int i = 0; i < kBlock; ++i) {
+      const int64_t column = i == kBlock - 1 ? last : first + i * kLanes<T>;
+      held[i].push(reader.template read<kBlock == 1>(row, column));
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kBlock; ++i) states[vector + i] = held[i];
+}
+
+template <class T, class Reader, class State>
+__attribute__((noinline)) void fold_wide(const Reader& shared_reader, Columns<T> columns,
+                                         int64_t begin, int64_t end, State* states) {
+  const Reader reader = shared_reader;
+  // As many reducers as fill half of the sixteen registers.
+  constexpr int kWidest = sizeof(State) <= kVectorBytes       ? 8
+                          : sizeof(State) <= 2 * kVectorBytes ? 4
+                                                              : 2;
+  const int64_t vectors = columns.vectors();
+  int64_t vector = 0;
+  const auto take = [&]<int kBlock>() __attribute__((always_inline)) {
+    for (; vector + kBlock <= vectors; vector += kBlock) {
+      fold_block<kBlock>(reader, columns, vector, begin, end, states);
+    }
+  };
+  if constexpr (kWidest >= 8) take.template operator()<8>();
+  if constexpr (kWidest >= 4) take.template operator()<4>();
+  take.template operator()<2>();
+  take.template operator()<1>();
+}
+
+// Sets `states`, one for each vector of a row, from positions begin:end.
+template <class T, class Reader, class State>
+JO_SHARED void fold_rows(const Reader& reader, Columns<T> columns, int64_t begin, int64_t end,
+                         State* states) {
+  if (columns.width <= kLanes<T>) {
+    fold_block<1>(reader, columns, 0, begin, end, states);
+  } else {
+    fold_wide(reader, columns, begin, end, states);
+  }
+}
+
+// Whether whole rows tile a vector, so that adjacent rows can be taken a vector at a time.
+template <class T>
+JO_SHARED bool rows_pack(const RowReader<T>& reader) {
+  return !reader.order.data && reader.width < kLanes<T> && (reader.width & (reader.width - 1)) == 0;
+}
+
+// Merges lanes that hold the same column, so that each has that column's state over all rows.
+template <int kDistance, class State>
+JO_SHARED void merge_packed_lanes(State& state, int64_t width) {
+  if constexpr (kDistance >= 1) {
+    if (kDistance < width) return;
+    state.merge({swap_lanes<kDistance>(state.value)});
+    merge_packed_lanes<kDistance / 2>(state, width);
+  }
+}
+
+// Folds `size` adjacent elements of rows that pack, for reducers whose state is one `value`.
+template <class State, class T, class Load>
+JO_SHARED State fold_packed(int64_t size, int64_t width, const Load& load_at) {
+  State state;
+  int64_t at = 0;
+  for (; at + kLanes<T> < size; at += kLanes<T>) state.push(load_at(at));
+  const auto is_inside = lane_numbers<T>() < constant<Vec<T>>(static_cast<int>(size - at));
+  state.push(is_inside ? load_at(at) : State{}.value);
+  merge_packed_lanes<kLanes<T> / 2>(state, width);
+  return state;
+}
+
+}  // namespace jagged::cpu

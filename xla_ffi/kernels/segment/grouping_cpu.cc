@@ -1,0 +1,140 @@
+#include "kernels/segment/grouping_cpu.h"
+
+#include <atomic>
+
+#include "kernels/checks_cpu.h"
+#include "runtime/cpu/kernel.h"
+
+namespace jagged::cpu {
+namespace {
+
+// All slack shares the bucket after the last segment.
+JO_SHARED int64_t bucket_of(int64_t id, int64_t segments) {
+  return is_within(id, segments) ? id : segments;
+}
+
+template <class I, class Count>
+void counting_sort(Pool& pool, const I* ids, int64_t rows, int64_t segments, const Index order,
+                   const Index offsets) {
+  // A histogram for each part, as long as that is less work than the rows themselves. A stable sort
+  // has one answer, so the number of parts may follow the number of threads.
+  const int64_t buckets = segments + 1, stride = ceil_div(buckets, kCacheLine) * kCacheLine;
+  const int64_t parts =
+      std::clamp<int64_t>(rows / greater<int64_t>(buckets, 16384), 1, pool.threads());
+  const Scratch<Count> cursors(parts * stride);
+  parallel_tasks(pool, parts, [&](int64_t part) {
+    Count* counts = &cursors[part * stride];
+    std::fill_n(counts, buckets, 0);
+    const int64_t end = rows * (part + 1) / parts, last = segments;
+    for (int64_t row = rows * part / parts; row < end; ++row) ++counts[bucket_of(ids[row], last)];
+  });
+  Count position = 0;
+  for (int64_t bucket = 0; bucket < buckets; ++bucket) {
+    offsets.set(bucket, position);
+    for (int64_t part = 0; part < parts; ++part) {
+      position += std::exchange(cursors[part * stride + bucket], position);
+    }
+  }
+  order.visit([&]<class Row>(Row* sorted) {
+    parallel_tasks(pool, parts, [&](int64_t part) {
+      Count* next = &cursors[part * stride];
+      const int64_t end = rows * (part + 1) / parts, last = segments;
+      for (int64_t row = rows * part / parts; row < end; ++row) {
+        sorted[next[bucket_of(ids[row], last)]++] = static_cast<Row>(row);
+      }
+    });
+  });
+}
+
+// Gallops from each boundary to the next, so long segments are not read through.
+template <class I>
+void find_boundaries(Pool& pool, const I* ids, int64_t rows, int64_t segments,
+                     const Index offsets) {
+  parallel_for(pool, segments + 1, grain_for(64), [&](int64_t first, int64_t last) {
+    const auto search = [&](int64_t low, int64_t high, int64_t segment) {
+      const auto is_before = [&](I id) { return bucket_of(id, segments) < segment; };
+      return std::partition_point(ids + low, ids + high, is_before) - ids;
+    };
+    int64_t row = search(0, rows, first);
+    for (int64_t segment = first; segment < last; ++segment) {
+      constexpr int64_t kWindow = 8;
+      int64_t step = kWindow;
+      while (row + step <= rows && bucket_of(ids[row + step - 1], segments) < segment) {
+        row += step;
+        step *= 2;
+      }
+      if (step == kWindow && row + kWindow <= rows) {
+        int64_t before = 0;
+        for (int64_t i = 0; i < kWindow; ++i) before += bucket_of(ids[row + i], segments) < segment;
+        row += before;
+      } else {
+        row = search(row, lesser(rows, row + step), segment);
+      }
+      offsets.set(segment, row);
+    }
+  });
+}
+
+}  // namespace
+
+bool is_sorted(Pool& pool, const Keys& keys) {
+  std::atomic<bool> sorted{true};
+  keys.array.visit([&]<class I>(const I* ids) {
+    using U = std::make_unsigned_t<I>;
+    const auto slack = static_cast<U>(lesser<uint64_t>(keys.segments, U(-1) / 2 + 1));
+    const auto sweep = [&](int64_t begin, int64_t end) {
+      if (!sorted) return;
+      U decreases = 0;
+      for (int64_t i = begin; i < end; ++i) {
+        decreases |= lesser<U>(ids[i + 1], slack) < lesser<U>(ids[i], slack);
+      }
+      if (decreases) sorted = false;
+    };
+    // Shuffled ids show at once, without waking a thread.
+    const int64_t pairs = greater<int64_t>(keys.rows - 1, 0);
+    sweep(0, lesser<int64_t>(pairs, 64));
+    if (sorted) parallel_for(pool, pairs, grain_for(4), sweep);
+  });
+  return sorted;
+}
+
+void sort_by_id(Pool& pool, const Keys& keys, const Index& order, const Index& offsets) {
+  keys.array.visit([&]<class I>(const I* ids) {
+    const auto sort = keys.rows > INT32_MAX ? counting_sort<I, int64_t> : counting_sort<I, int32_t>;
+    sort(pool, ids, keys.rows, keys.segments, order, offsets);
+  });
+}
+
+Grouping group(Pool& pool, const Keys& keys) {
+  validate_keys(pool, keys);
+  Grouping grouping{keys.array, {}, keys.rows, {}, {}};
+  if (keys.is_offsets()) return grouping;
+  grouping.own_offsets = ScratchIndex(keys.segments + 1, keys.rows);
+  grouping.offsets = grouping.own_offsets;
+  if (is_sorted(pool, keys)) {
+    keys.array.visit([&](const auto* ids) {
+      find_boundaries(pool, ids, keys.rows, keys.segments, grouping.offsets);
+    });
+  } else {
+    grouping.own_order = ScratchIndex(keys.rows, keys.rows);
+    grouping.order = grouping.own_order;
+    sort_by_id(pool, keys, grouping.order, grouping.offsets);
+  }
+  return grouping;
+}
+
+void fill_slack(Pool& pool, const Grouping& grouping, const Matrix& out, const Fill& fill) {
+  const int64_t tail = grouping.offsets[grouping.segments()], bytes = out.row_bytes();
+  if (!grouping.order.data) {
+    fill_rows(pool, out, 0, grouping.offsets[0], fill);
+    fill_rows(pool, out, tail, out.rows, fill);
+    return;
+  }
+  parallel_for(pool, out.rows - tail, grain_for(bytes), [&](int64_t begin, int64_t end) {
+    for (int64_t position = tail + begin; position < tail + end; ++position) {
+      fill_bytes(out.as<char>() + grouping.order[position] * bytes, bytes, fill);
+    }
+  });
+}
+
+}  // namespace jagged::cpu

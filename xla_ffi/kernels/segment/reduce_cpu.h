@@ -1,0 +1,31 @@
+#pragma once
+
+#include "kernels/segment/fold_cpu.h"
+#include "kernels/segment/passes_cpu.h"
+#include "kernels/segment/signatures.h"
+
+namespace jagged::cpu {
+
+// Reduces the rows of `data` that `grouping.order` names.
+std::unique_ptr<Pass> reduction_pass(const Grouping& grouping, const Matrix& data,
+                                     const Statistic& statistic);
+
+// Reduces narrow rows with unsorted, valid ids straight into tables, which is less work than a
+// sort.
+bool is_better_unsorted(const SegmentReduce& args);
+void reduce_unsorted(Pool& pool, const Keys& keys, const Matrix& data, const Statistic& statistic);
+
+// Writes `columns` of a statistic's row at `to`.
+template <class T, class State>
+JO_SHARED void write_statistic(const Statistic& statistic, Columns<T> columns, T* to, int64_t count,
+                               const State* states) {
+  if (count == 0) {
+    const Vec<T> fill = splat<T>(widen(statistic.fill.as<T>()));
+    columns.write(to, [&](int64_t, int64_t) { return fill; });
+  } else {
+    const Totals totals{statistic.reduce, count};
+    columns.write(to, [&](int64_t vector, int64_t) { return states[vector].finish(totals); });
+  }
+}
+
+}  // namespace jagged::cpu

@@ -1,0 +1,145 @@
+// The operands, results and parameters of the segment kernels, checked, for every back end.
+#pragma once
+
+#include <vector>
+
+#include "kernels/keys.h"
+#include "kernels/segment/reducers.h"
+
+namespace jagged {
+
+// One result of a reduction.
+struct Statistic {
+  Reduce reduce;
+  Matrix out;
+  Fill fill;  // For empty segments.
+
+  // Calls `body(T{}, Reducer<R>{})` with the element type and the reducer.
+  template <class Body>
+  decltype(auto) dispatch(Body&& body) const {
+    return dispatch_number(out.dtype, [&](auto element) {
+      switch (reduce) {
+        case Reduce::kProd:
+          return body(element, Reducer<Prod>{});
+        case Reduce::kMin:
+          return body(element, Reducer<Min>{});
+        case Reduce::kMax:
+          return body(element, Reducer<Max>{});
+        default:
+          return body(element, Reducer<Sum>{});
+      }
+    });
+  }
+};
+
+inline Reduce parse_reduce(std::string_view name, DType dtype) {
+  if (name == "sum") return Reduce::kSum;
+  if (name == "prod") return Reduce::kProd;
+  if (name == "min") return Reduce::kMin;
+  if (name == "max") return Reduce::kMax;
+  expect(dtype != DType::kInt32 && dtype != DType::kInt64, "floats for this reduction");
+  expect(name == "mean", "a known reduction");
+  return Reduce::kMean;
+}
+
+// What an empty segment gives when the caller names no fill.
+inline Fill identity_of(const Statistic& statistic) {
+  return statistic.dispatch([]<class T, class R>(T, R) {
+    return Fill::of(narrow<T>(typename R::template Of<Accum<T>>{}.value));
+  });
+}
+
+// (data [N, D], keys) -> [S, D] for each name in `reduce`, which is a list such as "sum,max".
+// Empty segments give `fill` if `has_fill`.
+struct SegmentReduce {
+  Matrix data;
+  Keys keys;
+  std::vector<Statistic> statistics;
+
+  explicit SegmentReduce(const Call& call)
+      : data(call.input(0).matrix()),
+        keys(Keys::read(call, 1, data.rows, call.output(0).matrix().rows)) {
+    std::string_view names = call.text("reduce");
+    const bool only_adds = names == "sum";  // As the gradient of moving complex rows does.
+    if (only_adds) data = data.as_reals();
+    for (const Array& output : call.outputs) {
+      const std::string_view name = names.substr(0, names.find(','));
+      names.remove_prefix(lesser(names.size(), name.size() + 1));
+      Statistic statistic{parse_reduce(name, data.dtype), output.matrix(), {}};
+      if (only_adds) statistic.out = statistic.out.as_reals();
+      expect(statistic.out.rows == keys.segments && statistic.out.has_rows_like(data),
+             "results of one shape, with rows like the data's");
+      statistic.fill =
+          call.flag("has_fill") ? call.fill("fill", data.dtype) : identity_of(statistic);
+      statistics.push_back(statistic);
+    }
+  }
+};
+
+// (keys) -> the rows in each segment [S], of `rows` in all.
+struct SegmentCount {
+  Index out;
+  Keys keys;
+
+  explicit SegmentCount(const Call& call)
+      : out(call.output(0).index()), keys(Keys::read(call, 0, call.integer("rows"), out.size)) {}
+};
+
+// (data [N, D], amounts [S, D], keys) -> [N, D]: each amount, shared evenly among the rows that
+// hold their segment's extreme, which is the `largest` or the smallest value. This is the gradient
+// of min and max. It finds the extreme anew, so both sides of the comparison come from one buffer.
+struct ShareAmongWinners {
+  Matrix data, amounts, out;
+  Keys keys;
+  bool largest;
+
+  explicit ShareAmongWinners(const Call& call)
+      : data(call.input(0).matrix()),
+        amounts(call.input(1).matrix()),
+        out(call.output(0).matrix()),
+        keys(Keys::read(call, 2, data.rows, amounts.rows)),
+        largest(call.flag("largest")) {
+    expect(out.is_like(data) && amounts.has_rows_like(data), "rows of one width and dtype");
+  }
+};
+
+// (terms [N, D], keys) -> [N, D]: running sums within each segment, from its end if `reverse`,
+// and without each row's own term if `exclusive`.
+struct SegmentCumsum {
+  Matrix terms, out;
+  Keys keys;
+  bool exclusive, reverse;
+
+  explicit SegmentCumsum(const Call& call)
+      : terms(call.input(0).matrix()),
+        out(call.output(0).matrix()),
+        keys(Keys::read(call, 1, terms.rows, call.integer("segments"))),
+        exclusive(call.flag("exclusive")),
+        reverse(call.flag("reverse")) {
+    expect(out.is_like(terms), "a result like the data");
+  }
+};
+
+// (terms [N, D], factors [N, D], keys) -> [N, D], in float32 or float64. A segment's first row (its
+// last if `reverse`) gets `start`, and each next row gets factor * result + term of the row before.
+// These recurrences are closed under differentiation and never divide, so they give the
+// derivatives of a product, of any order, at zeros too.
+struct SegmentRecurrence {
+  Matrix terms, factors, out;
+  Keys keys;
+  double start;
+  bool reverse;
+
+  explicit SegmentRecurrence(const Call& call)
+      : terms(call.input(0).matrix()),
+        factors(call.input(1).matrix()),
+        out(call.output(0).matrix()),
+        keys(Keys::read(call, 2, terms.rows, call.integer("segments"))),
+        start(call.real("start")),
+        reverse(call.flag("reverse")) {
+    expect(out.is_like(terms) && factors.is_like(terms), "arrays of one shape and dtype");
+    expect(out.dtype == DType::kFloat32 || out.dtype == DType::kFloat64, "float32 or float64");
+  }
+};
+
+}  // namespace jagged

@@ -1,0 +1,84 @@
+// Views of contiguous memory. They are plain values, so CUDA kernels take them as arguments.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/dtype.h"
+#include "runtime/portable.h"
+
+namespace jagged {
+
+// A vector of int32 or int64. Choosing the width at run time costs one well-predicted branch and
+// keeps index dtypes out of every kernel's template arguments.
+struct Index {
+  void* data = nullptr;
+  int64_t size = 0;
+  bool wide = false;
+
+  JO_SHARED int64_t operator[](int64_t i) const {
+    return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+  }
+
+  JO_SHARED void set(int64_t i, int64_t value) const {
+    if (wide) {
+      static_cast<int64_t*>(data)[i] = value;
+    } else {
+      static_cast<int32_t*>(data)[i] = static_cast<int32_t>(value);
+    }
+  }
+
+  JO_SHARED int64_t largest_value() const { return wide ? INT64_MAX : INT32_MAX; }
+
+  // Calls `body` with a typed pointer, for loops that should vectorise.
+  template <class Body>
+  decltype(auto) visit(Body&& body) const {
+    return wide ? body(static_cast<int64_t*>(data)) : body(static_cast<int32_t*>(data));
+  }
+};
+
+struct Matrix {
+  void* data = nullptr;
+  int64_t rows = 0;
+  int64_t width = 0;
+  DType dtype = DType::kFloat32;
+
+  template <class T>
+  JO_SHARED T* as() const {
+    return static_cast<T*>(data);
+  }
+
+  int64_t row_bytes() const { return width * bytes_of(dtype); }
+  // Complex numbers add up as pairs of reals.
+  Matrix as_reals() const {
+    if (dtype == DType::kComplex64) return {data, rows, 2 * width, DType::kFloat32};
+    if (dtype == DType::kComplex128) return {data, rows, 2 * width, DType::kFloat64};
+    return *this;
+  }
+  bool has_rows_like(const Matrix& other) const {
+    return width == other.width && dtype == other.dtype;
+  }
+  bool is_like(const Matrix& other) const { return rows == other.rows && has_rows_like(other); }
+};
+
+// One element's bytes, repeated to fill 16, so that any aligned word of it is a valid pattern.
+struct alignas(16) Fill {
+  unsigned char bytes[16] = {};
+
+  template <class T>
+  static Fill of(T element) {
+    Fill fill;
+    for (size_t at = 0; at < sizeof fill; at += sizeof element) {
+      memcpy(fill.bytes + at, &element, sizeof element);
+    }
+    return fill;
+  }
+
+  template <class T>
+  JO_SHARED T as() const {
+    T value;
+    memcpy(&value, bytes, sizeof value);
+    return value;
+  }
+};
+
+}  // namespace jagged
