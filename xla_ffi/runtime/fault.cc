@@ -14,6 +14,8 @@ std::string describe(std::string_view subject, const Fault& fault) {
       return entry + " is outside [0, " + limit + ")";
     case Fault::kOffsetOutside:
       return entry + " is outside [0, " + limit + "]";
+    case Fault::kPastCapacity:
+      return entry + " is outside [0, " + limit + "], so capacity = " + limit + " is too small";
     case Fault::kDecreasing:
       return entry + " is less than the " + limit + " before it";
     case Fault::kNegative:

@@ -14,6 +14,7 @@ struct Fault {
     kNone,
     kIndexOutside,   // value is outside [0, limit)
     kOffsetOutside,  // value is outside [0, limit]
+    kPastCapacity,   // likewise, and limit is a capacity that the user chose
     kDecreasing,     // value is less than limit, the entry before it
     kNegative,
     kRepeated,
