@@ -1,0 +1,47 @@
+// A user's offsets, with what it takes to check them.
+#pragma once
+
+#include "kernels/keys.h"
+
+namespace jagged {
+
+struct Range {
+  int64_t start = 0;
+  int64_t length = 0;
+};
+
+struct Bounds {
+  Index offsets;
+  int64_t rows = 0;
+  std::string_view name;     // For messages: the op and its argument.
+  bool is_capacity = false;  // The user chose `rows`, so it may be what is wrong.
+
+  static Bounds of(const Array& offsets, int64_t rows, std::string_view name) {
+    const Bounds bounds{offsets.index(), rows, name};
+    expect(bounds.offsets.size > 0, "at least one offset");
+    return bounds;
+  }
+
+  // Reads the operand at `position`, with the parameters `name` and `is_capacity`.
+  static Bounds read(const Call& call, size_t position, int64_t rows) {
+    Bounds bounds = of(call.input(position), rows, call.text("name"));
+    bounds.is_capacity = call.flag("is_capacity");
+    return bounds;
+  }
+
+  JO_SHARED int64_t segments() const { return offsets.size - 1; }
+
+  JO_SHARED Fault check(int64_t position) const {
+    Fault fault = check_offset(offsets, position, rows);
+    if (is_capacity && fault.value > rows) fault.kind = Fault::kPastCapacity;
+    return fault;
+  }
+
+  // Empty if either end is bad.
+  JO_SHARED Range segment(int64_t number) const {
+    const int64_t start = offsets[number], end = offsets[number + 1];
+    return 0 <= start && start <= end && end <= rows ? Range{start, end - start} : Range{};
+  }
+};
+
+}  // namespace jagged

@@ -1,0 +1,23 @@
+// The signature of the kernel that turns offsets into a number for each row.
+#pragma once
+
+#include "kernels/jagged/bounds.h"
+
+namespace jagged {
+
+// offsets [S + 1] -> [N]: each row's segment or, with `positions`, its place in it. Slack gets -1.
+struct LabelRows {
+  Index out;
+  Bounds bounds;
+  bool positions;
+
+  explicit LabelRows(const Call& call)
+      : out(call.output(0).index()),
+        bounds(Bounds::read(call, 0, out.size)),
+        positions(call.flag("positions")) {
+    expect(out.wide == bounds.offsets.wide, "labels as wide as the offsets");
+    expect(bounds.segments() <= out.largest_value(), "segment numbers that fit the offsets' dtype");
+  }
+};
+
+}  // namespace jagged
