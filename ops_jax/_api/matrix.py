@@ -1,1 +1,7 @@
-__all__: list[str] = []
+from ops_core._ops import matrix as _matrix
+from ops_jax._public import public
+
+jagged_matmul = public(_matrix.jagged_matmul)
+jagged_outer = public(_matrix.jagged_outer)
+
+__all__ = ["jagged_matmul", "jagged_outer"]
