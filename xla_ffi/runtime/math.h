@@ -61,4 +61,82 @@ JO_SHARED V wrapping_multiply(V a, V b) {
   }
 }
 
+// The layout of a float or double.
+template <class F>
+struct FloatBits {
+  static constexpr bool kSingle = sizeof(F) == 4;
+  static constexpr int kFraction = kSingle ? 23 : 52;
+  static constexpr int kBias = kSingle ? 127 : 1023;
+  // Adding this rounds to an integer, and leaves that integer in the low bits.
+  static constexpr F kRounder = kSingle ? 0x1.8p23 : 0x1.8p52;
+  // ln 2 in two parts, the first so short that its product with an exponent is exact.
+  static constexpr F kLn2High = kSingle ? 0x1.62e4p-1 : 0x1.62e42feep-1;
+  static constexpr F kLn2Low = kSingle ? 0x1.7f7d1cp-20 : 0x1.a39ef35793c76p-33;
+};
+
+// The Taylor series of e^x by Horner's rule, from the term kTerm, which has `coefficient`.
+template <int kTerm, int kLast, class V>
+JO_SHARED V exponential_series(V x, double coefficient) {
+  if constexpr (kTerm == kLast) {
+    return constant<V>(coefficient);
+  } else {
+    return exponential_series<kTerm + 1, kLast>(x, coefficient / (kTerm + 1)) * x +
+           constant<V>(coefficient);
+  }
+}
+
+// e^x to about an ulp. Vectors give 0 in place of results below twice the smallest normal number.
+template <class V>
+JO_SHARED V exponential(V x) {
+  if constexpr (std::is_arithmetic_v<V>) {
+    return std::exp(x);
+  } else {
+    using Bits = FloatBits<Lane<V>>;
+    const V low = constant<V>(Bits::kSingle ? -86.6 : -707.7);
+    const V high = constant<V>(Bits::kSingle ? 89 : 710);
+    V inside = low > x ? low : x;
+    inside = high < inside ? high : inside;
+    const V shifted = inside * constant<V>(M_LOG2E) + Bits::kRounder;
+    const V power = shifted - Bits::kRounder;
+    const V rest = inside - power * Bits::kLn2High - power * Bits::kLn2Low;
+    // Twice the series by half the scale, as the whole scale overflows before the result does.
+    const auto exponent = bit_cast<decltype(x < x)>(shifted) + (Bits::kBias - 1);
+    const V scale = bit_cast<V>(exponent << Bits::kFraction);
+    return x < low ? V{} : exponential_series<0, Bits::kSingle ? 7 : 13>(rest, 2) * scale;
+  }
+}
+
+// ln x. Vectors must hold normal positive numbers or NaN.
+template <class V>
+JO_SHARED V logarithm(V x) {
+  if constexpr (std::is_arithmetic_v<V>) {
+    return std::log(x);
+  } else {
+    using Bits = FloatBits<Lane<V>>;
+    using Int = decltype(x < x);
+    // x = 2^power * near_one, and ln near_one = 2 atanh(s).
+    const Int whole = (bit_cast<Int>(x) - bit_cast<Int>(constant<V>(M_SQRT1_2))) >> Bits::kFraction;
+    const V near_one = bit_cast<V>(bit_cast<Int>(x) - (whole << Bits::kFraction));
+    const V power =
+        bit_cast<V>(whole + bit_cast<Int>(constant<V>(Bits::kRounder))) - Bits::kRounder;
+    const V s = (near_one - 1) / (near_one + 1);
+    V series{};
+    for (int odd = Bits::kSingle ? 9 : 21; odd >= 1; odd -= 2) {
+      series = series * (s * s) + constant<V>(2.0 / odd);
+    }
+    return x != x ? x : power * Bits::kLn2High + (series * s + power * Bits::kLn2Low);
+  }
+}
+
+template <class V>
+JO_SHARED V square_root(V x) {
+  if constexpr (std::is_arithmetic_v<V>) {
+    return std::sqrt(x);
+  } else {
+    V root;
+    for (size_t lane = 0; lane < sizeof x / sizeof x[0]; ++lane) root[lane] = std::sqrt(x[lane]);
+    return root;
+  }
+}
+
 }  // namespace jagged
