@@ -1,0 +1,168 @@
+"""Sorting rows by segment, and within segments by value."""
+
+from __future__ import annotations
+
+from ops_core import _checks as check
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
+from ops_core._keys import Keys
+from ops_core._primitives.sorting import (
+    SEGMENT_ARGSORT,
+    SEGMENT_TOPK,
+    group_rows,
+    invert,
+    unique_rows,
+)
+from ops_core._segments import segmented
+
+
+def _scores(xp: AnyBackend, op: str, data: Tensor) -> Tensor:
+    return check.array(xp, op, "data", data, check.NUMBERS, 1)
+
+
+def group_by(
+    xp: Backend[ArrayLike, Array], segment_ids: ArrayLike, num_segments: int
+) -> tuple[Array, Array]:
+    """Sorts rows by id, stably, and returns `(order, offsets)`.
+
+    `values[order]` with `offsets` is the jagged array of the segments. `order` is a whole
+    permutation: rows whose id is outside `[0, num_segments)` come last, as slack.
+
+    >>> order, offsets = group_by(array([2, 0, -1, 2, 0]), 3)
+    >>> order.tolist(), offsets.tolist()
+    ([1, 4, 0, 3, 2], [0, 2, 2, 4])
+    """
+    op = "group_by"
+    ids = check.index(xp, op, "segment_ids", segment_ids)
+    segments = check.id_count(xp, op, "num_segments", num_segments, ids)
+    order, offsets = group_rows(xp, Keys(ids, "ids", "group_by: segment_ids"), segments)
+    return order, offsets
+
+
+def invert_permutation(xp: Backend[ArrayLike, Array], order: ArrayLike) -> Array:
+    """Returns the permutation that undoes `order`: entry `order[i]` of the result is `i`.
+
+    An entry that is repeated, or outside `[0, len(order))`, is bad data.
+
+    >>> invert_permutation(array([2, 0, 1])).tolist()
+    [1, 2, 0]
+    """
+    op = "invert_permutation"
+    return invert(xp, check.index(xp, op, "order", order), "invert_permutation: order")
+
+
+def segment_argsort(
+    xp: Backend[ArrayLike, Array],
+    data: ArrayLike,
+    segment_ids: ArrayLike | None = None,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    offsets: ArrayLike | None = None,
+    descending: bool = False,
+) -> Array:
+    """Returns the row numbers of 1-D `data`, ordered by segment and then by value.
+
+    Equal values keep their order, also when `descending`. NaN counts as the largest value, and
+    -0.0 equals 0.0. The result ends in a -1 for each slack row.
+
+    >>> segment_argsort(array([3.0, 1.0, 2.0, 0.5, 9.0]), offsets=array([0, 2, 4])).tolist()
+    [1, 0, 3, 2, -1]
+    """
+    op = "segment_argsort"
+    x, keys, segments = segmented(
+        xp,
+        op,
+        check.NUMBERS,
+        _scores(xp, op, data),
+        segment_ids,
+        num_segments,
+        indices_are_sorted,
+        unique_indices,
+        offsets,
+    )
+    return xp.bind(
+        SEGMENT_ARGSORT,
+        xp.stop_gradient(x),
+        keys.array,
+        keys=keys.kind,
+        keys_name=keys.name,
+        segments=segments,
+        descending=check.flag(op, "descending", descending),
+    )[0]
+
+
+def segment_topk(
+    xp: Backend[ArrayLike, Array],
+    data: ArrayLike,
+    segment_ids: ArrayLike | None = None,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    offsets: ArrayLike | None = None,
+    k: int,
+    largest: bool = True,
+    fill_value: float = 0,
+) -> tuple[Array, Array]:
+    """Returns `(values, rows)`, both `[S, k]`: each segment's `k` best of 1-D `data`, best first.
+
+    Of equal values the earlier row comes first, and NaN counts as the largest value. A segment
+    with fewer than `k` rows ends in `fill_value` and -1. The chosen rows get the gradient.
+
+    >>> values, rows = segment_topk(array([3.0, 1.0, 4.0, 2.0]), array([0, 0, 0, 1]), 2, k=2)
+    >>> values.tolist(), rows.tolist()
+    ([[4.0, 3.0], [2.0, 0.0]], [[2, 0], [3, -1]])
+    """
+    op = "segment_topk"
+    x, keys, segments = segmented(
+        xp,
+        op,
+        check.NUMBERS,
+        _scores(xp, op, data),
+        segment_ids,
+        num_segments,
+        indices_are_sorted,
+        unique_indices,
+        offsets,
+    )
+    k = check.size(xp, op, "k", k)
+    if xp.is_static(segments) and xp.is_static(k):
+        check.size(xp, op, "k times the number of segments", segments * k)
+    values, rows = xp.bind(
+        SEGMENT_TOPK,
+        x,
+        keys.array,
+        keys=keys.kind,
+        keys_name=keys.name,
+        segments=segments,
+        k=k,
+        largest=check.flag(op, "largest", largest),
+        fill=check.fill(op, "fill_value", fill_value, xp.dtype(x)),
+    )
+    return values, rows
+
+
+def jagged_unique(
+    xp: Backend[ArrayLike, Array],
+    values: ArrayLike,
+    offsets: ArrayLike,
+    *,
+    capacity: int | None = None,
+) -> tuple[Array, Array, Array]:
+    """Returns `(values, offsets, inverse)`: the distinct values of each segment, in order.
+
+    `values` is 1-D and holds integers. `inverse` gives each input row's row in the result, and -1
+    for slack. `capacity` is the number of rows of the result, and defaults to those produced;
+    `len(values)` is always enough.
+
+    >>> values, offsets, inverse = jagged_unique(array([7, 3, 7, 7]), array([0, 3, 4]))
+    >>> values.tolist(), offsets.tolist(), inverse.tolist()
+    ([3, 7, 7], [0, 2, 3], [1, 0, 1, 2])
+    """
+    op = "jagged_unique"
+    x = check.index(xp, op, "values", values)
+    bounds = check.offsets(xp, op, "offsets", offsets)
+    size = None if capacity is None else check.size(xp, op, "capacity", capacity)
+    distinct, out_offsets, inverse = unique_rows(xp, op, x, bounds, size)
+    return distinct, out_offsets, inverse
