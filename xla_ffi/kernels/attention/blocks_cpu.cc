@@ -1,0 +1,189 @@
+#include "kernels/attention/blocks_cpu.h"
+
+#include "kernels/checks_cpu.h"
+#include "runtime/cpu/kernel.h"
+
+namespace jagged::cpu {
+namespace {
+
+// Calls `body(i, head, end of the array)` for `count` heads from `first` on.
+template <class A, class Body>
+void for_each_head(const Heads& heads, int64_t first, int64_t count, const Body& body) {
+  dispatch_float(heads.array.dtype, [&]<class T>(T) {
+    if constexpr (std::is_same_v<Accum<T>, A>) {
+      const Stack array = heads.array;
+      const int64_t group = heads.group, row_step = array.rows * array.width;
+      T* row = array.at<T>(heads.first_row + first / group) + heads.first_head * array.width;
+      for (int64_t i = 0, member = first % group; i < count; ++i) {
+        // The heads of other groups lie between, so the hardware does not see a stream.
+        prefetch_element(row, 8 * row_step + member * array.width, array.width * sizeof(T));
+        body(i, row + member * array.width, array.at<T>(array.count));
+        if (++member == group) {
+          member = 0;
+          row += row_step;
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+
+template <class A>
+void Block<A>::resize(int64_t count, int64_t width) {
+  this->step = whole_vectors<A>(width);
+  this->data = buffer_.reserve(whole_vectors<A>(count) * this->step);
+}
+
+template <class A>
+void Block<A>::zero(int64_t count, int64_t width) {
+  resize(count, width);
+  set_bytes(this->data, 0, count * this->step * sizeof(A));
+}
+
+template <class A>
+void Block<A>::read(const Heads& from, int64_t first, int64_t count, A scale) {
+  const int64_t width = from.array.width, whole = width / kLanes<A> * kLanes<A>;
+  resize(count, width);
+  const Rows<A> rows = *this;
+  for_each_head<A>(from, first, count, [=](int64_t i, const auto* head, const auto* end) {
+    for (int64_t at = 0; at < whole; at += kLanes<A>) store(rows[i] + at, load(head + at) * scale);
+    if (whole == width) return;
+    const auto inside = lane_numbers<A>() < static_cast<A>(width - whole);
+    store(rows[i] + whole, inside ? load_before(head + whole, end) * scale : Vec<A>{});
+  });
+}
+
+template <class A>
+void Block<A>::write(const Heads& to, int64_t first, int64_t count, A scale) const {
+  const Rows<A> rows = *this;
+  for_each_head<A>(to, first, count, [=, width = to.array.width](int64_t i, auto* head, auto*) {
+    for (int64_t at = 0; at < width; at += kLanes<A>) {
+      store_first(head + at, load(rows[i] + at) * scale, width - at);
+    }
+  });
+}
+
+template <class A>
+void Block<A>::add(const Heads& to, int64_t first, int64_t count, A scale) const {
+  const Rows<A> rows = *this;
+  for_each_head<A>(to, first, count, [=, width = to.array.width]<class T>(int64_t i, T* head, T*) {
+    if constexpr (std::is_same_v<T, A>) {
+      for (int64_t at = 0; at < width; at += kLanes<A>) {
+        const Vec<A> total = load_before<A>(head + at, head + width) + load(rows[i] + at) * scale;
+        store_first(head + at, total, width - at);
+      }
+    }
+  });
+}
+
+template <class A>
+int64_t Panels<A>::resize(int64_t count, int64_t width) {
+  height_ = whole_vectors<A>(width);
+  const int64_t size = ceil_div(count, kPanel<A>) * kPanel<A> * height_;
+  data_ = buffer_.reserve(size);
+  return size;
+}
+
+template <class A>
+void Panels<A>::zero(int64_t count, int64_t width) {
+  const int64_t size = resize(count, width);
+  set_bytes(data_, 0, size * sizeof(A));
+}
+
+template <class A>
+void Panels<A>::pack(const Block<A>& from, int64_t count) {
+  resize(count, from.step);
+  for (int64_t query = 0; query < count; query += kPanel<A>) {
+    transpose<A>(at(query), from.from(query, 0), lesser(kPanel<A>, count - query), height_,
+                 from[count]);
+  }
+}
+
+template <class A>
+void Panels<A>::unpack(Block<A>& to, int64_t count) const {
+  to.resize(count, height_);
+  for (int64_t query = 0; query < count; query += kPanel<A>) {
+    transpose<A>(to.from(query, 0), at(query), height_, lesser(kPanel<A>, count - query),
+                 at(query)[height_]);
+  }
+}
+
+template <class A>
+Sight<A>::Sight(const AttentionSegment& segment, int64_t query, int64_t queries, int64_t key,
+                int64_t keys)
+    : columns(whole_vectors<A>(queries)) {
+  const int64_t first = segment.keys_seen_by(query) - key;
+  seen_by_all = seen_by_some = std::clamp<int64_t>(first, 0, keys);
+  if (first >= keys) return;
+  seen_by_some = std::clamp<int64_t>(segment.keys_seen_by(query + queries - 1) - key, 0, keys);
+  if (seen_by_some == seen_by_all) return;
+  for (int64_t i = 0, count = first, member = query % segment.group; i < columns; ++i) {
+    seen[i] = static_cast<A>(count);
+    if (++member == segment.group) {
+      member = 0;
+      ++count;
+    }
+  }
+}
+
+template <class A>
+void Sight<A>::mask(Rows<A> scores, A value) const {
+  for (int64_t column = 0; column < columns; column += kLanes<A>) {
+    for (int64_t key = seen_by_all; key < seen_by_some; ++key) {
+      A* at = scores[key] + column;
+      store(at, static_cast<A>(key) < load(seen + column) ? load(at) : splat<A>(value));
+    }
+  }
+}
+
+template class Block<float>;
+template class Block<double>;
+template class Panels<float>;
+template class Panels<double>;
+template struct Sight<float>;
+template struct Sight<double>;
+
+void TaskList::add_whole(int64_t number, const AttentionSegment& segment) {
+  constexpr int64_t kOverhead = 8;
+  const int64_t pairs = (segment.queries() + kOverhead) * (segment.keys + kOverhead) * heads_;
+  if (pairs > kPairs) return add_part(number, 0, 0);
+  pairs_ += pairs;
+  if (pairs_ > kPairs || tasks_.back().last_segment + 1 != number) {
+    tasks_.push_back({number, number, 0, heads_ - 1});
+    pairs_ = pairs;
+  }
+  tasks_.back().last_segment = number;
+}
+
+void TaskList::add_part(int64_t number, int64_t query_part, int64_t key_part) {
+  for (int64_t head = 0; head < heads_; ++head) {
+    tasks_.push_back({number, number, head, head, query_part, key_part});
+  }
+  pairs_ = kPairs;
+}
+
+void clear_rows(const Stack& array, int64_t begin, int64_t end) {
+  const int64_t bytes = array.flat().row_bytes();
+  set_bytes(static_cast<char*>(array.data) + begin * bytes, 0, (end - begin) * bytes);
+}
+
+void clear_slack(Pool& pool, const Stack& array, const Index& offsets) {
+  fill_rows(pool, array.flat(), 0, offsets[0], {});
+  fill_rows(pool, array.flat(), offsets[offsets.size - 1], array.count, {});
+}
+
+void validate_and_clear(Pool& pool, const AttentionInputs& args,
+                        std::initializer_list<Stack> arrays) {
+  validate_offsets(pool, args.offsets, args.q.count, args.name);
+  validate_offsets(pool, args.kv_offsets, args.k.count, args.kv_name);
+  for (const Stack& array : arrays) clear_slack(pool, array, args.offsets);
+  parallel_for(pool, args.segments(), grain_for(kCacheLine), [&](int64_t begin, int64_t end) {
+    for (int64_t s = begin; s < end; ++s) {
+      for (const Stack& array : arrays)
+        clear_rows(array, args.offsets[s], args.segment(s).first_row);
+    }
+  });
+}
+
+}  // namespace jagged::cpu
