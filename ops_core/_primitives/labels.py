@@ -5,14 +5,16 @@ from __future__ import annotations
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._primitive import Operands, Param, Params, Primitive, Spec
 
-# `is_capacity` says that the user chose `rows`, so that an error can point there too.
-BOUNDS_PARAMS = {"rows": Param.SIZE, "name": Param.TEXT, "is_capacity": Param.FLAG}
-
 
 class _LabelRows(Primitive):
     name = "label_rows"
     rank = 1
-    params = BOUNDS_PARAMS | {"positions": Param.FLAG}
+    params = {
+        "rows": Param.SIZE,
+        "name": Param.TEXT,
+        "is_capacity": Param.FLAG,
+        "positions": Param.FLAG,
+    }
 
     def results(self, operands: Operands, params: Params) -> list[Spec]:
         return [Spec((params["rows"],), operands[0].dtype)]
@@ -29,7 +31,10 @@ def label_rows(
     positions: bool = False,
     is_capacity: bool = False,
 ) -> Tensor:
-    """[S + 1] to [rows]: each row's segment, or its position in it. Slack gets -1."""
+    """[S + 1] to [rows]: each row's segment, or its position in it. Slack gets -1.
+
+    `is_capacity` says that the user chose `rows`, so that an error can point there too.
+    """
     return xp.bind(
         LABEL_ROWS, offsets, rows=rows, name=name, is_capacity=is_capacity, positions=positions
     )[0]

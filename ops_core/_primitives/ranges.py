@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ops_core._backend import AnyBackend, Size, Tensor
-from ops_core._keys import Keys
 from ops_core._primitive import (
     Degree,
     Derivatives,
@@ -16,7 +15,6 @@ from ops_core._primitive import (
     Wanted,
     widest,
 )
-from ops_core._primitives import reduce
 
 
 class _CopyRanges(Primitive):
@@ -36,9 +34,27 @@ class _CopyRanges(Primitive):
     ) -> Derivatives:
         values, starts, offsets = node.operands
         rows, name = values.shape[-2], node.params["name"]
-        numbers = xp.arange(rows, starts.dtype, starts).reshape((*[1] * (starts.ndim - 1), rows, 1))
-        origins = copy_ranges(xp, numbers, starts, offsets, node.params["capacity"], name, -1)
-        return [reduce.sum_rows(xp, cotangents[0], Keys(origins[..., 0], "ids", name), rows)]
+        return xp.bind(SUM_RANGES, cotangents[0], starts, offsets, rows=rows, name=name)
+
+
+class _SumRanges(Primitive):
+    name = "sum_ranges"
+    rank = 2
+    params = {"rows": Param.SIZE, "name": Param.TEXT}
+
+    def results(self, operands: Operands, params: Params) -> list[Spec]:
+        values = operands[0]
+        return [Spec((params["rows"], values.shape[-1]), values.dtype)]
+
+    def degree(self, params: Params) -> Degree:
+        return Degree.LINEAR
+
+    def vjp(
+        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
+    ) -> Derivatives:
+        values, starts, offsets = node.operands
+        name = node.params["name"]
+        return [copy_ranges(xp, cotangents[0], starts, offsets, values.shape[-2], name)]
 
 
 class _KeyedSelectPlan(Primitive):
@@ -57,7 +73,7 @@ class _KeyedSelectPlan(Primitive):
         return [Spec((selected,), dtype), starts, Spec((selected + 1,), dtype)]
 
 
-COPY_RANGES, KEYED_SELECT_PLAN = _CopyRanges(), _KeyedSelectPlan()
+COPY_RANGES, SUM_RANGES, KEYED_SELECT_PLAN = _CopyRanges(), _SumRanges(), _KeyedSelectPlan()
 
 
 def copy_ranges(
@@ -69,5 +85,8 @@ def copy_ranges(
     name: str,
     fill: float = 0,
 ) -> Tensor:
-    """[N, D] to [capacity, D], whose segment `r` is the rows of `values` from `starts[r]` on."""
+    """[N, D] to [capacity, D], whose segment `r` is the rows of `values` from `starts[r]` on.
+
+    For the gradient, ranges that overlap must start at the same row.
+    """
     return xp.bind(COPY_RANGES, values, starts, offsets, capacity=capacity, fill=fill, name=name)[0]

@@ -1,0 +1,123 @@
+// The signatures of the kernels that check a user's data and work out a result's offsets. The rows
+// are then moved by a kernel that knows nothing of the op.
+#pragma once
+
+#include "kernels/jagged/bounds.h"
+
+namespace jagged {
+
+// lengths [S] -> offsets [S + 1].
+struct LengthsToOffsets {
+  Index lengths, out;
+  std::string_view name;
+
+  explicit LengthsToOffsets(const Call& call)
+      : lengths(call.input(0).index()), out(call.output(0).index()), name(call.text("name")) {
+    expect(out.size == lengths.size + 1 && out.wide == lengths.wide,
+           "one more offset than lengths, of their dtype");
+  }
+};
+
+// What the other plans share. They read `offsets` into `rows` rows, and give [N] or [R] numbers and
+// then the result's offsets, whose last must not pass `capacity`, unless that is -1.
+struct Plan {
+  Bounds bounds;
+  Index numbers, out_offsets;
+  int64_t capacity;
+  std::string_view capacity_name;
+
+  explicit Plan(const Call& call)
+      : bounds(Bounds::of(call.input(0), call.integer("rows"), call.text("name"))),
+        numbers(call.output(0).index()),
+        out_offsets(call.output(1).index()),
+        capacity(call.integer("capacity")),
+        capacity_name(call.text("capacity_name")) {
+    expect(numbers.wide == bounds.offsets.wide && out_offsets.wide == bounds.offsets.wide,
+           "results as wide as the offsets");
+  }
+
+  JO_SHARED int64_t limit() const {
+    const int64_t largest = out_offsets.largest_value();
+    return capacity < 0 ? largest : lesser(capacity, largest);
+  }
+
+  JO_SHARED Fault check_total(int64_t total) const {
+    return total <= limit() ? Fault{} : Fault{Fault::kTooSmall, 0, limit(), total};
+  }
+};
+
+// A plan for `copy_ranges`, whose numbers are the ranges' starts. One `argument` of the user's has
+// an entry for each range, or one for all.
+struct RangePlan : Plan {
+  Index argument;
+  std::string_view argument_name;
+
+  explicit RangePlan(const Call& call)
+      : Plan(call), argument(call.input(1).index()), argument_name(call.text("argument_name")) {
+    expect(out_offsets.size == numbers.size + 1, "one more offset than starts");
+    expect(fits(argument), "an entry for each range, or one for all");
+  }
+
+  bool fits(const Index& entries) const {
+    return entries.size == numbers.size || entries.size == 1;
+  }
+
+  JO_SHARED static int64_t entry(const Index& entries, int64_t range) {
+    return entries[entries.size == 1 ? 0 : range];
+  }
+};
+
+// (offsets [S + 1], indices [R]) -> (starts [R], offsets [R + 1]). The index -1 is an empty
+// segment.
+struct SelectPlan : RangePlan {
+  using RangePlan::RangePlan;
+
+  JO_SHARED Fault check(int64_t number) const {
+    const int64_t index = entry(argument, number);
+    return index == -1 ? Fault{} : check_index(number, index, bounds.segments());
+  }
+
+  JO_SHARED Range range(int64_t number) const {
+    const int64_t index = entry(argument, number);
+    return is_within(index, bounds.segments()) ? bounds.segment(index) : Range{};
+  }
+};
+
+// (offsets [S + 1], length, start) -> (starts [S], offsets [S + 1]), for `x[start:][:length]`.
+struct SlicePlan : RangePlan {
+  Index start;
+
+  explicit SlicePlan(const Call& call) : RangePlan(call), start(call.input(2).index()) {
+    expect(numbers.size == bounds.segments() && fits(start), "a range for each segment");
+  }
+
+  JO_SHARED Fault check(int64_t number) const {
+    const int64_t length = entry(argument, number);
+    return length >= 0 ? Fault{} : Fault{Fault::kNegative, number, length, 0};
+  }
+
+  JO_SHARED Range range(int64_t number) const {
+    const Range whole = bounds.segment(number);
+    const int64_t asked = entry(start, number), from_end = asked < 0 ? whole.length : 0;
+    const int64_t skipped = lesser(greater<int64_t>(asked + from_end, 0), whole.length);
+    const int64_t length = greater<int64_t>(entry(argument, number), 0);
+    return {whole.start + skipped, lesser(length, whole.length - skipped)};
+  }
+};
+
+// (offsets [S + 1], mask [N]) -> (places [N], offsets [S + 1]). With `k` rows kept before it, a row
+// that is kept has the place `k` and any other has `~k`, which as an id marks slack.
+struct MaskPlan : Plan {
+  const uint8_t* mask;
+
+  explicit MaskPlan(const Call& call)
+      : Plan(call), mask(static_cast<const uint8_t*>(call.input(1).data)) {
+    const Array& array = call.input(1);
+    expect(array.dtype == DType::kBool && array.rank == 1 && array.shape[0] == bounds.rows &&
+               numbers.size == bounds.rows,
+           "a bool and a place for each row");
+    expect(out_offsets.size == bounds.offsets.size, "as many offsets as came in");
+  }
+};
+
+}  // namespace jagged

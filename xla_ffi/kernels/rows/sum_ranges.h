@@ -1,0 +1,32 @@
+// The signature of the transpose of `copy_ranges`.
+#pragma once
+
+#include "kernels/keys.h"
+
+namespace jagged {
+
+// (values [C, D], starts [R], offsets [R + 1]) -> [N, D]: segment `r` of `values` is added to the
+// rows from starts[r] on, in the order of `r`. Ranges that overlap must start at the same row, as
+// those of whole segments do.
+struct SumRanges {
+  Matrix values, out;
+  Index starts, offsets;
+  std::string_view name;
+
+  explicit SumRanges(const Call& call)
+      : values(call.input(0).matrix().as_reals()),
+        out(call.output(0).matrix().as_reals()),
+        starts(call.input(1).index()),
+        offsets(call.input(2).index()),
+        name(call.text("name")) {
+    expect(out.has_rows_like(values), "rows of one width and dtype");
+    expect(offsets.size == starts.size + 1, "one more offset than starts");
+  }
+
+  JO_SHARED Fault check_range(int64_t range, int64_t start, int64_t length) const {
+    if (length == 0 || (start >= 0 && start <= out.rows - length)) return {};
+    return {Fault::kOffsetOutside, range, start, out.rows - length};
+  }
+};
+
+}  // namespace jagged
