@@ -4,7 +4,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 NATIVE_SOURCES = $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: install demo test lint format bench
+.PHONY: install demo test test-long lint format bench
 
 $(VENV)/requirements: requirements-dev.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -21,6 +21,10 @@ demo: install
 
 test: install lint
 	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal
+
+test-long: install
+	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal -m slow
+	$(VENV)/bin/python -m parity --thorough
 
 lint: $(VENV)/requirements
 	ruff check .

@@ -24,8 +24,7 @@ class Reduction:
             return self.gather(cotangent)
         if name == "mean":
             wide = widened(xp, cotangent)
-            counts = self.counts(wide)
-            return self.gather(xp.cast(wide / xp.where(counts > 0, counts, 1), cotangent.dtype))
+            return self.gather(xp.cast(wide * self.inverse_counts(wide), cotangent.dtype))
         if name in ("min", "max"):
             return winners.share(xp, self.data, cotangent, self.keys, name == "max")
         return self.slopes(name) * self.gather(widened(xp, cotangent))
@@ -46,6 +45,9 @@ class Reduction:
     def gather(self, table: Tensor) -> Tensor:
         return reduce.gather_rows(self.xp, table, self.keys, self.rows)
 
-    def counts(self, like: Tensor) -> Tensor:
-        counts = reduce.count_rows(self.xp, self.keys, self.rows, self.segments)
-        return self.xp.cast(counts, like.dtype)[..., None]
+    def inverse_counts(self, like: Tensor, correction: float = 0) -> Tensor:
+        """1 / (count - correction), or 0. XLA multiplies by this even when asked to divide."""
+        xp = self.xp
+        counts = reduce.count_rows(xp, self.keys, self.rows, self.segments)
+        free = xp.cast(counts, like.dtype)[..., None] - correction
+        return xp.where(free > 0, 1 / free, 0)

@@ -1,0 +1,96 @@
+"""Times each workload beside its peers: `python -m benchmarks`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import benchmarks.workloads  # noqa: F401
+from benchmarks import measure
+from benchmarks.data import DISTRIBUTIONS, Data
+from benchmarks.run import Row, run_race
+from benchmarks.workload import OURS, WORKLOADS, Workload
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", help="only workloads whose names contain one of these")
+    add("--framework", choices=["torch", "jax"])
+    add("--device", default="cpu", choices=["cpu", "cuda"])
+    add("--width", type=int)
+    add("--dtype", choices=["float32", "bfloat16", "float16"])
+    add("--distribution", choices=DISTRIBUTIONS)
+    add("--scale", type=float, help="a factor on the number of segments")
+    add("--sweep", action="store_true", help="other widths, dtypes and distributions too")
+    add("--compile", action="store_true", help="torch.compile of each torch peer too")
+    add("--seconds", type=float, default=2.0, help="spent timing each row (default: 2)")
+    add("--json", type=Path, metavar="FILE")
+    add("--verbose", action="store_true", help="every peer's time")
+    return parser
+
+
+def _inputs(workload: Workload, options: argparse.Namespace) -> Iterator[Data]:
+    given = {k: v for k in vars(Data()) if (v := getattr(options, k)) is not None}
+    data = replace(workload.data, **given)
+    yield data
+    if options.sweep and workload.sweeps:
+        for width in (1, 3, 16, 100):
+            yield replace(data, width=width)
+        yield replace(data, width=512, scale=data.scale / 8)
+        yield replace(data, dtype="bfloat16")
+        yield replace(data, distribution="tiny")
+
+
+def _describe(row: Row, verbose: bool) -> str:
+    name = f"{row.workload} [{row.data}]" if row.data else row.workload
+    text = f"{name:52} {row.framework:5} {row.seconds[OURS] * 1e3:8.3f} ms"
+    if row.peer is not None and row.ratio is not None:
+        verdict = "" if row.ratio >= row.target else " MISSED"
+        text += f" {row.ratio:6.2f}x (aim {row.target:g}{verdict})"
+        text += f"  {row.peer} {row.seconds[row.peer] * 1e3:.3f} ms"
+    if row.least_seconds:
+        text += f"; {row.least_seconds / row.seconds[OURS]:.0%} of bandwidth"
+    if row.peak_bytes:
+        text += "; peak MB " + " against ".join(f"{b / 1e6:.0f}" for b in row.peak_bytes.values())
+    notes = [f"{peer}: left out, as {reason}" for peer, reason in row.absent.items()]
+    notes += [f"{peer}: {s * 1e3:.3f} ms" for peer, s in row.seconds.items() if verbose]
+    return "\n    ".join([text, *notes])
+
+
+def main() -> None:
+    parser = _parser()
+    options = parser.parse_args()
+    chosen = [w for w in WORKLOADS if not options.names or any(n in w.name for n in options.names)]
+    if not chosen:
+        parser.error(f"no such workload; they are: {'; '.join(w.name for w in WORKLOADS)}")
+    frameworks = [options.framework] if options.framework else ["torch", "jax"]
+    limits = measure.bandwidth(options.device)
+    print(
+        f"Reading {limits.read / 1e9:.1f} GB/s; writing new memory {limits.write / 1e9:.1f} GB/s."
+    )
+    rows = []
+    for workload in chosen:
+        for data in _inputs(workload, options):
+            race = workload.make(data)
+            for framework in (name for name in frameworks if getattr(race, name)):
+                is_default = data == workload.data
+                target = (
+                    workload.targets[framework]
+                    if is_default
+                    else min(1, workload.targets[framework])
+                )
+                row = Row(workload.name, "" if is_default else str(data), framework, target)
+                row.least_seconds = limits.least_seconds(race.read, race.written)
+                run_race(row, race, options.device, options.seconds, options.compile)
+                print(_describe(row, options.verbose), flush=True)
+                rows.append(row)
+    if options.json:
+        options.json.write_text(json.dumps([asdict(row) for row in rows], indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""Runs one race in one framework."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from benchmarks import measure
+from benchmarks.steps import STEPS
+from benchmarks.workload import OURS, Race
+from parity._tree import NDArray, is_float, leaves
+
+
+@dataclass
+class Row:
+    workload: str
+    data: str
+    framework: str
+    target: float
+    seconds: dict[str, float] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    least_seconds: float = 0
+    # Peers that did not take part, and why.
+    absent: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def peer(self) -> str | None:
+        peers = [name for name in self.seconds if name != OURS]
+        return min(peers, key=self.seconds.__getitem__, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        return None if self.peer is None else self.seconds[self.peer] / self.seconds[OURS]
+
+
+def _agree(ours: NDArray, theirs: NDArray) -> bool:
+    if ours.shape != theirs.shape:
+        return False
+    step = max(1, ours.size // 1_000_003)
+    ours, theirs = ours.reshape(-1)[::step], theirs.reshape(-1)[::step]
+    if not is_float(ours.dtype):
+        return np.array_equal(ours, theirs)
+    # Loose, as peers add in their own dtype; parity is where accuracy is tested. A few elements may
+    # differ outright, since peers have their own rules for ties.
+    half = ours.dtype.itemsize == 2
+    ours, theirs = (np.nan_to_num(x.astype(np.float32), posinf=0, neginf=0) for x in (ours, theirs))
+    allowed = (0.1 if half else 1e-3) * (np.abs(ours) + np.abs(ours).sum() / max(ours.size, 1))
+    return np.count_nonzero(np.abs(ours - theirs) > allowed) <= ours.size * (0.02 if half else 1e-4)
+
+
+def run_race(row: Row, race: Race, device: str, budget: float, compile_peers: bool) -> None:
+    """Compares results, and then fills in `row`."""
+    contenders = dict(getattr(race, row.framework))
+    maker = STEPS[row.framework](race, device)
+    steps = {OURS: maker.step(contenders.pop(OURS))}
+    expected = [maker.numpy(y) for y in leaves(steps[OURS]())]
+    if compile_peers and row.framework == "torch":
+        import torch
+
+        torch.compiler.reset()
+        contenders |= {
+            f"{k}, compiled": torch.compile(f, dynamic=False) for k, f in contenders.items()
+        }
+    for name, function in contenders.items():
+        try:
+            step = maker.step(function)
+            results: Any = leaves(step())
+        except ImportError as error:
+            row.absent[name] = f"{error.name} is not installed"
+        except (RuntimeError, NotImplementedError) as error:
+            row.absent[name] = f"it failed: {str(error).splitlines()[0][:80]}"
+        else:
+            if len(results) == len(expected) and all(
+                map(_agree, expected, map(maker.numpy, results))
+            ):
+                steps[name] = step
+            else:
+                row.absent[name] = "ITS RESULTS DIFFER FROM OURS"
+        results = None
+    del expected
+    row.seconds = measure.median_times(steps, budget)
+    if race.memory and device == "cpu":
+        row.peak_bytes = {
+            k: measure.peak_bytes(steps[k]) for k in (OURS, row.peer) if k is not None
+        }

@@ -1,0 +1,56 @@
+"""What a workload is, and the list of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.data import Data
+
+OURS = "ours"
+Contenders = Mapping[str, Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Race:
+    """Functions of the same arguments that give the same results: `OURS`, and its peers by name.
+
+    NumPy arrays in `args` become the framework's (int64 becomes int32 in JAX), and JAX functions
+    are jitted. A peer imports its library when called, and is reported if that is missing.
+    """
+
+    args: tuple[Any, ...]
+    torch: Contenders = field(default_factory=dict)
+    jax: Contenders = field(default_factory=dict)
+    # The positions of the arguments to differentiate by. With any, backward is timed too.
+    train: tuple[int, ...] = ()
+    # For a memory-bound op, the least that it must read and write, leaving out indices.
+    read: int = 0
+    written: int = 0
+    # Whether to measure peak memory too.
+    memory: bool = False
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    make: Callable[[Data], Race]
+    # The fastest peer's time over ours that we aim for, on the default data.
+    targets: Mapping[str, float]
+    data: Data
+    # Whether other widths, dtypes and distributions of lengths make sense.
+    sweeps: bool
+
+
+WORKLOADS: list[Workload] = []
+
+
+def workload(
+    name: str, torch: float = 1, jax: float = 1, sweeps: bool = True, **data: Any
+) -> Callable[[Callable[[Data], Race]], Callable[[Data], Race]]:
+    def register(make: Callable[[Data], Race]) -> Callable[[Data], Race]:
+        WORKLOADS.append(Workload(name, make, {"torch": torch, "jax": jax}, Data(**data), sweeps))
+        return make
+
+    return register

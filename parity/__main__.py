@@ -1,0 +1,5 @@
+import sys
+
+from parity._cli import main
+
+sys.exit(main())

@@ -1,0 +1,58 @@
+"""Runs a function of NumPy arrays in JAX or torch. Neither is imported until it is asked for."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from parity._tree import NDArray
+
+# Takes the arrays of a call, flat, and returns its results, flat.
+Flat = Callable[..., list[Any]]
+
+
+@dataclass(frozen=True)
+class Request:
+    arrays: Sequence[NDArray]
+    # One for each float result; with them come gradients for the float arrays.
+    cotangents: Sequence[NDArray] | None = None
+    # One for each float array; with them come tangents for the float results.
+    tangents: Sequence[NDArray] | None = None
+    compiled: bool = False
+    strided: bool = False
+    x64: bool = True
+
+
+@dataclass
+class Outcome:
+    results: list[NDArray]
+    gradients: list[NDArray] = field(default_factory=list)
+    tangents: list[NDArray] = field(default_factory=list)
+
+
+class Framework(Protocol):
+    name: str
+    compiled_name: str
+
+    def run(self, function: Flat, request: Request) -> Outcome: ...
+
+
+class Unavailable(Exception):
+    """A framework is not installed, or does not have the device."""
+
+
+def load(name: str, device: str = "cpu") -> Framework:
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise Unavailable(f"{name} is not installed") from None
+    return importlib.import_module(f"parity._{name}").Runner(device)
+
+
+def public_function(framework: str, name: str) -> Callable[..., Any]:
+    module, _, function = f"ops_{framework}.{name}".rpartition(".")
+    return getattr(importlib.import_module(module), function)

@@ -1,0 +1,39 @@
+import os
+
+# Several devices for the sharding tests, and less time spent on code that runs once.
+os.environ["XLA_FLAGS"] = (
+    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
+    + os.environ.get("XLA_FLAGS", "")
+)
+# Test workers share the cores, so an idle thread must not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from xla_ffi import _loader
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def poisoned_outputs():
+    with _loader.poisoned_outputs():
+        yield
+
+
+@pytest.fixture(params=["jax", "torch"])
+def fw(request):
+    """Runs a test once in each framework."""
+    import frontends
+
+    return frontends.BY_NAME[request.param]

@@ -1,0 +1,172 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from examples_of_ops import (
+    SIZES,
+    assert_close,
+    assert_right,
+    call_of,
+    has_gradient,
+    one_example_each,
+    resized_cases,
+    symbolic_extent,
+    varying_ints,
+)
+from frontends import JAX
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+from jax.test_util import check_grads
+
+from ops_core._primitive import PRIMITIVES
+from parity._tree import floats, is_float, leaves, with_floats, with_leaves
+
+
+def with_gradients(function, example):
+    """Adds the gradient of a loss to the results, if the op has one."""
+
+    def both(*arrays):
+        def loss(*moving):
+            results = function(*with_floats(arrays, moving))
+            return sum(
+                jnp.sin(jnp.nan_to_num(y, posinf=0, neginf=0)).sum() for y in floats(results)
+            ), results
+
+        if not example.op.gradient or not floats(arrays):
+            return function(*arrays), []
+        return jax.grad(lambda moving: loss(*moving), has_aux=True)(floats(arrays))[::-1]
+
+    return both
+
+
+@one_example_each()
+def test_new_data_does_not_retrace(example):
+    cases = [example.case(seed) for seed in (0, 1)]
+    for name in example.op.capacities:  # One capacity that holds both.
+        for case in cases:
+            case.args[name] = jax.tree.map(max, *(c.args[name] for c in cases))
+    if jax.tree.map(np.shape, cases[0].args) != jax.tree.map(np.shape, cases[1].args):
+        cases[1] = example.case(0)
+    chex.clear_trace_counter()
+    function = jax.jit(chex.assert_max_traces(call_of(JAX, cases[0])[0], n=1))
+    for case in cases:
+        args = with_leaves(cases[0].args, leaves(case.args))
+        assert_right(JAX, case, function(*leaves(args)), args)
+
+
+@one_example_each(turn=1)
+def test_scan_checkpoint_and_shard_map(example):
+    function, arrays = call_of(JAX, example.case())
+    mesh = Mesh(np.array(jax.devices()[:2]), ("x",))
+
+    def scanned(*arrays):
+        _, stacked = jax.lax.scan(
+            lambda _, __: (None, jax.checkpoint(function)(*arrays)), None, length=2
+        )
+        return [y[1] for y in stacked]
+
+    def sharded(*arrays):
+        # Indices vary over the mesh while floats are replicated, so gradients need a psum.
+        varies = [not is_float(x.dtype) for x in arrays]
+        stacked = [jnp.stack([x, x]) if v else x for x, v in zip(arrays, varies)]
+        specs = tuple(P("x") if v else P() for v in varies)
+
+        def local(*own):
+            return [y[None] for y in function(*(x[0] if v else x for x, v in zip(own, varies)))]
+
+        results = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=P("x"))(*stacked)
+        return [(y[0] + y[1]) / 2 if is_float(y.dtype) else y[1] for y in results]
+
+    @jax.jit
+    def every_way(*arrays):
+        return [with_gradients(f, example)(*arrays) for f in (function, scanned, sharded)]
+
+    expected, *others = every_way(*arrays)
+    for other in others:
+        assert_close(JAX, other, expected)
+
+
+@one_example_each(turn=2)
+def test_one_export_serves_every_size(example):
+    cases = resized_cases(example)
+    ints, symbols = varying_ints(cases), {}
+
+    def inputs(case, count):
+        """Sizes ride in as the shapes of empty arrays."""
+        sizes = [count, *(case.args[name] for name in ints)]
+        return [*(np.zeros((size, 0), np.int8) for size in sizes), *leaves(case.args)]
+
+    def function(_, *arrays):
+        sizes = {name: x.shape[0] for name, x in zip(ints, arrays)}
+        args = with_leaves(cases[0].args, arrays[len(ints) :]) | sizes
+        return leaves(JAX.function(example.op.name)(**args))
+
+    calls = [inputs(case, count) for case, count in zip(cases, SIZES)]
+    shapes = [
+        "".join(
+            symbolic_extent(extents, symbols) + "," for extents in zip(*(x.shape for x in same))
+        )
+        for same in zip(*calls)
+    ]
+    specs = jax.export.symbolic_args_specs(calls[0], shapes, constraints=["s >= 2"])
+    checks = [
+        jax.export.DisabledSafetyCheck.custom_call(f"jagged_ops_{p.kernel}")
+        for p in PRIMITIVES.values()
+    ]
+    exported = jax.export.export(
+        jax.jit(with_gradients(function, example)), disabled_checks=checks
+    )(*specs)
+    for case, arrays in list(zip(cases, calls))[1:]:
+        assert_right(JAX, case, exported.call(*arrays)[0])
+
+
+@one_example_each(has_gradient, turn=3)
+def test_derivatives_match_differences(example):
+    with jax.enable_x64(True):
+        function, arrays = call_of(JAX, example.case(dtype="float64", segments=4))
+
+        @jax.jit
+        def of_floats(*moving):
+            results = floats(function(*with_floats(arrays, moving)))
+            return [jnp.sin(jnp.where(jnp.isfinite(y), y, 0)) for y in results]
+
+        moving = [jnp.nan_to_num(x) for x in floats(arrays)]
+        if example.op.all_modes:
+            check_grads(of_floats, moving, order=2, modes=["fwd", "rev"], eps=1e-6)
+            return
+        check_grads(of_floats, moving, order=1, modes=["rev"], eps=1e-6)
+        try:
+            check_grads(of_floats, moving, order=1, modes=["fwd"], eps=1e-6)
+        except NotImplementedError as error:
+            assert "derivative" in str(error)
+
+
+@pytest.mark.parametrize("flag", ["disable_jit", "debug_nans"])
+def test_debugging_flags(flag):
+    with getattr(jax, flag)(True):
+        gradient = JAX.grad(
+            lambda x: JAX.ops.scatter(x, np.array([0, 0]), 0, 1, "max"), jnp.arange(2.0)
+        )
+    JAX.assert_equal(gradient, [0, 1])
+
+
+class TestVariants(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_device=True, without_device=True)
+    def test_numpy_and_device_arguments(self):
+        select = self.variant(lambda x, index: JAX.ops.index_select(x, 0, index))
+        JAX.assert_equal(select(np.arange(3.0), np.array([2, 2, 0])), [2, 2, 0])
+
+
+def test_numpy_values_that_would_wrap_are_refused():
+    with pytest.raises(ValueError, match=r"index_select: .*index.* int32.* 4294967296"):
+        JAX.ops.index_select(np.arange(3.0), 0, np.array([2**32]))
+    with pytest.raises(ValueError, match=r"scatter: .*src.* int32"):
+        JAX.ops.scatter(np.array([-(2**40)]), np.array([0]))
+
+
+def test_linear_ops_transpose():
+    transpose = jax.linear_transpose(
+        lambda x: JAX.ops.scatter(x, np.array([1, 1, 0]), 0, 2), jnp.zeros(3)
+    )
+    JAX.assert_equal(transpose(jnp.array([5.0, 7.0]))[0], [7, 7, 5])

@@ -1,0 +1,218 @@
+import pytest
+import torch
+from examples_of_ops import (
+    EXAMPLES,
+    assert_close,
+    assert_right,
+    assert_same,
+    call_of,
+    every_example,
+    has_all_modes,
+    has_gradient,
+    one_example_each,
+    resized_cases,
+)
+from frontends import TORCH
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental import _config as shapes_config
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ops_core._primitive import PRIMITIVES
+from parity._runner import flattened
+from parity._tree import floats, leaves, with_floats
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls.append((func, args))
+        return func(*args, **(kwargs or {}))
+
+
+def train(function, arrays, differentiable=True):
+    """The results, and the gradients of their squares."""
+    moving = [x.detach().requires_grad_(differentiable) for x in floats(arrays)]
+    results = function(*with_floats(arrays, moving))
+    outputs = [y for y in leaves(results) if y.requires_grad]
+    cotangents = [y.detach().nan_to_num(0, 0, 0) for y in outputs]
+    return results, torch.autograd.grad(outputs, moving, cotangents) if outputs else []
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch._dynamo.reset()
+
+
+@pytest.fixture(scope="module")
+def recorded_calls():
+    """A call of each custom op, from running every op forward and backward."""
+    with Recorder() as recorder:
+        for example in EXAMPLES:
+            dtype = {"dtype": "float64"} if "float64" in example.op.dtypes else {}
+            case = example.case(slack=False, **dtype)
+            train(*call_of(TORCH, case), has_gradient(example.op))
+    return {func.name(): (func, args) for func, args in reversed(recorder.calls)}
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_opcheck(name, recorded_calls):
+    op, (operands, *params) = recorded_calls[f"jagged_ops::{name}"]
+    differentiable = "vjp" in vars(type(PRIMITIVES[name]))
+    fresh = [x.detach().clone() for x in operands]
+    for x in floats(fresh) if differentiable else []:
+        x.requires_grad_()
+    assert set(torch.library.opcheck(op, (fresh, *params)).values()) == {"SUCCESS"}
+
+
+@every_example(has_gradient)
+def test_gradcheck(example):
+    function, arrays = call_of(TORCH, example.case(dtype="float64", segments=4))
+    moving = [x.nan_to_num().requires_grad_() for x in floats(arrays)]
+
+    def of_floats(*moving):
+        results = floats(function(*with_floats(arrays, moving)))
+        return tuple(torch.where(y.isfinite(), y, 0).sin() for y in results)
+
+    torch.manual_seed(0)
+    every = example.op.all_modes
+    assert torch.autograd.gradcheck(
+        of_floats, moving, fast_mode=True, check_batched_grad=True, check_forward_ad=every
+    )
+    if every:
+        assert torch.autograd.gradgradcheck(
+            of_floats, moving, fast_mode=True, check_fwd_over_rev=True
+        )
+
+
+@every_example(has_all_modes)
+def test_third_derivatives_agree_in_every_order_of_modes(example):
+    function, arrays = call_of(TORCH, example.case(dtype="float64", segments=4))
+    torch.manual_seed(0)
+    directions = [torch.randn_like(x) for x in floats(arrays)]
+
+    def along(step):
+        moving = [x + step * d for x, d in zip(floats(arrays), directions)]
+        results = floats(function(*with_floats(arrays, moving)))
+        return sum(torch.where(y.isfinite(), y, 0).sin().sum() for y in results)
+
+    def forward(f):
+        return lambda x: torch.func.jvp(f, (x,), (torch.ones_like(x),))[1]
+
+    reverse, zero = torch.func.grad, torch.zeros((), dtype=torch.float64)
+    directions = [torch.where(x.isnan(), 0, d) for x, d in zip(floats(arrays), directions)]
+    expected = reverse(reverse(reverse(along)))(zero)
+    assert expected != 0
+    for first, second, third in [(forward, forward, forward), (reverse, forward, reverse)]:
+        torch.testing.assert_close(third(second(first(along)))(zero), expected)
+
+
+@one_example_each()
+def test_one_graph_serves_every_size(example):
+    counter = CompileCounterWithBackend("aot_eager")
+    op = TORCH.function(example.op.name)
+    compiled = torch.compile(op, backend=counter, fullgraph=True, dynamic=True)
+    # Otherwise sizes that happen to be equal in the first call are taken to be equal always.
+    with shapes_config.patch(use_duck_shape=False):
+        for case in resized_cases(example):
+            _, arrays = call_of(TORCH, case)
+            outcomes = [
+                train(call_with(f, case), arrays, has_gradient(example.op)) for f in (compiled, op)
+            ]
+            assert_close(TORCH, *outcomes)
+    assert counter.frame_count == 1
+
+
+def call_with(function, case, without=()):
+    return flattened(function, {k: v for k, v in case.args.items() if k not in without})
+
+
+@one_example_each(lambda op: op.sizes or op.capacities, turn=1)
+def test_sizes_left_out_are_unbacked(example):
+    op, sizes = TORCH.function(example.op.name), [*example.op.sizes, *example.op.capacities]
+    case = example.case(slack=False)
+    function, arrays = call_with(op, case, sizes), call_of(TORCH, case)[1]
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    assert_close(TORCH, *(train(f, arrays, has_gradient(example.op)) for f in (compiled, function)))
+
+
+@one_example_each(turn=2)
+def test_export(example):
+    case = example.case()
+    function, arrays = call_of(TORCH, case)
+
+    class Model(torch.nn.Module):
+        def forward(self, *arrays):
+            return function(*arrays)
+
+    program = torch.export.export(Model(), tuple(arrays))
+    assert "torch.ops.jagged_ops." in program.graph_module.code
+    assert_right(TORCH, case, program.module()(*arrays))
+
+
+@every_example()
+def test_modes_and_tensors_without_data(example):
+    function, arrays = call_of(TORCH, example.case())
+    expected, gradients = train(function, arrays, has_gradient(example.op))
+    with torch.inference_mode():
+        assert_same(TORCH, function(*arrays), expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        lowered = function(*arrays)
+    if any(word in example.op.name for word in ("matmul", "outer", "attention", "bmm", "2d_mul")):
+        assert {y.dtype for y in floats(lowered)} == {torch.bfloat16}
+    else:
+        assert_same(TORCH, lowered, expected)
+
+    def types(tensors):
+        return [(x.shape, x.dtype) for x in leaves(tensors)]
+
+    # No value can be read from these, so nothing is read back, forward or backward.
+    meta = train(function, [x.to("meta") for x in arrays], has_gradient(example.op))
+    assert types(meta) == types([expected, gradients])
+    with FakeTensorMode() as mode:
+        assert types(function(*map(mode.from_tensor, arrays))) == types(expected)
+
+
+@every_example()
+def test_inputs_are_neither_changed_nor_aliased(example):
+    function, arrays = call_of(TORCH, example.case(slack=False))
+    before = [x.clone() for x in arrays]
+    for result in function(*arrays):
+        assert result.is_contiguous()
+        result.fill_(1)
+    assert_same(TORCH, arrays, before)
+
+
+@every_example(has_gradient)
+def test_expanded_cotangents(example):
+    function, arrays = call_of(TORCH, example.case())
+    moving = [x.requires_grad_() for x in floats(arrays)]
+    outputs = floats(function(*arrays))
+    ones = [torch.ones((), dtype=y.dtype).expand(y.shape) for y in outputs]
+    gradients = [
+        torch.autograd.grad(outputs, moving, cotangents, retain_graph=True)
+        for cotangents in (ones, [g.contiguous() for g in ones])
+    ]
+    assert_same(TORCH, *gradients)
+
+
+def test_a_result_can_be_changed_in_place_before_backward():
+    x = torch.tensor([[-1.0], [2.0], [3.0]], requires_grad=True)
+    TORCH.ops.scatter(x, torch.tensor([0, 1, 1]), reduce="max").relu_().sum().backward()
+    TORCH.assert_equal(x.grad, [[0], [0], [1]])
+
+
+def test_lazily_negated_and_conjugated_tensors():
+    z = torch.tensor([1 + 2j, 3 + 4j])
+    index = torch.tensor([1])
+    TORCH.assert_equal(TORCH.ops.index_select(z.conj(), 0, index), [3 - 4j])
+    TORCH.assert_equal(TORCH.ops.index_select(z[1:].conj().imag, 0, index - 1), [-4])
+
+
+def test_the_profiler_sees_the_op():
+    with torch.profiler.profile() as profile:
+        TORCH.ops.index_select(torch.ones(2), 0, torch.tensor([1]))
+    assert "jagged_ops::gather_rows" in {event.name for event in profile.events()}
