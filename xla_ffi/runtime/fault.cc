@@ -30,6 +30,8 @@ std::string describe(std::string_view subject, const Fault& fault) {
       return entry + " takes the total past " + limit;
     case Fault::kIndivisible:
       return name + " = " + value + " does not divide the " + limit + " segments";
+    case Fault::kNotAMultiple:
+      return entry + " is not a positive multiple of " + limit;
     case Fault::kNoSuchTensor:
       return row + " names tensor " + value + ", which is outside [0, " + limit + ")";
     case Fault::kBlockOutside:
