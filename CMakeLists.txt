@@ -8,6 +8,8 @@ else()
   set(default_isas neon)
 endif()
 set(JAGGED_OPS_CPU_ISAS "${default_isas}" CACHE STRING "Instruction sets to build CPU kernels for")
+set(JAGGED_OPS_CUDA AUTO CACHE STRING "Build CUDA kernels: ON, OFF, or AUTO for when nvcc is found")
+set(JAGGED_OPS_CUDA_ARCHS default CACHE STRING "GPU architectures, such as 80,90, or native")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -37,3 +39,4 @@ endfunction()
 
 include(cmake/bindings.cmake)
 include(cmake/cpu.cmake)
+include(cmake/cuda.cmake)

@@ -10,4 +10,8 @@ def build_info() -> dict[str, Any]:
     The keys are `version`, `cpu_isa` (the instruction set in use) and `cuda_archs` (the GPU
     architectures that it has kernels for, empty without CUDA).
     """
-    return {"version": version("jagged-ops"), "cpu_isa": _loader.current_isa(), "cuda_archs": []}
+    return {
+        "version": version("jagged-ops"),
+        "cpu_isa": _loader.current_isa(),
+        "cuda_archs": _loader.cuda_archs(),
+    }

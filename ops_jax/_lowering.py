@@ -11,7 +11,13 @@ import numpy as np
 from jax.interpreters import mlir
 
 from ops_core._primitive import Param, Primitive
-from xla_ffi import _bindings, _loader  # noqa: F401  The loader picks the kernels.
+from xla_ffi import _bindings, _loader
+
+# On CUDA a kernel has two targets. The plain one asks XLA's allocator for scratch space. This one
+# gets it as a last result, and so can join a command buffer.
+_WITH_SCRATCH = "_with_scratch"
+
+_DTYPE_CODES = {name: code for code, name in enumerate(_bindings.dtype_names())}
 
 
 def target_of(primitive: Primitive) -> str:
@@ -21,7 +27,18 @@ def target_of(primitive: Primitive) -> str:
 def register_targets() -> None:
     """Registers every kernel, with the older versions that exported programs may call."""
     for kernel in _bindings.cpu_kernels():
-        jax.ffi.register_ffi_target(f"jagged_ops_{kernel}", _bindings.xla_cpu_handler(), "cpu")
+        target = f"jagged_ops_{kernel}"
+        _register_cuda_targets(target, "CUDA")
+        if _loader.CUDA_EMULATOR:
+            _register_cuda_targets(target, "cpu")
+        else:
+            jax.ffi.register_ffi_target(target, _bindings.xla_cpu_handler(), "cpu")
+
+
+def _register_cuda_targets(target: str, platform: str) -> None:
+    for name, with_scratch in ((target, False), (target + _WITH_SCRATCH, True)):
+        handler = _bindings.xla_cuda_handler(with_scratch, platform == "cpu")
+        jax.ffi.register_ffi_target(name, handler, platform)
 
 
 def _attribute(value: Any) -> Any:
@@ -36,7 +53,29 @@ def _must_be_kept(ctx: Any) -> bool:
     return one_device and all(0 in aval.shape for aval in ctx.avals_out)
 
 
-def custom_call(primitive: Primitive) -> Callable[..., Any]:
+def _scratch_of(ctx: Any, attributes: dict[str, Any]) -> Any:
+    """The type of a CUDA call's scratch space, or None if it is to be sized when the call runs.
+
+    An exported program may meet other sizes, or a later release whose kernel needs more.
+    """
+    avals = (*ctx.avals_in, *ctx.avals_out)
+    symbolic = any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape)
+    if symbolic or ctx.module_context.lowering_parameters.for_export:
+        return None
+    inputs, outputs = (
+        [(_DTYPE_CODES[aval.dtype.name.partition("_")[0]], aval.shape) for aval in side]
+        for side in (ctx.avals_in, ctx.avals_out)
+    )
+    params = {k: v if isinstance(v, str) else v.item() for k, v in attributes.items()}
+    size = _bindings.cuda_scratch_bytes(
+        params["kernel"], params["batch_rank"], inputs, outputs, params
+    )
+    return jax.core.ShapedArray((max(size, 1),), np.dtype(np.uint8))
+
+
+def custom_call(primitive: Primitive, platform: str) -> Callable[..., Any]:
+    on_device = platform == "cuda" or _loader.CUDA_EMULATOR
+
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
         params = {k: v for k, v in params.items() if primitive.params[k] is not Param.SIZES}
         symbolic = {k: v for k, v in params.items() if jax.export.is_symbolic_dim(v)}
@@ -52,7 +91,12 @@ def custom_call(primitive: Primitive) -> Callable[..., Any]:
             make = mlir.lower_fun(lambda: jnp.zeros(aval.shape, aval.dtype), multiple_results=False)
             operands += tuple(make(ctx.replace(avals_in=[], avals_out=[aval])))
             ctx = ctx.replace(avals_in=[*ctx.avals_in, aval])
-        call = jax.ffi.ffi_lowering(target_of(primitive), has_side_effect=_must_be_kept(ctx))
-        return call(ctx, *operands, **{k: _attribute(v) for k, v in attributes.items()})
+        attributes = {k: _attribute(v) for k, v in attributes.items()}
+        target, kept, count = target_of(primitive), _must_be_kept(ctx), len(ctx.avals_out)
+        if on_device and (scratch := _scratch_of(ctx, attributes)) is not None:
+            target += _WITH_SCRATCH
+            ctx = ctx.replace(avals_out=[*ctx.avals_out, scratch])
+        call = jax.ffi.ffi_lowering(target, has_side_effect=kept)
+        return list(call(ctx, *operands, **attributes))[:count]
 
     return lower

@@ -78,7 +78,8 @@ def _define(xp: AnyBackend, primitive: Primitive) -> core.Primitive:
     ad.primitive_jvps[p] = partial(_jvp, xp, primitive)
     ad.primitive_transposes[p] = partial(_transpose, xp, primitive)
     batching.fancy_primitive_batchers[p] = _axes.batching_rule(p.bind)
-    mlir.register_lowering(p, _lowering.custom_call(primitive), platform="cpu")
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(p, _lowering.custom_call(primitive, platform), platform=platform)
     return p
 
 

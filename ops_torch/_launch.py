@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from ops_core._primitive import Primitive
-from xla_ffi import _bindings, _loader  # noqa: F401  The loader picks the kernels.
+from xla_ffi import _bindings, _loader
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
@@ -54,5 +55,37 @@ def launch(
 ) -> list[torch.Tensor]:
     results = allocate(primitive, operands, params)
     inputs = [x.contiguous() for x in operands]
-    _bindings.run_torch(primitive.kernel, inputs[0].ndim - primitive.rank, inputs, results, params)
+    first = inputs[0]
+    batch_rank = first.ndim - primitive.rank
+    if first.is_cuda:
+        with torch.cuda.device(first.device.index):
+            stream = torch.cuda.current_stream(first.device.index).cuda_stream
+            _run_on_stream(primitive.kernel, batch_rank, inputs, results, params, stream)
+    elif _loader.CUDA_EMULATOR:
+        _run_on_stream(primitive.kernel, batch_rank, inputs, results, params, 0)
+    else:
+        _bindings.run_torch(primitive.kernel, batch_rank, inputs, results, params)
     return results
+
+
+def _aligned(x: torch.Tensor) -> torch.Tensor:
+    """CUDA kernels read rows in the widest words that divide them, which a view may not allow."""
+    excess = x.data_ptr() % 16
+    if excess and excess % math.gcd(16, math.prod(x.shape[-1:]) * x.itemsize):
+        return x.clone()
+    return x
+
+
+def _run_on_stream(
+    kernel: str,
+    batch_rank: int,
+    inputs: list[torch.Tensor],
+    results: list[torch.Tensor],
+    params: dict[str, Any],
+    stream: int,
+) -> None:
+    def scratch(size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=inputs[0].device)
+
+    aligned = [_aligned(x) for x in inputs]
+    _bindings.run_torch_cuda(kernel, batch_rank, aligned, results, params, stream, scratch)

@@ -59,6 +59,7 @@ def _define(xp: AnyBackend, primitive: Primitive) -> None:
         return [_private.legacy_batch(result, level) for result in results]
 
     _library.impl(name, kernel, "CPU")
+    _library.impl(name, kernel, "CUDA")
     _library.impl(name, autograd, "Autograd", with_keyset=True)
     _library.impl(name, legacy_vmap, "Batched")
     torch.library.register_fake(op, fake, lib=_library)

@@ -9,6 +9,10 @@ from xla_ffi import _bindings
 
 LIBRARY_FOLDER = Path(_bindings.__file__).parent
 
+# Tests name a build of the CUDA library that runs on the CPU. It then gets all CPU arrays.
+CUDA_EMULATOR = os.environ.get("JAGGED_OPS_CUDA_EMULATOR", "")
+CUDA_LIBRARY = Path(CUDA_EMULATOR or LIBRARY_FOLDER / "libjagged_cuda.so")
+
 _isa = ""
 
 
@@ -58,4 +62,22 @@ def poisoned_outputs() -> Iterator[None]:
         _bindings.set_poison(before)
 
 
+def cuda_archs() -> list[str]:
+    return _bindings.cuda_archs() if CUDA_LIBRARY.exists() else []
+
+
+@contextmanager
+def cuda_blocking(on: bool) -> Iterator[None]:
+    """Sets whether a call waits for its CUDA kernel, and so raises its own fault."""
+    before = _bindings.set_cuda_blocking(on)
+    try:
+        yield
+    finally:
+        _bindings.set_cuda_blocking(before)
+
+
 _load_isa(os.environ.get("JAGGED_OPS_CPU_ISA"))
+_bindings.set_cuda_library(str(CUDA_LIBRARY) if CUDA_LIBRARY.exists() else "")
+_bindings.set_cuda_blocking(os.environ.get("JAGGED_OPS_CUDA_BLOCKING") == "1")
+if CUDA_EMULATOR:
+    _bindings.set_poison(True)

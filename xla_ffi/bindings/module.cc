@@ -1,6 +1,6 @@
 // The Python module `xla_ffi._bindings`.
 #include "bindings/backends.h"
-#include "bindings/python.h"
+#include "bindings/python_call.h"
 #include "bindings/torch.h"
 #include "bindings/xla.h"
 
@@ -58,6 +58,55 @@ PyObject* cpu_handler(PyObject*, PyObject*) {
   return PyCapsule_New(xla_cpu_handler(), nullptr, nullptr);
 }
 
+PyObject* name_cuda_library(PyObject*, PyObject* path) {
+  return python_result(status_of([&] { set_cuda_library(std::string(text_of(path))); }));
+}
+
+template <auto kList>
+PyObject* cuda_list(PyObject*, PyObject*) {
+  std::vector<std::string> texts;
+  const Status status = status_of([&] { texts = (cuda_backend().*kList)(); });
+  return status.ok() ? list_of(texts) : python_result(status);
+}
+
+PyObject* set_cuda_blocking(PyObject*, PyObject* on) {
+  return PyBool_FromLong(cuda_blocks.exchange(on == Py_True));
+}
+
+Array array_of_pair(PyObject* pair) {
+  PyObject *code, *shape;
+  if (!PyArg_ParseTuple(pair, "OO", &code, &shape)) throw PythonError();
+  return array_like(code, shape);
+}
+
+PyObject* cuda_scratch_bytes(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  int64_t bytes = 0;
+  const Status status = status_of([&] {
+    if (count != 5) throw std::runtime_error("cuda_scratch_bytes: called wrongly");
+    bytes = cuda_backend().scratch_bytes(call_of(args, array_of_pair));
+  });
+  return status.ok() ? PyLong_FromLongLong(bytes) : python_result(status);
+}
+
+PyObject* check_cuda_errors(PyObject*, PyObject*) {
+  if (!cuda_is_open()) return python_result({});
+  PyThreadState* thread = PyEval_SaveThread();
+  const Status status = cuda_backend().check_errors();
+  PyEval_RestoreThread(thread);
+  return python_result(status);
+}
+
+PyObject* cuda_handler(PyObject*, PyObject* args) {
+  int with_scratch, on_host;
+  if (!PyArg_ParseTuple(args, "pp", &with_scratch, &on_host)) return nullptr;
+  const ScratchFrom scratch = with_scratch ? ScratchFrom::kLastResult : ScratchFrom::kAllocator;
+  return PyCapsule_New(xla_cuda_handler(scratch, on_host), nullptr, nullptr);
+}
+
+PyCFunction fast_call(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
 PyMethodDef methods[] = {
     {"runnable_isas", runnable_isas, METH_NOARGS, nullptr},
     {"dtype_names", dtype_names, METH_NOARGS, nullptr},
@@ -66,8 +115,15 @@ PyMethodDef methods[] = {
     {"set_poison", set_poison, METH_O, nullptr},
     {"xla_cpu_handler", cpu_handler, METH_NOARGS, nullptr},
     {"attach_torch", attach_torch, METH_VARARGS, nullptr},
-    {"run_torch", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(run_torch)),
-     METH_FASTCALL, nullptr},
+    {"run_torch", fast_call(run_torch), METH_FASTCALL, nullptr},
+    {"set_cuda_library", name_cuda_library, METH_O, nullptr},
+    {"cuda_kernels", cuda_list<&DeviceBackend::kernels>, METH_NOARGS, nullptr},
+    {"cuda_archs", cuda_list<&DeviceBackend::architectures>, METH_NOARGS, nullptr},
+    {"set_cuda_blocking", set_cuda_blocking, METH_O, nullptr},
+    {"cuda_scratch_bytes", fast_call(cuda_scratch_bytes), METH_FASTCALL, nullptr},
+    {"check_cuda_errors", check_cuda_errors, METH_NOARGS, nullptr},
+    {"xla_cuda_handler", cuda_handler, METH_VARARGS, nullptr},
+    {"run_torch_cuda", fast_call(run_torch_cuda), METH_FASTCALL, nullptr},
     {},
 };
 

@@ -2,8 +2,10 @@
 
 #include <dlfcn.h>
 
+#include <optional>
+
 #include "bindings/backends.h"
-#include "bindings/python.h"
+#include "bindings/python_call.h"
 
 namespace jagged {
 namespace {
@@ -53,51 +55,24 @@ TorchPool pool;
 PyObject *dtype_codes, *data_ptr_name, *dtype_name, *shape_name;
 
 Array array_of(PyObject* tensor) {
-  Array array;
-  array.data = PyLong_AsVoidPtr(Owned(PyObject_CallMethodObjArgs(tensor, data_ptr_name, nullptr)));
   PyObject* code = PyDict_GetItem(dtype_codes, Owned(PyObject_GetAttr(tensor, dtype_name)));
   if (!code) throw InvalidArgument("jagged-ops: a tensor has an unsupported dtype");
-  array.dtype = static_cast<DType>(integer_of(code));
-  const Owned shape(PyObject_GetAttr(tensor, shape_name));
-  array.rank = static_cast<int>(PyTuple_Size(shape));
-  if (array.rank < 0) throw PythonError();
-  if (array.rank > kMaxRank) throw InvalidArgument("jagged-ops: too many batch axes");
-  for (int axis = 0; axis < array.rank; ++axis) {
-    array.shape[axis] = integer_of(PyTuple_GetItem(shape, axis));
-  }
+  Array array = array_like(code, Owned(PyObject_GetAttr(tensor, shape_name)));
+  array.data = PyLong_AsVoidPtr(Owned(PyObject_CallMethodObjArgs(tensor, data_ptr_name, nullptr)));
   if (!array.data && array.bytes() > 0) throw InvalidArgument("jagged-ops: a tensor has no data");
   return array;
 }
 
-std::vector<Array> arrays_of(PyObject* tensors) {
-  const Py_ssize_t count = PyList_Size(tensors);
-  if (count < 0) throw PythonError();
-  std::vector<Array> arrays;
-  arrays.reserve(count);
-  for (Py_ssize_t i = 0; i < count; ++i) arrays.push_back(array_of(PyList_GetItem(tensors, i)));
-  return arrays;
+Call tensor_call(PyObject* const* args, Py_ssize_t count, Py_ssize_t expected) {
+  if (count != expected || !dtype_codes) throw std::runtime_error("run_torch: called wrongly");
+  return call_of(args, array_of);
 }
 
-// A tuple, such as the widths of several results, shapes the outputs and is of no use to a kernel.
-std::vector<Param> params_of(PyObject* dict) {
-  std::vector<Param> params;
-  params.reserve(8);
-  PyObject *name, *value;
-  for (Py_ssize_t cursor = 0; PyDict_Next(dict, &cursor, &name, &value);) {
-    if (PyTuple_Check(value) || PyList_Check(value)) continue;
-    Param& param = params.emplace_back();
-    param.name = text_of(name);
-    if (PyUnicode_Check(value)) {
-      param.kind = Param::kText;
-      param.text = text_of(value);
-    } else if (PyFloat_Check(value)) {
-      param.kind = Param::kReal;
-      param.real = PyFloat_AsDouble(value);
-    } else {
-      param.integer = integer_of(value);
-    }
-  }
-  return params;
+Status run_without_gil(const Backend& backend, const Call& call, const Host& host) {
+  PyThreadState* thread = PyEval_SaveThread();
+  const Status status = backend.run(call, host);
+  PyEval_RestoreThread(thread);
+  return status;
 }
 
 }  // namespace
@@ -116,21 +91,32 @@ PyObject* attach_torch(PyObject*, PyObject* args) {
 }
 
 PyObject* run_torch(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  Call call;
-  Status status = status_of([&] {
-    if (count != 5 || !dtype_codes) throw std::runtime_error("run_torch: called wrongly");
-    call.kernel = text_of(args[0]);
-    call.batch_rank = static_cast<int>(integer_of(args[1]));
-    call.inputs = arrays_of(args[2]);
-    call.outputs = arrays_of(args[3]);
-    call.params = params_of(args[4]);
+  Status ran;
+  const Status decoded = status_of([&] {
+    ran = run_without_gil(*cpu_backend, tensor_call(args, count, 5), {&pool, poison_outputs});
   });
-  if (status.ok()) {
-    PyThreadState* thread = PyEval_SaveThread();
-    status = cpu_backend.load()->run(call, {&pool, poison_outputs});
-    PyEval_RestoreThread(thread);
-  }
-  return python_result(status);
+  return python_result(decoded.ok() ? ran : decoded);
+}
+
+PyObject* run_torch_cuda(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  Status ran;
+  const Status decoded = status_of([&] {
+    const Call call = tensor_call(args, count, 7);
+    const DeviceBackend& backend = cuda_backend();
+    Host host{.poison = poison_outputs,
+              .stream = PyLong_AsVoidPtr(args[5]),
+              .scratch_bytes = backend.scratch_bytes(call),
+              .blocking = cuda_blocks};
+    // torch's allocator is ordered by the stream, so this may be freed while kernels are queued.
+    std::optional<Owned> scratch;
+    if (host.scratch_bytes > 0) {
+      scratch.emplace(
+          PyObject_CallFunction(args[6], "L", static_cast<long long>(host.scratch_bytes)));
+      host.scratch = array_of(*scratch).data;
+    }
+    ran = run_without_gil(backend, call, host);
+  });
+  return python_result(decoded.ok() ? ran : decoded);
 }
 
 }  // namespace jagged

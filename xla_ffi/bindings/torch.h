@@ -12,4 +12,7 @@ PyObject* attach_torch(PyObject* module, PyObject* args);
 // run_torch(kernel, batch_rank, inputs, outputs, params)
 PyObject* run_torch(PyObject* module, PyObject* const* args, Py_ssize_t count);
 
+// run_torch_cuda(kernel, batch_rank, inputs, outputs, params, stream, allocate_bytes)
+PyObject* run_torch_cuda(PyObject* module, PyObject* const* args, Py_ssize_t count);
+
 }  // namespace jagged

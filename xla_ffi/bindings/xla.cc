@@ -197,8 +197,79 @@ XLA_FFI_DEFINE_HANDLER(
     kCpuHandler, run_on_cpu,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 
+// `lend(call, host)` gives the host its scratch space.
+template <class Lend>
+ffi::Error run_on_stream(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                         ffi::Dictionary attributes, const Lend& lend) {
+  Status ran;
+  const Status prepared = status_of([&] {
+    Call call = call_of(operands, results, attributes);
+    Host host{.poison = poison_outputs, .stream = stream, .blocking = cuda_blocks};
+    lend(call, host);
+    ran = cuda_backend().run(call, host);
+  });
+  return error_of(prepared.ok() ? ran : prepared);
+}
+
+ffi::Error run_with_scratch(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                            ffi::Dictionary attributes) {
+  return run_on_stream(stream, operands, results, attributes, [](Call& call, Host& host) {
+    const Array& scratch = call.output(call.outputs.size() - 1);
+    host.scratch = scratch.data;
+    host.scratch_bytes = scratch.bytes();
+    call.outputs.pop_back();
+  });
+}
+
+// XLA's allocator is ordered by the stream, so the space may be freed while kernels are queued.
+ffi::Error run_allocating(void* stream, ffi::ScratchAllocator allocator,
+                          ffi::RemainingArgs operands, ffi::RemainingRets results,
+                          ffi::Dictionary attributes) {
+  return run_on_stream(stream, operands, results, attributes, [&](Call& call, Host& host) {
+    host.scratch_bytes = cuda_backend().scratch_bytes(call);
+    if (host.scratch_bytes == 0) return;
+    host.scratch = allocator.Allocate(host.scratch_bytes).value_or(nullptr);
+    if (!host.scratch) throw std::bad_alloc();
+  });
+}
+
+ffi::Error emulate_with_scratch(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                                ffi::Dictionary attributes) {
+  return run_with_scratch(nullptr, operands, results, attributes);
+}
+
+ffi::Error emulate_allocating(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                              ffi::Dictionary attributes) {
+  std::vector<char> scratch;
+  return run_on_stream(nullptr, operands, results, attributes, [&](Call& call, Host& host) {
+    host.scratch_bytes = cuda_backend().scratch_bytes(call);
+    scratch.resize(host.scratch_bytes);
+    host.scratch = scratch.data();
+  });
+}
+
+auto on_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>(); }
+
+XLA_FFI_DEFINE_HANDLER(kWithScratch, run_with_scratch,
+                       on_stream().RemainingArgs().RemainingRets().Attrs(),
+                       {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(
+    kAllocating, run_allocating,
+    on_stream().Ctx<ffi::ScratchAllocator>().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER(kEmulatedWithScratch, emulate_with_scratch,
+                       ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER(kEmulatedAllocating, emulate_allocating,
+                       ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+
 }  // namespace
 
 void* xla_cpu_handler() { return reinterpret_cast<void*>(kCpuHandler); }
+
+void* xla_cuda_handler(ScratchFrom scratch, bool on_host) {
+  if (scratch == ScratchFrom::kLastResult) {
+    return reinterpret_cast<void*>(on_host ? kEmulatedWithScratch : kWithScratch);
+  }
+  return reinterpret_cast<void*>(on_host ? kEmulatedAllocating : kAllocating);
+}
 
 }  // namespace jagged

@@ -15,6 +15,12 @@ namespace jagged {
 struct Host {
   Pool* pool = nullptr;
   bool poison = false;  // Spoil outputs first, so that tests see any element left unwritten.
+
+  // For CUDA. The stream's device is the current one.
+  void* stream = nullptr;
+  void* scratch = nullptr;
+  int64_t scratch_bytes = 0;
+  bool blocking = false;  // Wait for the kernel, so that its own call raises its fault.
 };
 
 inline constexpr int kPoisonByte = 0x7f;
@@ -26,6 +32,18 @@ class Backend {
 
  protected:
   ~Backend() = default;
+};
+
+class DeviceBackend : public Backend {
+ public:
+  // The scratch space that `run` needs. It depends on shapes and parameters, and needs no device.
+  virtual int64_t scratch_bytes(const Call& call) const noexcept = 0;
+  // Waits for every device that has run a kernel, and takes a recorded fault.
+  virtual Status check_errors() const noexcept = 0;
+  virtual std::vector<std::string> architectures() const = 0;
+
+ protected:
+  ~DeviceBackend() = default;
 };
 
 }  // namespace jagged

@@ -22,7 +22,7 @@ struct Fault {
     kTooSmall,        // the size `value` cannot hold `limit` rows
     kOverflow,        // the total passes limit at this entry
     kIndivisible,     // the size `value` does not divide limit
-    kNotAMultiple,   // value is not a positive multiple of limit
+    kNotAMultiple,    // value is not a positive multiple of limit
     kNoSuchTensor,    // a plan's row names tensor `value` of `limit`
     kBlockOutside,    // a plan's row reaches column `value` of `limit`
     kNegativeLength,  // a plan's row has the length `value`

@@ -1,0 +1,69 @@
+# The CUDA library, with its runtime linked in: it needs only a driver, and opens without one.
+string(TOUPPER "${JAGGED_OPS_CUDA}" wanted)
+if(NOT wanted)
+  return()
+endif()
+
+# Without a usable nvcc, ON fails and AUTO builds for the CPU alone.
+macro(skip_cuda reason)
+  if(NOT wanted STREQUAL "AUTO")
+    message(FATAL_ERROR "JAGGED_OPS_CUDA is ${JAGGED_OPS_CUDA}, but ${reason}")
+  endif()
+  message(STATUS "Building without CUDA: ${reason}")
+  return()
+endmacro()
+
+if(NOT CMAKE_CUDA_COMPILER)
+  unset(CMAKE_CUDA_COMPILER CACHE) # Look again, if an earlier run found none.
+endif()
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  skip_cuda("no working nvcc was found. Put it on the PATH, or name it in CUDACXX.")
+endif()
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+  skip_cuda("nvcc is ${CMAKE_CUDA_COMPILER_VERSION}, and 12 is the oldest that works.")
+endif()
+
+if(JAGGED_OPS_CUDA_ARCHS STREQUAL "default")
+  set(archs 80 90)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND archs 100)
+  endif()
+elseif(JAGGED_OPS_CUDA_ARCHS STREQUAL "native")
+  string(REGEX MATCHALL "[0-9]+" archs "${CMAKE_CUDA_ARCHITECTURES_NATIVE}")
+  if(NOT archs)
+    message(FATAL_ERROR "JAGGED_OPS_CUDA_ARCHS is native, but no GPU was found")
+  endif()
+else()
+  string(REGEX REPLACE "sm_|\\." "" archs "${JAGGED_OPS_CUDA_ARCHS}")
+  string(REGEX REPLACE "[, ]+" ";" archs "${archs}")
+endif()
+foreach(arch IN LISTS archs)
+  if(NOT arch MATCHES "^[0-9]+$" OR arch LESS 80)
+    message(FATAL_ERROR "JAGGED_OPS_CUDA_ARCHS: expected numbers from 80 up, but got ${arch}")
+  endif()
+endforeach()
+list(SORT archs COMPARE NATURAL)
+list(JOIN archs " " arch_names)
+# The newest also gets PTX, which the driver compiles for later GPUs.
+list(GET archs -1 newest)
+list(TRANSFORM archs APPEND -real)
+list(APPEND archs ${newest}-virtual)
+
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS
+  ${native}/runtime/cuda/*.cu ${native}/kernels/*_cuda.cu)
+add_library(jagged_cuda MODULE ${cuda_sources})
+make_backend(jagged_cuda)
+set_target_properties(jagged_cuda PROPERTIES CUDA_ARCHITECTURES "${archs}" CUDA_STANDARD 20
+  CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden EXPORT_COMPILE_COMMANDS ON)
+set_source_files_properties(${native}/runtime/cuda/backend.cu PROPERTIES
+  COMPILE_DEFINITIONS "JO_CUDA_ARCHS=\"${arch_names}\"")
+set(CMAKE_CUDA_FLAGS_RELEASE "-O1 -DNDEBUG") # For launch code. Device code is always optimised.
+target_compile_options(jagged_cuda PRIVATE --extended-lambda --expt-relaxed-constexpr
+  -Xptxas=--warn-on-spills -Xfatbin=-compress-all)
+if(JAGGED_OPS_WERROR)
+  target_compile_options(jagged_cuda PRIVATE --Werror=all-warnings -Xptxas=--warning-as-error)
+endif()
+install(TARGETS jagged_cuda DESTINATION xla_ffi)

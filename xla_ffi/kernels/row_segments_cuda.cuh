@@ -1,0 +1,34 @@
+// The segment of each row, from offsets or from ids, without a sort.
+#pragma once
+
+#include "kernels/checks_cuda.cuh"
+#include "kernels/search_cuda.cuh"
+
+namespace jagged::cuda {
+
+struct RowSegments {
+  Keys keys;  // Offsets among them are valid.
+  Faults faults;
+
+  // Checks offsets now, and ids as they are read.
+  static RowSegments checked(Stream& stream, Keys keys) {
+    if (!keys.is_offsets()) return {keys, stream.faults(keys.name)};
+    keys.array = valid_offsets(stream, keys.array, keys.rows, keys.name);
+    return {keys, {}};
+  }
+
+  // A whole block calls this. The result maps rows begin:end to segments, and slack to -1.
+  JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
+    const SegmentWindow window =
+        keys.is_offsets() ? block_window(keys.array, begin, end) : SegmentWindow{};
+    return [this, window](int64_t row) -> int64_t {
+      if (keys.is_offsets()) return window.segment_of(row);
+      const int64_t id = keys.array[row];
+      if (is_within(id, keys.segments)) return id;
+      faults.record(keys.check_id(row, id));
+      return -1;
+    };
+  }
+};
+
+}  // namespace jagged::cuda

@@ -1,0 +1,71 @@
+// Bad data, recorded without a wait and at no cost to good data.
+//
+// The first call to meet a fault claims its device's record. Its threads race for the lowest
+// (subject, position), and each that takes the lead writes its fault to a log in host memory.
+// The host only polls that memory, until it finds something there.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "runtime/fault.h"
+
+namespace jagged::cuda {
+
+// In device memory. All zeros while there is no fault.
+struct FaultRace {
+  unsigned long long call, priority, leaders;
+};
+
+struct FaultLog {
+  struct Entry {
+    unsigned long long priority;
+    Fault fault;
+    int64_t batch_element;
+    int subject;
+  };
+  // Of n threads, about ln(n) take the lead in turn, and the winner is among the last to write.
+  static constexpr int kEntries = 256;
+
+  volatile int is_set;
+  Entry entries[kEntries];
+};
+
+// Where a kernel reports the faults of one subject. `Stream::faults` makes it.
+struct Faults {
+  FaultRace* race = nullptr;
+  FaultLog* log = nullptr;
+  unsigned long long call = 0;
+  int64_t batch_element = -1;
+  int subject = 0;
+  unsigned rank = 0;
+
+  // Returns whether there was a fault to record.
+  __device__ __forceinline__ bool record(const Fault& fault) const {
+    if (!fault) return false;
+    const unsigned long long owner = atomicCAS(&race->call, 0ull, call);
+    if (owner != 0 && owner != call) return true;
+    constexpr int kPositionBits = 48;
+    const unsigned long long priority =
+        ~((static_cast<unsigned long long>(rank) << kPositionBits) + fault.position);
+    if (atomicMax(&race->priority, priority) >= priority) return true;
+    const unsigned long long turn = atomicAdd(&race->leaders, 1ull);
+    if (atomicMax(&race->priority, priority) != priority) return true;
+    log->entries[turn % FaultLog::kEntries] = {priority, fault, batch_element, subject};
+    __threadfence_system();
+    log->is_set = 1;
+    return true;
+  }
+};
+
+// The current device's record, with a new number for a call.
+Faults faults_of_new_call();
+
+int intern_subject(std::string_view subject);
+
+// Throws the current device's fault if one shows already, or with `wait` once the stream is done.
+// Does nothing while the stream is being captured.
+void raise_recorded_fault(cudaStream_t stream, bool wait);
+
+void wait_and_raise_on_all_devices();
+
+}  // namespace jagged::cuda

@@ -1,0 +1,33 @@
+// What every CUDA kernel includes.
+#pragma once
+
+#include "runtime/call.h"
+#include "runtime/cuda/collectives.cuh"
+#include "runtime/cuda/memory.cuh"
+#include "runtime/cuda/stream.cuh"
+#include "runtime/registry.h"
+
+namespace jagged::cuda {
+
+using Kernels = Registry<void (*)(const Call&, Stream&)>;
+
+template <class Body>
+__global__ void __launch_bounds__(kBlockThreads) for_each_kernel(int64_t count, Body body) {
+  const int64_t i = global_thread();
+  if (i < count) body(i);
+}
+
+// Calls `body(i)` in a thread of its own for each i in [0, count). `body` may be a lambda,
+// `[=] __device__(int64_t i) {...}`, which nvcc wants in a named function, not in a generic lambda.
+template <class Body>
+void for_each(Stream& stream, int64_t count, const Body& body) {
+  stream.launch(for_each_kernel<Body>, {ceil_div(count, kBlockThreads)}, count, body);
+}
+
+}  // namespace jagged::cuda
+
+// Defines a kernel's launch code, under the name of the CPU kernel that it matches.
+#define JO_CUDA_KERNEL(name)                                                   \
+  static void name(const Call& call, Stream& stream);                          \
+  [[maybe_unused]] static const bool name##_added = Kernels::add(#name, name); \
+  static void name(const Call& call, Stream& stream)

@@ -1,0 +1,96 @@
+// Wide loads and stores, and shared memory.
+//
+// An array's rows start at multiples of `word_bytes(row_bytes)`: the back end sees to that.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <type_traits>
+
+#include "runtime/half.h"
+
+#define JO_DEVICE __device__ __forceinline__
+
+#ifdef __CUDACC__
+#define JO_UNROLL _Pragma("unroll")
+#define JO_NO_UNROLL _Pragma("unroll 1")
+#else
+#define JO_UNROLL
+#define JO_NO_UNROLL
+#endif
+
+namespace jagged::cuda {
+
+// The widest access that divides `bytes`.
+JO_SHARED constexpr int word_bytes(int64_t bytes) {
+  return static_cast<int>((bytes | 16) & -(bytes | 16));
+}
+
+template <int kBytes>
+using Word = std::conditional_t<
+    kBytes == 16, uint4,
+    std::conditional_t<kBytes == 8, uint64_t,
+                       std::conditional_t<kBytes == 4, uint32_t,
+                                          std::conditional_t<kBytes == 2, uint16_t, uint8_t>>>>;
+
+// Calls `body(W{})` with the widest word that divides `bytes`.
+template <class Body>
+void dispatch_word(int64_t bytes, const Body& body) {
+  switch (word_bytes(bytes)) {
+    case 16:
+      return body(Word<16>{});
+    case 8:
+      return body(Word<8>{});
+    case 4:
+      return body(Word<4>{});
+    case 2:
+      return body(Word<2>{});
+    default:
+      return body(Word<1>{});
+  }
+}
+
+// The elements in 16 bytes.
+template <class T>
+inline constexpr int kPackSize = 16 / sizeof(T);
+
+// Neighbouring elements that move as one word. They are read widened, and set by rounding.
+template <class T, int kCount>
+struct Pack {
+  T elements[kCount];
+
+  JO_DEVICE Accum<T> operator[](int i) const { return widen(elements[i]); }
+  JO_DEVICE void set(int i, Accum<T> value) { elements[i] = narrow<T>(value); }
+};
+
+// The address is a multiple of the pack's size.
+template <int kCount, class T>
+JO_DEVICE Pack<T, kCount> load(const T* from) {
+  const auto word = *reinterpret_cast<const Word<kCount * sizeof(T)>*>(from);
+  return bit_cast<Pack<T, kCount>>(word);
+}
+
+template <int kCount, class T>
+JO_DEVICE void store(T* to, const Pack<T, kCount>& pack) {
+  using W = Word<kCount * sizeof(T)>;
+  *reinterpret_cast<W*>(to) = bit_cast<W>(pack);
+}
+
+// An array for `__shared__`, which refuses types that have default values, as reducers do.
+template <class T, int kCount>
+struct Uninitialized {
+  alignas(16) unsigned char bytes[kCount * sizeof(T)];
+
+  JO_DEVICE T& operator[](int i) { return reinterpret_cast<T*>(bytes)[i]; }
+};
+
+// The block's `Grid::shared_bytes`, aligned to 128.
+template <class T>
+JO_DEVICE T* dynamic_shared() {
+#ifdef __CUDACC__
+  extern __shared__ __align__(128) unsigned char dynamic_shared_bytes[];
+#endif
+  return reinterpret_cast<T*>(dynamic_shared_bytes);
+}
+
+}  // namespace jagged::cuda

@@ -1,0 +1,90 @@
+#include <mutex>
+#include <set>
+
+#include "runtime/cuda/stream.cuh"
+
+// Under AddressSanitizer, the gaps between scratch arrays are out of bounds too.
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, size)
+#define ASAN_UNPOISON_MEMORY_REGION(address, size)
+#endif
+
+namespace jagged::cuda {
+namespace {
+
+constexpr int64_t kScratchAlignment = 256;
+
+void require(bool condition, const char* problem, int64_t amount) {
+  if (condition) return;
+  throw std::runtime_error("jagged-ops: illegal launch: " + std::to_string(amount) + " " + problem);
+}
+
+// A kernel gets more than 48 KB only on request.
+void allow_most_shared_memory(const void* kernel) {
+  static std::mutex mutex;
+  static std::set<std::pair<const void*, int>> allowed;
+  int device;
+  check_cuda(cudaGetDevice(&device), "find the current device");
+  const std::lock_guard lock(mutex);
+  if (allowed.contains({kernel, device})) return;
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  kMaxSharedBytes - static_cast<int>(attributes.sharedSizeBytes)),
+             "reserve shared memory");
+  allowed.emplace(kernel, device);
+}
+
+}  // namespace
+
+Stream::Stream(const Host& host, int64_t batch_element)
+    : dry_(false), stream_(static_cast<cudaStream_t>(host.stream)), faults_(faults_of_new_call()) {
+  faults_.batch_element = batch_element;
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(host.scratch) % kScratchAlignment;
+  if (host.scratch_bytes <= skipped) return;
+  scratch_ = static_cast<char*>(host.scratch) + skipped;
+  scratch_bytes_ = host.scratch_bytes - skipped;
+  if (host.poison) set_bytes(scratch_, kPoisonByte, scratch_bytes_);
+  ASAN_POISON_MEMORY_REGION(scratch_, scratch_bytes_);
+}
+
+Stream::~Stream() { ASAN_UNPOISON_MEMORY_REGION(scratch_, scratch_bytes_); }
+
+bool Stream::prepare(const void* kernel, const Grid& grid) const {
+  if (grid.blocks == 0 || grid.blocks_y == 0) return false;
+  require(grid.blocks > 0 && grid.blocks <= INT32_MAX, "blocks", grid.blocks);
+  require(grid.blocks_y > 0 && grid.blocks_y <= 65535, "blocks along y", grid.blocks_y);
+  require(grid.threads > 0 && grid.threads <= 1024 && grid.threads % kWarpSize == 0,
+          "threads in a block", grid.threads);
+  require(grid.shared_bytes >= 0 && grid.shared_bytes <= kMaxSharedBytes, "bytes of shared memory",
+          grid.shared_bytes);
+  if (!dry_ && grid.shared_bytes > 0) allow_most_shared_memory(kernel);
+  return !dry_;
+}
+
+void* Stream::reserve(int64_t count, int64_t bytes_each) {
+  constexpr int64_t kBeyondAnyDevice = int64_t{1} << 50;
+  if (count < 0 || count > kBeyondAnyDevice / bytes_each) throw std::bad_alloc();
+  const int64_t start = used_, bytes = count * bytes_each;
+  used_ += (bytes / kScratchAlignment + 1) * kScratchAlignment;
+  if (dry_) return dry_address();
+  if (used_ > scratch_bytes_) throw std::runtime_error("jagged-ops: too little scratch space");
+  ASAN_UNPOISON_MEMORY_REGION(scratch_ + start, bytes);
+  return scratch_ + start;
+}
+
+int64_t Stream::scratch_needed() const { return used_ == 0 ? 0 : used_ + kScratchAlignment; }
+
+void Stream::set_bytes(void* to, int byte, int64_t bytes) {
+  if (!dry_ && bytes > 0) check_cuda(cudaMemsetAsync(to, byte, bytes, stream_), "fill an array");
+}
+
+Faults Stream::faults(std::string_view subject) {
+  if (!dry_) faults_.subject = intern_subject(subject);
+  ++faults_.rank;
+  return faults_;
+}
+
+}  // namespace jagged::cuda

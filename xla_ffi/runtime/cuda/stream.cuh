@@ -1,0 +1,84 @@
+// What launch code works with: launches, scratch space and fault records, on the caller's stream.
+//
+// Launch code first runs dry, to add up its scratch space: nothing is launched and no pointer is
+// real. So it may depend on shapes and parameters only, and never reads an array.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <type_traits>
+
+#include "runtime/backend.h"
+#include "runtime/cuda/faults.cuh"
+#include "runtime/cuda/status.cuh"
+
+namespace jagged::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kBlockThreads = 256;
+// Static and dynamic together: what every GPU from sm_80 on gives a block.
+inline constexpr int kMaxSharedBytes = 99 << 10;
+
+struct Grid {
+  int64_t blocks;
+  int threads = kBlockThreads;
+  int64_t shared_bytes = 0;  // See `dynamic_shared`.
+  int64_t blocks_y = 1;
+};
+
+class Stream {
+ public:
+  // A dry run.
+  Stream() = default;
+  Stream(const Host& host, int64_t batch_element);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
+
+  // An empty grid launches nothing.
+  template <class... Params>
+  void launch(void (*kernel)(Params...), const Grid& grid, std::type_identity_t<Params>... args) {
+    static_assert((sizeof(Params) + ... + 0) <= 4000, "a kernel takes 4 KB of arguments");
+    if (!prepare(reinterpret_cast<const void*>(kernel), grid)) return;
+    void* pointers[] = {&args..., nullptr};
+    const dim3 blocks(static_cast<unsigned>(grid.blocks), static_cast<unsigned>(grid.blocks_y));
+    check_cuda(
+        cudaLaunchKernel(kernel, blocks, dim3(grid.threads), pointers, grid.shared_bytes, stream_),
+        "launch a kernel");
+  }
+
+  // Uninitialised and aligned for any access. It lasts until the call's kernels have run.
+  template <class T>
+  T* scratch(int64_t count) {
+    return static_cast<T*>(reserve(count, sizeof(T)));
+  }
+
+  // Just wide enough for values up to `largest`.
+  Index scratch_index(int64_t count, int64_t largest) {
+    const bool wide = largest > INT32_MAX;
+    return {reserve(count, wide ? 8 : 4), count, wide};
+  }
+
+  void set_bytes(void* to, int byte, int64_t bytes);
+
+  // `subject` names the op and the argument. Of a call's faults, the subject that was asked for
+  // first is raised, at its lowest position: so ask in the order in which the CPU kernel checks.
+  Faults faults(std::string_view subject);
+
+  int64_t scratch_needed() const;
+
+ private:
+  bool prepare(const void* kernel, const Grid& grid) const;
+  void* reserve(int64_t count, int64_t bytes_each);
+
+  bool dry_ = true;
+  cudaStream_t stream_ = nullptr;
+  char* scratch_ = nullptr;
+  int64_t scratch_bytes_ = 0, used_ = 0;
+  Faults faults_;
+};
+
+// Stands for every array in a dry run. It is aligned and not null, and reading it crashes.
+inline void* dry_address() { return reinterpret_cast<void*>(uintptr_t{1} << 62); }
+
+}  // namespace jagged::cuda
