@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._keys import Keys
+from ops_core._primitives.ranges import copy_ranges
 from ops_core._primitives.sorting import (
+    JAGGED_UNIQUE,
     SEGMENT_ARGSORT,
     SEGMENT_TOPK,
     group_rows,
     invert,
-    unique_rows,
 )
 from ops_core._segments import segmented
+from ops_core._sizes import check_result, result_rows
 
 
 def _scores(xp: AnyBackend, op: str, data: Tensor) -> Tensor:
@@ -34,6 +38,7 @@ def group_by(
     op = "group_by"
     ids = check.index(xp, op, "segment_ids", segment_ids)
     segments = check.id_count(xp, op, "num_segments", num_segments, ids)
+    check_result(xp, op, "num_segments", (segments,), ids)
     order, offsets = group_rows(xp, Keys(ids, "ids", "group_by: segment_ids"), segments)
     return order, offsets
 
@@ -127,8 +132,7 @@ def segment_topk(
         offsets,
     )
     k = check.size(xp, op, "k", k)
-    if xp.is_static(segments) and xp.is_static(k):
-        check.size(xp, op, "k times the number of segments", segments * k)
+    check_result(xp, op, "k", (segments, k), x)
     values, rows = xp.bind(
         SEGMENT_TOPK,
         x,
@@ -163,6 +167,27 @@ def jagged_unique(
     op = "jagged_unique"
     x = check.index(xp, op, "values", values)
     bounds = check.offsets(xp, op, "offsets", offsets)
-    size = None if capacity is None else check.size(xp, op, "capacity", capacity)
-    distinct, out_offsets, inverse = unique_rows(xp, op, x, bounds, size)
-    return distinct, out_offsets, inverse
+    return unique(xp, op, x, bounds, capacity)
+
+
+def unique(
+    xp: AnyBackend, op: str, values: Tensor, offsets: Tensor, capacity: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`jagged_unique` of checked arrays, with errors in the name of `op`."""
+    given = capacity is not None
+    room = result_rows(xp, op, "capacity", capacity, offsets, values) if given else values.shape[0]
+    distinct, bounds, inverse = xp.bind(
+        JAGGED_UNIQUE,
+        values,
+        offsets,
+        keys="offsets",
+        keys_name=f"{op}: offsets",
+        capacity=room,
+        capacity_name=f"{op}: capacity",
+    )
+    if not given:
+        # A copy, as a slice would keep all the memory and put a guard on the size.
+        rows = xp.read_size(op, "capacity", bounds[-1])
+        whole = xp.concat([bounds[:1], bounds[-1:]], 0)
+        distinct = copy_ranges(xp, distinct[:, None], bounds[:1], whole, rows, op)[:, 0]
+    return distinct, bounds, inverse

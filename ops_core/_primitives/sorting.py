@@ -17,7 +17,7 @@ from ops_core._primitive import (
     Spec,
     Wanted,
 )
-from ops_core._primitives import ranges, reduce
+from ops_core._primitives import reduce
 
 
 class _GroupBy(Primitive):
@@ -110,24 +110,3 @@ def group_rows(xp: AnyBackend, ids: Keys, segments: Size) -> Sequence[Tensor]:
 
 def invert(xp: AnyBackend, order: Tensor, name: str) -> Tensor:
     return xp.bind(INVERT_PERMUTATION, order, name=name)[0]
-
-
-def unique_rows(
-    xp: AnyBackend, op: str, values: Tensor, offsets: Tensor, capacity: Size | None
-) -> Sequence[Tensor]:
-    """(values, offsets, inverse). Without a capacity, the result's size is read back."""
-    distinct, bounds, inverse = xp.bind(
-        JAGGED_UNIQUE,
-        values,
-        offsets,
-        keys="offsets",
-        keys_name=f"{op}: offsets",
-        capacity=values.shape[0] if capacity is None else capacity,
-        capacity_name=f"{op}: capacity",
-    )
-    if capacity is None:
-        # A copy, as a slice would keep all the memory and put a guard on the size.
-        size = xp.read_size(op, "capacity", bounds[-1])
-        whole = xp.concat([bounds[:1], bounds[-1:]], 0)
-        distinct = ranges.copy_ranges(xp, distinct[:, None], bounds[:1], whole, size, op)[:, 0]
-    return distinct, bounds, inverse
