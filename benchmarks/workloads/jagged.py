@@ -1,0 +1,283 @@
+"""Offsets, padding, and the ops that reshape jagged arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+import ops_jax
+import ops_torch
+from benchmarks.data import Data
+from benchmarks.workload import OURS, Race, workload
+from benchmarks.workloads.founding import fbgemm
+
+Function = Callable[..., Any]
+
+
+class _Torch:
+    """What the peers below need of a framework."""
+
+    ops: Any = ops_torch
+    lib: Any = torch
+
+    def arange(self, size: int, like: Any) -> Any:
+        return torch.arange(size, device=like.device)
+
+    def repeat(self, x: Any, counts: Any, total: int) -> Any:
+        return torch.repeat_interleave(x, counts, output_size=total)
+
+    def take(self, x: Any, rows: Any) -> Any:
+        return torch.ops.aten.index_select(x, 0, rows)
+
+    def totals(self, counts: Any) -> Any:
+        return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+
+    def nonzero(self, mask: Any, total: int) -> Any:
+        return mask.nonzero()[:, 0]
+
+
+class _Jax:
+    ops: Any = ops_jax
+    lib: Any = jnp
+
+    def arange(self, size: int, like: Any) -> Any:
+        return jnp.arange(size)
+
+    def repeat(self, x: Any, counts: Any, total: int) -> Any:
+        return jnp.repeat(x, counts, total_repeat_length=total)
+
+    def take(self, x: Any, rows: Any) -> Any:
+        return x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def totals(self, counts: Any) -> Any:
+        return jnp.cumulative_sum(counts, include_initial=True)
+
+    def nonzero(self, mask: Any, total: int) -> Any:
+        return jnp.nonzero(mask, size=total)[0]
+
+
+def _race(
+    args: tuple[Any, ...],
+    ours: Function,
+    peers: dict[str, Function],
+    in_fbgemm: Any = None,
+    **rest: Any,
+) -> Race:
+    """`ours` takes the package first, and each of `peers` a `_Torch` or a `_Jax`."""
+
+    def contenders(fw: Any) -> dict[str, Function]:
+        bound = {name: lambda *a, peer=peer: peer(fw, *a) for name, peer in peers.items()}
+        return {OURS: lambda *a: ours(fw.ops, *a), **bound}
+
+    extra = {"FBGEMM": in_fbgemm} if in_fbgemm else {}
+    return Race(args, contenders(_Torch()) | extra, contenders(_Jax()), **rest)
+
+
+def _gather_ranges(fw: Any, x: Any, starts: Any, counts: Any, total: int) -> tuple[Any, Any]:
+    offsets = fw.totals(counts)
+    rows = fw.arange(total, x) + fw.repeat(starts - offsets[:-1], counts, total)
+    return fw.take(x, rows), offsets
+
+
+def _traffic(values: Any, rows: int, train: bool = False) -> dict[str, Any]:
+    """For an op that moves `rows` rows of `values`."""
+    moved = rows * values[0].nbytes
+    if train:
+        return {"train": (0,), "read": 2 * moved, "written": moved + values.nbytes}
+    return {"read": moved, "written": moved}
+
+
+@workload("lengths_to_offsets", sweeps=False, distribution="tiny")
+def lengths_to_offsets(data: Data) -> Race:
+    return _race(
+        (data.lengths,),
+        lambda ops, lengths: ops.lengths_to_offsets(lengths),
+        {"cumsum": lambda fw, lengths: fw.totals(lengths)},
+        lambda lengths: fbgemm().asynchronous_complete_cumsum(lengths),
+    )
+
+
+@workload("offsets_to_segment_ids", sweeps=False)
+def offsets_to_segment_ids(data: Data) -> Race:
+    count, rows = data.segments, data.rows
+    return _race(
+        (data.offsets,),
+        lambda ops, offsets: ops.offsets_to_segment_ids(offsets, rows),
+        {
+            "repeat": lambda fw, offsets: fw.repeat(
+                fw.arange(count, offsets), fw.lib.diff(offsets), rows
+            )
+        },
+    )
+
+
+@workload("offsets_to_positions", sweeps=False)
+def offsets_to_positions(data: Data) -> Race:
+    rows = data.rows
+
+    def repeat(fw: Any, offsets: Any) -> Any:
+        return fw.arange(rows, offsets) - fw.repeat(offsets[:-1], fw.lib.diff(offsets), rows)
+
+    return _race(
+        (data.offsets,),
+        lambda ops, offsets: ops.offsets_to_positions(offsets, rows),
+        {"repeat": repeat},
+        lambda offsets: fbgemm().offsets_range(offsets[:-1], rows),
+    )
+
+
+def _padded_length(data: Data) -> int:
+    return 2 if data.distribution == "tiny" else 64
+
+
+@workload("pad to 64", torch=2.5, jax=1.7)
+def pad(data: Data) -> Race:
+    values, length = data.values(), _padded_length(data)
+
+    def masked_gather(fw: Any, x: Any, offsets: Any) -> Any:
+        rows = offsets[:-1, None] + fw.arange(length, x)
+        is_inside = rows < offsets[1:, None]
+        gathered = fw.take(x, (rows * is_inside).reshape(-1)).reshape(*rows.shape, -1)
+        return fw.lib.where(is_inside[..., None], gathered, 0)
+
+    race = _race(
+        (values, data.offsets),
+        lambda ops, x, offsets: ops.jagged_to_padded(x, offsets, length),
+        {"masked gather": masked_gather},
+        lambda x, offsets: fbgemm().jagged_to_padded_dense(x, [offsets], [length], 0.0),
+        read=int(np.minimum(data.lengths, length).sum()) * values[0].nbytes,
+        written=data.segments * length * values[0].nbytes,
+    )
+
+    def built_in(x: Any, offsets: Any) -> Any:
+        return torch.ops.aten._jagged_to_padded_dense_forward(x, [offsets], [length], 0.0)
+
+    return replace(race, torch={**race.torch, "torch.nested's kernel": built_in})
+
+
+@workload("unpad from 64")
+def unpad(data: Data) -> Race:
+    length = _padded_length(data)
+    padded, lengths = (
+        data.normal(data.segments, length, data.width),
+        np.minimum(data.lengths, length),
+    )
+    offsets, total = np.concatenate([[0], np.cumsum(lengths)]), int(lengths.sum())
+
+    def row_gather(fw: Any, x: Any, offsets: Any) -> Any:
+        starts = fw.arange(len(x), x) * length
+        return _gather_ranges(fw, x.reshape(-1, x.shape[2]), starts, fw.lib.diff(offsets), total)[0]
+
+    return _race(
+        (padded, offsets),
+        lambda ops, x, offsets: ops.padded_to_jagged(x, offsets, capacity=total),
+        {"row gather": row_gather},
+        lambda x, offsets: fbgemm().dense_to_jagged(x, [offsets], total)[0],
+        **_traffic(padded[0], total),
+    )
+
+
+def _select(data: Data, train: bool) -> Race:
+    values, indices = data.values(), data.rng(3).integers(0, data.segments, data.segments)
+    total = int(data.lengths[indices].sum())
+
+    def row_gather(fw: Any, x: Any, offsets: Any, indices: Any) -> Any:
+        starts = offsets[indices]
+        return _gather_ranges(fw, x, starts, offsets[indices + 1] - starts, total)
+
+    def in_fbgemm(x: Any, offsets: Any, indices: Any) -> Any:
+        out, lengths = fbgemm().jagged_index_select(x, offsets.diff(), indices, total)
+        return out, fbgemm().asynchronous_complete_cumsum(lengths)
+
+    return _race(
+        (values, data.offsets, indices),
+        lambda ops, *args: ops.jagged_select(*args, capacity=total),
+        {"row gather": row_gather},
+        in_fbgemm,
+        **_traffic(values, total, train),
+    )
+
+
+@workload("jagged_select", torch=2, jax=1.7)
+def select(data: Data) -> Race:
+    return _select(data, train=False)
+
+
+@workload("jagged_select, train")
+def select_train(data: Data) -> Race:
+    return _select(data, train=True)
+
+
+@workload("jagged_slice, last 32, train")
+def slice_train(data: Data) -> Race:
+    values, total = data.values(), int(np.minimum(data.lengths, 32).sum())
+
+    def row_gather(fw: Any, x: Any, offsets: Any) -> Any:
+        counts = fw.lib.diff(offsets).clip(max=32)
+        return _gather_ranges(fw, x, offsets[1:] - counts, counts, total)
+
+    return _race(
+        (values, data.offsets),
+        lambda ops, x, offsets: ops.jagged_slice(x, offsets, -32, 32, capacity=total),
+        {"row gather": row_gather},
+        **_traffic(values, total, train=True),
+    )
+
+
+@workload("jagged_mask, train")
+def mask_train(data: Data) -> Race:
+    values, mask = data.values(), data.rng(3).random(data.rows) < 0.5
+    total = int(mask.sum())
+
+    def row_gather(fw: Any, x: Any, offsets: Any, mask: Any) -> Any:
+        return fw.take(x, fw.nonzero(mask, total)), fw.totals(mask * 1)[offsets]
+
+    return _race(
+        (values, data.offsets, mask),
+        lambda ops, *args: ops.jagged_mask(*args, capacity=total),
+        {"row gather": row_gather},
+        **_traffic(values, total, train=True),
+    )
+
+
+@workload("jagged_split, train")
+def split_train(data: Data) -> Race:
+    values, left = data.values(), data.rng(3).integers(0, data.lengths + 1)
+    totals = int(left.sum()), data.rows - int(left.sum())
+
+    def row_gather(fw: Any, x: Any, offsets: Any, left: Any) -> Any:
+        cuts = offsets[:-1] + left
+        heads = _gather_ranges(fw, x, offsets[:-1], left, totals[0])
+        return heads, _gather_ranges(fw, x, cuts, offsets[1:] - cuts, totals[1])
+
+    return _race(
+        (values, data.offsets, left),
+        lambda ops, *args: ops.jagged_split(*args, capacities=totals),
+        {"row gather": row_gather},
+        **_traffic(values, data.rows, train=True),
+    )
+
+
+@workload("jagged_concat, train")
+def concat_train(data: Data) -> Race:
+    values, left = data.values(), data.rng(3).integers(0, data.lengths + 1)
+    offsets, rows = np.concatenate([[0], np.cumsum(left)]), data.rows
+    cut = int(offsets[-1])
+
+    def cat_and_gather(fw: Any, parts: Any, offsets: Any) -> Any:
+        starts = fw.lib.stack([offsets[0][:-1], offsets[1][:-1] + cut], 1).reshape(-1)
+        counts = fw.lib.stack([fw.lib.diff(own) for own in offsets], 1).reshape(-1)
+        joined, bounds = _gather_ranges(fw, fw.lib.concatenate(parts), starts, counts, rows)
+        return joined, bounds[::2]
+
+    return _race(
+        ([values[:cut], values[cut:]], [offsets, data.offsets - offsets]),
+        lambda ops, *args: ops.jagged_concat(*args),
+        {"concatenate and gather": cat_and_gather},
+        **_traffic(values, rows, train=True),
+    )
