@@ -21,13 +21,16 @@ struct RowSegments {
   JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
     const SegmentWindow window =
         keys.is_offsets() ? block_window(keys.array, begin, end) : SegmentWindow{};
-    return [this, window](int64_t row) -> int64_t {
-      if (keys.is_offsets()) return window.segment_of(row);
-      const int64_t id = keys.array[row];
-      if (is_within(id, keys.segments)) return id;
-      faults.record(keys.check_id(row, id));
-      return -1;
+    return [this, window](int64_t row) {
+      return keys.is_offsets() ? window.segment_of(row) : of_id(row);
     };
+  }
+
+  JO_DEVICE int64_t of_id(int64_t row) const {
+    const int64_t id = keys.array[row];
+    if (is_within(id, keys.segments)) return id;
+    faults.record(keys.check_id(row, id));
+    return -1;
   }
 };
 

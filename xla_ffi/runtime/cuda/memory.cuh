@@ -5,8 +5,6 @@
 
 #include <cuda_runtime.h>
 
-#include <type_traits>
-
 #include "runtime/half.h"
 
 #define JO_DEVICE __device__ __forceinline__
@@ -26,12 +24,17 @@ JO_SHARED constexpr int word_bytes(int64_t bytes) {
   return static_cast<int>((bytes | 16) & -(bytes | 16));
 }
 
+// clang-format off
+template <int kBytes> struct WordOf { struct type { uint4 parts[kBytes / 16]; }; };
+template <> struct WordOf<16> { using type = uint4; };
+template <> struct WordOf<8> { using type = uint64_t; };
+template <> struct WordOf<4> { using type = uint32_t; };
+template <> struct WordOf<2> { using type = uint16_t; };
+template <> struct WordOf<1> { using type = uint8_t; };
+// clang-format on
+
 template <int kBytes>
-using Word = std::conditional_t<
-    kBytes == 16, uint4,
-    std::conditional_t<kBytes == 8, uint64_t,
-                       std::conditional_t<kBytes == 4, uint32_t,
-                                          std::conditional_t<kBytes == 2, uint16_t, uint8_t>>>>;
+using Word = typename WordOf<kBytes>::type;
 
 // Calls `body(W{})` with the widest word that divides `bytes`.
 template <class Body>
@@ -63,7 +66,7 @@ struct Pack {
   JO_DEVICE void set(int i, Accum<T> value) { elements[i] = narrow<T>(value); }
 };
 
-// The address is a multiple of the pack's size.
+// The address is a multiple of the pack's size, or of 16 if that is less.
 template <int kCount, class T>
 JO_DEVICE Pack<T, kCount> load(const T* from) {
   const auto word = *reinterpret_cast<const Word<kCount * sizeof(T)>*>(from);
