@@ -1,0 +1,8 @@
+"""`on_device` runs CUDA kernels: under `tests/emulator/run`, or on a GPU in `make gpu-check`."""
+
+import os
+
+from xla_ffi import _loader
+
+if not (_loader.CUDA_EMULATOR or os.environ.get("JAGGED_OPS_TEST_GPU")):
+    collect_ignore = ["on_device"]
