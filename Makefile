@@ -8,9 +8,10 @@ NATIVE_SOURCES = $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name
 
 .PHONY: install demo test test-long lint format bench
 
-$(VENV)/requirements: requirements-dev.txt
+$(VENV)/requirements: requirements-dev.txt requirements-nodeps.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet -r requirements-dev.txt
+	$(VENV)/bin/python -m pip install --quiet --no-deps -r requirements-nodeps.txt
 	touch $@
 
 # An editable install. Run it again after changing native code: only what changed is rebuilt.
