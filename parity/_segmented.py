@@ -121,4 +121,6 @@ class Segments:
             std = self.reduce("std", x, correction=correction)
             g = np.where(std == 0, 0, g / (2 * std))
         scale = self.spread(2 * g / (counts - correction))
-        return np.where(self.spread(counts > correction), scale * self.centered(x), 0)
+        return np.where(
+            self.spread(counts > correction) & (scale != 0), scale * self.centered(x), 0
+        )

@@ -14,6 +14,7 @@ from ops_core._primitive import (
     Param,
     Params,
     Primitive,
+    Reads,
     Spec,
     Wanted,
     add,
@@ -67,16 +68,17 @@ class _SegmentReduce(Primitive):
     def degree(self, params: Params) -> Degree:
         return Degree.LINEAR if params["reduce"] in ("sum", "mean") else Degree.NONLINEAR
 
+    def reads(self, params: Params) -> Reads:
+        return Reads(results="std" in params["reduce"])
+
     def vjp(
         self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
     ) -> Derivatives:
-        reduction = reduce_rules.Reduction(xp, node)
-        pairs = zip(node.params["reduce"].split(","), cotangents)
-        return [add(*(reduction.vjp(name, g) for name, g in pairs if g is not None))]
+        pairs = zip(reduce_rules.reductions(xp, node), cotangents)
+        return [add(*(reduction.vjp(g) for reduction, g in pairs if g is not None))]
 
     def jvp(self, xp: AnyBackend, node: Node, tangents: Derivatives) -> Derivatives:
-        reduction = reduce_rules.Reduction(xp, node)
-        return [reduction.jvp(name, tangents[0]) for name in node.params["reduce"].split(",")]
+        return [reduction.jvp(tangents[0]) for reduction in reduce_rules.reductions(xp, node)]
 
 
 GATHER_ROWS, SEGMENT_COUNT, SEGMENT_REDUCE = _GatherRows(), _SegmentCount(), _SegmentReduce()

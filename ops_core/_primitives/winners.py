@@ -1,4 +1,4 @@
-"""The derivative of min and max, and its transpose. Neither changes with small changes of data."""
+"""The rows that win a min or max. Small changes of the data do not change which they are."""
 
 from __future__ import annotations
 
@@ -44,7 +44,22 @@ class _ShareAmongWinners(Primitive):
         return [share(xp, node.operands[0], tangents[1], keys_of(node, 2), node.params["largest"])]
 
 
-SHARE_AMONG_WINNERS = _ShareAmongWinners()
+class _SegmentArgExtreme(Primitive):
+    name = "segment_arg_extreme"
+    rank = 2
+    params = KEY_PARAMS | {"segments": Param.SIZE, "largest": Param.FLAG}
+
+    def results(self, operands: Operands, params: Params) -> list[Spec]:
+        return [Spec((params["segments"], operands[0].shape[-1]), operands[1].dtype)]
+
+
+SHARE_AMONG_WINNERS, SEGMENT_ARG_EXTREME = _ShareAmongWinners(), _SegmentArgExtreme()
+
+
+def first(xp: AnyBackend, data: Tensor, keys: Keys, segments: Size, largest: bool) -> Tensor:
+    """[N, D] to [S, D]: the first row that holds the extreme, or -1."""
+    params = {**keys.params(), "segments": segments, "largest": largest}
+    return xp.bind(SEGMENT_ARG_EXTREME, xp.stop_gradient(data), keys.array, **params)[0]
 
 
 def share(xp: AnyBackend, data: Tensor, amounts: Tensor, keys: Keys, largest: bool) -> Tensor:

@@ -7,6 +7,9 @@
 #define JO_SHARED inline __attribute__((always_inline))
 #endif
 
+// For lambdas in a CPU kernel's inner loop, which -O2 would leave as calls.
+#define JO_INLINE __attribute__((always_inline))
+
 namespace jagged {
 
 template <class T>

@@ -71,6 +71,21 @@ struct RowReader {
   }
 };
 
+// Reverses the order of values when the smallest wins, so that one set of loops serves min and max.
+template <class T>
+struct RankingReader : RowReader<T> {
+  bool largest;
+
+  template <bool kMayPassEnd = true>
+  JO_SHARED Vec<T> read(const T* row, int64_t column) const {
+    // The bits that `reversed` flips, or none.
+    using Bits = decltype(Vec<T>{} < Vec<T>{});
+    const Bits flip = bit_cast<Bits>(reversed(Vec<T>{})) & -Lane<Bits>{!largest};
+    return bit_cast<Vec<T>>(bit_cast<Bits>(RowReader<T>::template read<kMayPassEnd>(row, column)) ^
+                            flip);
+  }
+};
+
 template <int kBlock, class T, class Reader, class State>
 JO_SHARED void fold_block(const Reader& reader, Columns<T> columns, int64_t vector, int64_t begin,
                           int64_t end, State* states) {
@@ -99,7 +114,7 @@ __attribute__((noinline)) void fold_wide(const Reader& shared_reader, Columns<T>
                                                               : 2;
   const int64_t vectors = columns.vectors();
   int64_t vector = 0;
-  const auto take = [&]<int kBlock>() __attribute__((always_inline)) {
+  const auto take = [&]<int kBlock>() JO_INLINE {
     for (; vector + kBlock <= vectors; vector += kBlock) {
       fold_block<kBlock>(reader, columns, vector, begin, end, states);
     }
@@ -121,32 +136,17 @@ JO_SHARED void fold_rows(const Reader& reader, Columns<T> columns, int64_t begin
   }
 }
 
-// Whether whole rows tile a vector, so that adjacent rows can be taken a vector at a time.
-template <class T>
-JO_SHARED bool rows_pack(const RowReader<T>& reader) {
-  return !reader.order.data && reader.width < kLanes<T> && (reader.width & (reader.width - 1)) == 0;
-}
-
-// Merges lanes that hold the same column, so that each has that column's state over all rows.
-template <int kDistance, class State>
-JO_SHARED void merge_packed_lanes(State& state, int64_t width) {
-  if constexpr (kDistance >= 1) {
-    if (kDistance < width) return;
-    state.merge({swap_lanes<kDistance>(state.value)});
-    merge_packed_lanes<kDistance / 2>(state, width);
+// Writes the rows of `out` at positions begin:end from `value(row of reader, vector, column)`.
+template <class T, class Value>
+JO_SHARED void write_rows(const RowReader<T>& reader, T* out, int64_t begin, int64_t end,
+                          const Value& value) {
+  const Columns<T> columns{reader.width};
+  for (int64_t position = begin; position < end; ++position) {
+    const T* row = reader.row(position);
+    reader.prefetch_row_of(out, position);
+    columns.write(out + (row - reader.data), [&](int64_t vector, int64_t column)
+                                                 JO_INLINE { return value(row, vector, column); });
   }
-}
-
-// Folds `size` adjacent elements of rows that pack, for reducers whose state is one `value`.
-template <class State, class T, class Load>
-JO_SHARED State fold_packed(int64_t size, int64_t width, const Load& load_at) {
-  State state;
-  int64_t at = 0;
-  for (; at + kLanes<T> < size; at += kLanes<T>) state.push(load_at(at));
-  const auto is_inside = lane_numbers<T>() < constant<Vec<T>>(static_cast<int>(size - at));
-  state.push(is_inside ? load_at(at) : State{}.value);
-  merge_packed_lanes<kLanes<T> / 2>(state, width);
-  return state;
 }
 
 }  // namespace jagged::cpu

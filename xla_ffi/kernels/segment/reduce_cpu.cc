@@ -16,13 +16,15 @@ struct Reduction {
   int64_t vectors() const { return columns().vectors(); }
 
   JO_SHARED void fold(int64_t begin, int64_t end, State* states) const {
-    if (packs && end - begin > 2) {
-      const T* rows = reader.row(begin);
-      *states = fold_packed<State, T>((end - begin) * reader.width, reader.width,
-                                      [&](int64_t at) { return reader.read(rows, at); });
-    } else {
-      fold_rows(reader, columns(), begin, end, states);
+    if constexpr (Packable<State>) {
+      if (packs && end - begin >= kLeastPackedRows) {
+        const T* rows = reader.row(begin);
+        *states = fold_packed<State, T>((end - begin) * reader.width, reader.width,
+                                        [&](int64_t at) { return reader.read(rows, at); });
+        return;
+      }
     }
+    fold_rows(reader, columns(), begin, end, states);
   }
 
   JO_SHARED void finish(int64_t segment, int64_t count, const State* states) const {

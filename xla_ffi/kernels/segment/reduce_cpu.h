@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/segment/fold_cpu.h"
+#include "kernels/segment/packed_cpu.h"
 #include "kernels/segment/passes_cpu.h"
 #include "kernels/segment/signatures.h"
 
@@ -23,8 +24,9 @@ JO_SHARED void write_statistic(const Statistic& statistic, Columns<T> columns, T
     const Vec<T> fill = splat<T>(widen(statistic.fill.as<T>()));
     columns.write(to, [&](int64_t, int64_t) { return fill; });
   } else {
-    const Totals totals{statistic.reduce, count};
-    columns.write(to, [&](int64_t vector, int64_t) { return states[vector].finish(totals); });
+    const Totals totals = statistic.totals(count);
+    columns.write(to,
+                  [&](int64_t vector, int64_t) JO_INLINE { return states[vector].finish(totals); });
   }
 }
 

@@ -57,7 +57,7 @@ void reduce_with_tables(Pool& pool, const Keys& keys, const Matrix& data,
       for (int64_t s = first; counting && s < last; ++s) counts[s] += counts[other + s];
     }
     for (int64_t segment = first; segment < last; ++segment) {
-      const Totals totals{statistic.reduce, counting ? counts[segment] : 1};
+      const Totals totals = statistic.totals(counting ? counts[segment] : 1);
       for (int64_t i = segment * width; i < (segment + 1) * width; ++i) {
         statistic.out.as<T>()[i] =
             totals.count ? narrow<T>(static_cast<Accum<T>>(tables[i].finish(totals))) : fill;
@@ -70,11 +70,11 @@ void reduce_with_tables(Pool& pool, const Keys& keys, const Matrix& data,
 
 bool is_better_unsorted(const SegmentReduce& args) {
   return !args.keys.is_offsets() && args.data.width <= kWidestUnsorted &&
-         args.statistics.size() == 1;
+         args.statistics.size() == 1 && args.statistics[0].is_plain();
 }
 
 void reduce_unsorted(Pool& pool, const Keys& keys, const Matrix& data, const Statistic& statistic) {
-  statistic.dispatch([&]<class T, class R>(T, R) {
+  statistic.dispatch_plain([&]<class T, class R>(T, R) {
     reduce_with_tables<T, typename R::template Of<Wide<T>>>(pool, keys, data, statistic);
   });
 }

@@ -120,7 +120,7 @@ class ScanPass final : public Pass {
     const Columns<T> columns = columns_;
     const int64_t direction = reverse_ ? -1 : 1;
     T* const out = out_;
-    const auto each_row = [&](const auto& step) __attribute__((always_inline)) {
+    const auto each_row = [&](const auto& step) JO_INLINE {
       for (int64_t i = begin, at = nth(begin, end, 0); i < end; ++i, at += direction) {
         rule.terms.prefetch_row_of(rule.terms.data, at);
         rule.terms.prefetch_row_of(out, at);

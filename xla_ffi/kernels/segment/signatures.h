@@ -14,9 +14,19 @@ struct Statistic {
   Matrix out;
   Fill fill;  // For empty segments.
 
-  // Calls `body(T{}, Reducer<R>{})` with the element type and the reducer.
+  double correction = 0;
+
+  // Reads the parameters `has_fill` and `fill`. Without a fill, empty segments give the identity.
+  static Statistic read(const Call& call, std::string_view name, const Matrix& out);
+
+  JO_SHARED Totals totals(int64_t count) const { return {reduce, count, correction}; }
+
+  // Whether the reducer's whole state is one `value`.
+  bool is_plain() const { return reduce <= Reduce::kMax; }
+
+  // Calls `body(T{}, Reducer<R>{})` with the element type and a plain reducer.
   template <class Body>
-  decltype(auto) dispatch(Body&& body) const {
+  decltype(auto) dispatch_plain(Body&& body) const {
     return dispatch_number(out.dtype, [&](auto element) {
       switch (reduce) {
         case Reduce::kProd:
@@ -30,6 +40,16 @@ struct Statistic {
       }
     });
   }
+
+  // The same for any reducer.
+  template <class Body>
+  decltype(auto) dispatch(Body&& body) const {
+    if (is_plain()) return dispatch_plain(body);
+    return dispatch_float(out.dtype, [&](auto element) {
+      if (reduce == Reduce::kLogSumExp) return body(element, Reducer<LogSumExp>{});
+      return body(element, Reducer<Moments>{});
+    });
+  }
 };
 
 inline Reduce parse_reduce(std::string_view name, DType dtype) {
@@ -38,19 +58,30 @@ inline Reduce parse_reduce(std::string_view name, DType dtype) {
   if (name == "min") return Reduce::kMin;
   if (name == "max") return Reduce::kMax;
   expect(dtype != DType::kInt32 && dtype != DType::kInt64, "floats for this reduction");
+  if (name == "var") return Reduce::kVar;
+  if (name == "std") return Reduce::kStd;
+  if (name == "logsumexp") return Reduce::kLogSumExp;
   expect(name == "mean", "a known reduction");
   return Reduce::kMean;
 }
 
-// What an empty segment gives when the caller names no fill.
-inline Fill identity_of(const Statistic& statistic) {
-  return statistic.dispatch([]<class T, class R>(T, R) {
-    return Fill::of(narrow<T>(typename R::template Of<Accum<T>>{}.value));
+inline Fill identity_of(Statistic statistic) {
+  if (statistic.reduce == Reduce::kLogSumExp) statistic.reduce = Reduce::kMax;
+  if (!statistic.is_plain()) return {};
+  return statistic.dispatch_plain([](auto element, auto reducer) {
+    using T = decltype(element);
+    return Fill::of(narrow<T>(typename decltype(reducer)::template Of<Accum<T>>{}.value));
   });
 }
 
+inline Statistic Statistic::read(const Call& call, std::string_view name, const Matrix& out) {
+  Statistic statistic{parse_reduce(name, out.dtype), out, {}};
+  statistic.fill = call.flag("has_fill") ? call.fill("fill", out.dtype) : identity_of(statistic);
+  return statistic;
+}
+
 // (data [N, D], keys) -> [S, D] for each name in `reduce`, which is a list such as "sum,max".
-// Empty segments give `fill` if `has_fill`.
+// `correction` is that of var and std.
 struct SegmentReduce {
   Matrix data;
   Keys keys;
@@ -65,12 +96,11 @@ struct SegmentReduce {
     for (const Array& output : call.outputs) {
       const std::string_view name = names.substr(0, names.find(','));
       names.remove_prefix(lesser(names.size(), name.size() + 1));
-      Statistic statistic{parse_reduce(name, data.dtype), output.matrix(), {}};
-      if (only_adds) statistic.out = statistic.out.as_reals();
-      expect(statistic.out.rows == keys.segments && statistic.out.has_rows_like(data),
+      const Matrix out = only_adds ? output.matrix().as_reals() : output.matrix();
+      expect(out.rows == keys.segments && out.has_rows_like(data),
              "results of one shape, with rows like the data's");
-      statistic.fill =
-          call.flag("has_fill") ? call.fill("fill", data.dtype) : identity_of(statistic);
+      Statistic statistic = Statistic::read(call, name, out);
+      statistic.correction = call.real("correction");
       statistics.push_back(statistic);
     }
   }
@@ -100,6 +130,48 @@ struct ShareAmongWinners {
         keys(Keys::read(call, 2, data.rows, amounts.rows)),
         largest(call.flag("largest")) {
     expect(out.is_like(data) && amounts.has_rows_like(data), "rows of one width and dtype");
+  }
+};
+
+// (data [N, D], keys) -> [S, D]: the first row that holds the `largest` or the smallest value, or
+// -1.
+struct SegmentArgExtreme {
+  Matrix data;
+  Index out;
+  Keys keys;
+  bool largest;
+
+  explicit SegmentArgExtreme(const Call& call)
+      : data(call.input(0).matrix()), largest(call.flag("largest")) {
+    const Matrix rows = call.output(0).matrix();
+    out = Array{rows.data, rows.dtype, 1, {rows.rows * rows.width}}.index();
+    keys = Keys::read(call, 1, data.rows, rows.rows);
+    expect(rows.width == data.width, "a result as wide as the data");
+    expect(keys.is_offsets() || data.rows <= out.largest_value(),
+           "row numbers that fit their dtype");
+  }
+};
+
+// (data [N, D], scales [S, D], keys) -> [N, D]: each row less its segment's mean, times the
+// segment's scale, which has the dtype that the data adds up in. This is the gradient of variance.
+struct CenterAndScale {
+  Matrix data, scales, out;
+  Keys keys;
+
+  explicit CenterAndScale(const Call& call)
+      : data(call.input(0).matrix()),
+        scales(call.input(1).matrix()),
+        out(call.output(0).matrix()),
+        keys(Keys::read(call, 2, data.rows, scales.rows)) {
+    const DType wide = data.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+    expect(out.is_like(data) && scales.width == data.width && scales.dtype == wide,
+           "rows of one width, and scales of float32 or wider");
+  }
+
+  // A segment too short to have a variance has scale 0, and no gradient whatever it holds.
+  template <class V>
+  JO_SHARED static V apply(const Moments<V>& moments, V x, V scale) {
+    return scale == 0 ? V{} : moments.centered(x) * scale;
   }
 };
 

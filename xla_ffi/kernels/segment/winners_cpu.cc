@@ -5,21 +5,10 @@
 namespace jagged::cpu {
 namespace {
 
-// Negates rows when the smallest wins, so that one set of loops serves min and max.
-template <class T>
-struct SignedReader : RowReader<T> {
-  Accum<T> sign;
-
-  template <bool kMayPassEnd = true>
-  JO_SHARED Vec<T> read(const T* row, int64_t column) const {
-    return RowReader<T>::template read<kMayPassEnd>(row, column) * sign;
-  }
-};
-
 template <class T>
 struct Sharing {
   using State = Ties<Vec<T>>;
-  SignedReader<T> reader;
+  RankingReader<T> reader;
   RowReader<T> amounts;
   T* out;
 
@@ -38,26 +27,58 @@ struct Sharing {
   }
 
   JO_SHARED void spread(int64_t begin, int64_t end, const State* states) const {
-    for (int64_t position = begin; position < end; ++position) {
-      const T* row = reader.row(position);
-      reader.prefetch_row_of(out, position);
-      columns().write(out + (row - reader.data), [&](int64_t i, int64_t column) {
-        return where_winner(reader.read(row, column), states[i].best.value, states[i].count);
-      });
+    write_rows(reader, out, begin, end, [&](const T* row, int64_t i, int64_t column) JO_INLINE {
+      return where_winner(reader.read(row, column), states[i].best.value, states[i].count);
+    });
+  }
+};
+
+template <class T>
+struct FirstWinners {
+  using State = FirstLargest<Vec<T>>;
+  RankingReader<T> reader;
+  const Grouping& grouping;
+  Index out;
+
+  Columns<T> columns() const { return {reader.width}; }
+  int64_t vectors() const { return columns().vectors(); }
+
+  JO_SHARED void fold(int64_t begin, int64_t end, State* states) const {
+    fold_rows(reader, columns(), begin, end, states);
+  }
+
+  JO_SHARED void finish(int64_t segment, int64_t count, const State* states) const {
+    // Places are as wide as the values' lanes.
+    expect(sizeof(Accum<T>) == 8 || count <= INT32_MAX, "segments of fewer than 2^31 rows");
+    const int64_t begin = grouping.offsets[segment],
+                  lanes = lesser<int64_t>(kLanes<T>, reader.width);
+    for (int64_t i = 0; i < vectors(); ++i) {
+      const int64_t first = segment * reader.width + columns().start(i);
+      for (int64_t lane = 0; lane < lanes; ++lane) {
+        out.set(first + lane, count > 0 ? grouping.row(begin + states[i].place[lane]) : -1);
+      }
     }
   }
 };
 
 }  // namespace
 
+JO_CPU_KERNEL(segment_arg_extreme_v1) {
+  const SegmentArgExtreme args(call);
+  const Grouping grouping = group(pool, args.keys);
+  dispatch_number(args.data.dtype, [&]<class T>(T) {
+    const FirstWinners<T> body{{{args.data, grouping.order}, args.largest}, grouping, args.out};
+    run_pass(pool, grouping, args.data.row_bytes(), fold_pass(grouping, body));
+  });
+}
+
 JO_CPU_KERNEL(share_among_winners_v1) {
   const ShareAmongWinners args(call);
   const Grouping grouping = group(pool, args.keys);
   fill_slack(pool, grouping, args.out);
   dispatch_float(args.data.dtype, [&]<class T>(T) {
-    const Accum<T> sign = args.largest ? 1 : -1;
     const Sharing<T> body{
-        {{args.data, grouping.order}, sign}, {args.amounts, {}}, args.out.as<T>()};
+        {{args.data, grouping.order}, args.largest}, {args.amounts, {}}, args.out.as<T>()};
     run_pass(pool, grouping, args.data.row_bytes(), fold_pass(grouping, body));
   });
 }

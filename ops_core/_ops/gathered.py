@@ -1,0 +1,103 @@
+"""Ops on gathered rows that never build them."""
+
+from __future__ import annotations
+
+from ops_core import _checks as check
+from ops_core._arrays import as_matrix, with_rows_like
+from ops_core._backend import Array, ArrayLike, Backend
+from ops_core._keys import Keys
+from ops_core._primitives import edges
+from ops_core._segments import checked_segments
+
+
+def gather_reduce(
+    xp: Backend[ArrayLike, Array],
+    table: ArrayLike,
+    indices: ArrayLike,
+    segment_ids: ArrayLike | None = None,
+    num_segments: int | None = None,
+    *,
+    offsets: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduce: str = "sum",
+    fill_value: float | None = 0,
+) -> Array:
+    """Reduces `weights * table[indices]` by segment, without building it forward or backward.
+
+    This is an embedding bag, a round of message passing, or the combining of experts. `weights` is
+    `[N]`, or `[N, H]` for a `[V, H, D]` table. `reduce` is "sum", "mean", "min" or "max". An index
+    of -1 is padding, and counts as no row; any other outside `[0, V)` is bad data, unless its row
+    is slack. An empty segment gives `fill_value`, or with None the reduction's identity.
+
+    >>> table, indices = array([[1.0, 2.0], [10.0, 20.0]]), array([0, 1, -1, 1])
+    >>> gather_reduce(table, indices, offsets=array([0, 2, 4]), reduce="mean").tolist()
+    [[5.5, 11.0], [10.0, 20.0]]
+    """
+    op = "gather_reduce"
+    reduce = check.choice(op, "reduce", reduce, ("sum", "mean", "min", "max"))
+    dtypes = check.FLOATS if reduce == "mean" else check.NUMBERS
+    x = check.rows(xp, op, "table", table, dtypes)
+    source = Keys(check.index(xp, op, "indices", indices), "padded", f"{op}: indices")
+    count = source.array.shape[0]
+    target, segments = checked_segments(
+        xp, op, count, "indices", segment_ids, num_segments, offsets
+    )
+    scales = None
+    if weights is not None:
+        scales = check.rows(xp, op, "weights", weights, dtypes)
+        check.length(xp, op, "weights", scales, count, "one for each of indices")
+        if scales.ndim > min(2, x.ndim) or (
+            scales.ndim == 2 and not xp.holds(scales.shape[1] == x.shape[1])
+        ):
+            expected = f"be [N], or [N, H] for a table of shape [V, H, ...] = {tuple(x.shape)}"
+            raise ValueError(check.wrong(op, "weights", expected, f"shape {tuple(scales.shape)}"))
+        x, scales = check.promoted(xp, op, "table and weights", [x, as_matrix(scales)])
+    fill = None if fill_value is None else check.fill(op, "fill_value", fill_value, xp.dtype(x))
+    out = edges.gather_reduce(
+        xp, as_matrix(x), edges.Edges(source, target), segments, scales, reduce, fill
+    )
+    return with_rows_like(out, x)
+
+
+def gather_dot(
+    xp: Backend[ArrayLike, Array],
+    a: ArrayLike,
+    a_indices: ArrayLike,
+    b: ArrayLike,
+    b_indices: ArrayLike,
+) -> Array:
+    """`sum(a[a_indices] * b[b_indices], -1)`, without building either, forward or backward.
+
+    `a` and `b` have the same trailing shape, of at least one axis. A pair in which either index is
+    -1 is padding, and gives 0.
+
+    >>> a, b = array([[1.0, 2.0], [3.0, 4.0]]), array([[10.0, 1.0]])
+    >>> gather_dot(a, array([1, 0, -1]), b, array([0, 0, 0])).tolist()
+    [34.0, 12.0, 0.0]
+    """
+    op = "gather_dot"
+    left, right = (
+        check.array(xp, op, "a", a, check.FLOATS),
+        check.array(xp, op, "b", b, check.FLOATS),
+    )
+    if left.ndim < 2:
+        raise ValueError(
+            check.wrong(op, "a", "have at least two axes", f"shape {tuple(left.shape)}")
+        )
+    if right.ndim != left.ndim or not all(
+        [xp.holds(m == n) for m, n in zip(left.shape[1:], right.shape[1:])]
+    ):
+        expected = f"have rows of shape {tuple(left.shape[1:])}, as a"
+        raise ValueError(check.wrong(op, "b", expected, f"shape {tuple(right.shape)}"))
+    source = Keys(check.index(xp, op, "a_indices", a_indices), "padded", f"{op}: a_indices")
+    target = Keys(check.index(xp, op, "b_indices", b_indices), "padded", f"{op}: b_indices")
+    count = source.array.shape[0]
+    check.length(xp, op, "b_indices", target.array, count, "one for each of a_indices")
+    left, right = check.promoted(xp, op, "a and b", [left, right])
+    heads = 1
+    for extent in left.shape[1:-1]:
+        heads = heads * extent
+    dots = edges.gather_dot(
+        xp, as_matrix(left), as_matrix(right), edges.Edges(source, target), heads
+    )
+    return dots.reshape((count, *left.shape[1:-1]))

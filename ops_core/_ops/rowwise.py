@@ -1,0 +1,124 @@
+"""Segment ops whose results have a row for each row of the data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ops_core import _checks as check
+from ops_core._arrays import as_matrix, with_rows_like
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
+from ops_core._keys import Keys
+from ops_core._primitives.reduce import gather_rows
+from ops_core._primitives.scan import SEGMENT_CUMSUM
+from ops_core._primitives.softmax import softmax
+from ops_core._segments import checked_keys, segmented
+
+
+def _softmax(xp: AnyBackend, op: str, given: Any, log: bool) -> Tensor:
+    x, keys, segments = segmented(xp, op, check.FLOATS, *given)
+    return with_rows_like(softmax(xp, as_matrix(x), keys, segments, log), x)
+
+
+def segment_softmax(
+    xp: Backend[ArrayLike, Array],
+    data: ArrayLike,
+    segment_ids: ArrayLike | None = None,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    offsets: ArrayLike | None = None,
+) -> Array:
+    """Softmax within each segment, column by column. A segment that is all -inf gives 0.
+
+    >>> segment_softmax(array([7.0, 3.0, 7.0]), array([0, 1, 0]), 2).tolist()
+    [0.5, 1.0, 0.5]
+    """
+    given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
+    return _softmax(xp, "segment_softmax", given, False)
+
+
+def segment_log_softmax(
+    xp: Backend[ArrayLike, Array],
+    data: ArrayLike,
+    segment_ids: ArrayLike | None = None,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    offsets: ArrayLike | None = None,
+) -> Array:
+    """The logarithm of `segment_softmax`. A segment that is all -inf gives -inf, gradient 0.
+
+    >>> segment_log_softmax(array([200.0, 0.0]), offsets=array([0, 2])).tolist()
+    [0.0, -200.0]
+    """
+    given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
+    return _softmax(xp, "segment_log_softmax", given, True)
+
+
+def segment_cumsum(
+    xp: Backend[ArrayLike, Array],
+    data: ArrayLike,
+    segment_ids: ArrayLike | None = None,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    *,
+    offsets: ArrayLike | None = None,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> Array:
+    """Running sums within each segment, in row order.
+
+    `exclusive` leaves out each row's own value, and `reverse` runs from the segment's end.
+
+    >>> segment_cumsum(array([1, 2, 3, 4]), array([0, 1, 0, 1]), 2).tolist()
+    [1, 2, 4, 6]
+    """
+    given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
+    op = "segment_cumsum"
+    x, keys, segments = segmented(xp, op, check.NUMBERS, *given)
+    (sums,) = xp.bind(
+        SEGMENT_CUMSUM,
+        as_matrix(x),
+        keys.array,
+        **keys.params(),
+        segments=segments,
+        exclusive=check.flag(op, "exclusive", exclusive),
+        reverse=check.flag(op, "reverse", reverse),
+    )
+    return with_rows_like(sums, x)
+
+
+def segment_broadcast(
+    xp: Backend[ArrayLike, Array],
+    data: ArrayLike,
+    segment_ids: ArrayLike | None = None,
+    *,
+    offsets: ArrayLike | None = None,
+    capacity: int | None = None,
+) -> Array:
+    """Copies each segment's row of `data` to all its rows: the transpose of `segment_sum`.
+
+    The result has `capacity` rows, by default one for each id, or `offsets[-1]`. Slack is 0.
+
+    >>> segment_broadcast(array([5, 6]), offsets=array([0, 2, 3]), capacity=4).tolist()
+    [5, 5, 6, 0]
+    """
+    op = "segment_broadcast"
+    x = check.rows(xp, op, "data", data)
+    keys = checked_keys(xp, op, segment_ids, offsets)
+    given = keys.array.shape[0]
+    if keys.kind == "offsets":
+        check.length(xp, op, "offsets", keys.array, x.shape[0] + 1, "one more than data has rows")
+        rows = check.size_or_read(xp, op, "capacity", capacity, lambda: keys.array[-1])
+    elif capacity is None:
+        rows = given
+    else:
+        rows = check.size(xp, op, "capacity", capacity)
+        if not xp.holds(rows >= given):
+            raise ValueError(check.wrong(op, "capacity", f"hold the {given} segment_ids", rows))
+        slack = xp.full((rows - given,), -1, keys.array.dtype, keys.array)
+        keys = Keys(xp.concat([keys.array, slack], 0), keys.kind, keys.name)
+    return with_rows_like(gather_rows(xp, as_matrix(x), keys, rows), x)

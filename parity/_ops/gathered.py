@@ -1,0 +1,167 @@
+"""gather_reduce and gather_dot, by building what they avoid."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from parity._op import FLOATS, NUMBERS, Args, Op, Peer
+from parity._scenarios import Draw, Scenario
+from parity._segmented import Segments
+from parity._tree import NDArray, is_float
+
+
+def _padded(draw: Draw, indices: NDArray) -> NDArray:
+    """Some -1 among the indices, in scenarios with slack."""
+    return np.where(draw.rng.random(len(indices)) < 0.1 * draw.scenario.slack, -1, indices)
+
+
+def _build_reduce(draw: Draw, route: str, reduce: str, weights: str, **options: Any) -> Args:
+    keys, is_slack = draw.keys(route)
+    heads = (2,) if weights == "heads" else ()
+    table = draw.values(draw.segments + 4, *heads, *draw.trailing)
+    indices = _padded(draw, draw.picks(len(table), len(is_slack)))
+    args = {"table": table, "reduce": reduce, **keys, **options}
+    if weights != "none":
+        scales = draw.values(len(indices), *heads)
+        args["weights"] = draw.spoil(scales, is_slack | (indices < 0))
+    return args | {"indices": draw.index(np.where(is_slack, 2**30, indices))}
+
+
+class _Gathered:
+    def __init__(
+        self,
+        table: NDArray,
+        indices: NDArray,
+        reduce: str,
+        weights: Any = None,
+        fill_value: Any = 0,
+        **keys: Any,
+    ) -> None:
+        everything = Segments(len(indices), **keys)
+        self.of = Segments(
+            len(indices), np.where(indices == -1, -1, everything.ids), everything.count
+        )
+        self.sources = Segments(len(indices), np.where(self.of.live, indices, -1), len(table))
+        self.reduce, self.fill, self.weights = reduce, fill_value, weights
+        self.rows = self.sources.spread(table)
+        scales = np.ones(len(indices), table.dtype) if weights is None else self.of.masked(weights)
+        self.scales = scales.reshape(scales.shape + (1,) * (table.ndim - scales.ndim))
+        self.products = self.scales * self.rows
+
+    def result(self) -> NDArray:
+        return self.of.reduce(self.reduce, self.products, self.fill)
+
+    def gradients(self, cotangent: NDArray, sizes: bool = False) -> Args:
+        g = self.of.reduce_gradient(self.reduce, self.products, cotangent)
+        scales, rows = (np.abs(x) if sizes else x for x in (self.scales, self.rows))
+        # A row that loses a min or max has no effect, even if it is infinite.
+        counts = (
+            self.of.winners(self.reduce, self.products) if self.reduce in ("min", "max") else True
+        )
+        gradients = {"table": self.sources.sum(np.where(counts, g * scales, 0))}
+        if self.weights is not None:
+            axes = tuple(range(self.weights.ndim, g.ndim))
+            gradients["weights"] = np.where(counts, g * rows, 0).sum(axes)
+        return gradients
+
+
+def _embedding_bag(table: Any, indices: Any, offsets: Any, reduce: str, weights: Any = None) -> Any:
+    import torch
+
+    return torch.nn.functional.embedding_bag(
+        indices.long(),
+        table,
+        offsets.long(),
+        mode=reduce,
+        per_sample_weights=weights,
+        include_last_offset=True,
+    )
+
+
+def _suits_embedding_bag(args: Args) -> bool:
+    table, indices = args["table"], args["indices"]
+    plain = "offsets" in args and "fill_value" not in args and args["reduce"] == "sum"
+    in_range = indices.size > 0 and 0 <= indices.min() <= indices.max() < len(table)
+    return plain and in_range and table.ndim == 2 and table.size > 0 and is_float(table.dtype)
+
+
+def _gather_reduce(dtypes: Any, *variants: Args, rounds_twice: bool = False) -> Op:
+    return Op(
+        "gather_reduce",
+        _build_reduce,
+        lambda **args: _Gathered(**args).result(),
+        lambda gs, **args: _Gathered(**args).gradients(gs[0]),
+        variants,
+        dtypes,
+        sizes=["num_segments"],
+        checked=["offsets", "indices"],
+        gradient_scale=lambda gs, **args: _Gathered(**args).gradients(gs[0], sizes=True),
+        gradient_rounds_twice=rounds_twice,
+        peers=[Peer("torch.embedding_bag", "torch", _embedding_bag, _suits_embedding_bag)],
+    )
+
+
+def _with_a_last_axis(scenario: Scenario) -> Scenario:
+    return replace(scenario, trailing=scenario.trailing or (1,))
+
+
+def _build_dot(draw: Draw) -> Args:
+    targets = draw.ids(slack=False)
+    a = draw.values(draw.segments + 4, *draw.trailing)
+    sources = _padded(draw, draw.picks(len(a), len(targets)))
+    return {
+        "a": a,
+        "a_indices": draw.index(sources),
+        "b": draw.values(draw.segments, *draw.trailing),
+        "b_indices": draw.index(np.where(sources < 0, 2**30, _padded(draw, targets))),
+    }
+
+
+def _ends(a: NDArray, a_indices: NDArray, b: NDArray, b_indices: NDArray) -> list[Segments]:
+    live = (a_indices != -1) & (b_indices != -1)
+    return [
+        Segments(len(live), np.where(live, i, -1), len(x))
+        for x, i in ((a, a_indices), (b, b_indices))
+    ]
+
+
+def _dot(**args: Any) -> NDArray:
+    left, right = _ends(**args)
+    return (left.spread(args["a"]) * right.spread(args["b"])).sum(-1)
+
+
+def _dot_gradient(gs: list[NDArray], **args: Any) -> Args:
+    (left, right), g = _ends(**args), gs[0][..., None]
+    return {"a": left.sum(g * right.spread(args["b"])), "b": right.sum(g * left.spread(args["a"]))}
+
+
+OPS = [
+    _gather_reduce(
+        NUMBERS,
+        {"route": "offsets", "reduce": "sum", "weights": "none"},
+        {"route": "ids", "reduce": "sum", "weights": "heads"},
+        {"route": "offsets", "reduce": "sum", "weights": "rows"},
+    ),
+    _gather_reduce(
+        NUMBERS,
+        {"route": "ids", "reduce": "max", "weights": "none"},
+        {"route": "offsets", "reduce": "min", "weights": "heads", "fill_value": 5},
+    ),
+    _gather_reduce(
+        FLOATS,
+        {"route": "ids", "reduce": "mean", "weights": "rows", "fill_value": -1},
+        {"route": "offsets", "reduce": "mean", "weights": "none"},
+        rounds_twice=True,
+    ),
+    Op(
+        "gather_dot",
+        _build_dot,
+        _dot,
+        _dot_gradient,
+        checked=["a_indices", "b_indices"],
+        adapt=_with_a_last_axis,
+    ),
+]

@@ -1,0 +1,48 @@
+#include "kernels/segment/fold_cpu.h"
+#include "kernels/segment/passes_cpu.h"
+#include "kernels/segment/signatures.h"
+
+namespace jagged::cpu {
+namespace {
+
+template <class T>
+struct Centering {
+  using State = Moments<Vec<T>>;
+  RowReader<T> reader;
+  RowReader<Accum<T>> scales;
+  T* out;
+
+  Columns<T> columns() const { return {reader.width}; }
+  int64_t vectors() const { return columns().vectors(); }
+
+  JO_SHARED void fold(int64_t begin, int64_t end, State* states) const {
+    fold_rows(reader, columns(), begin, end, states);
+  }
+
+  // From here on, a state's `squares` holds the segment's scale.
+  JO_SHARED void finish(int64_t segment, int64_t, State* states) const {
+    for (int64_t i = 0; i < vectors(); ++i) {
+      states[i].squares = scales.read(scales.row(segment), columns().start(i));
+    }
+  }
+
+  JO_SHARED void spread(int64_t begin, int64_t end, const State* states) const {
+    write_rows(reader, out, begin, end, [&](const T* row, int64_t i, int64_t column) JO_INLINE {
+      return CenterAndScale::apply(states[i], reader.read(row, column), states[i].squares);
+    });
+  }
+};
+
+}  // namespace
+
+JO_CPU_KERNEL(center_and_scale_v1) {
+  const CenterAndScale args(call);
+  const Grouping grouping = group(pool, args.keys);
+  fill_slack(pool, grouping, args.out);
+  dispatch_float(args.data.dtype, [&]<class T>(T) {
+    const Centering<T> body{{args.data, grouping.order}, {args.scales, {}}, args.out.as<T>()};
+    run_pass(pool, grouping, args.data.row_bytes(), fold_pass(grouping, body));
+  });
+}
+
+}  // namespace jagged::cpu

@@ -1,0 +1,86 @@
+// Softmax within segments, and its gradient: signatures and arithmetic, for every back end.
+#pragma once
+
+#include "kernels/keys.h"
+#include "kernels/segment/reducers.h"
+
+namespace jagged {
+
+// (data [N, D], keys) -> [N, D]: softmax, or with `log` its logarithm.
+struct SegmentSoftmax {
+  Matrix data, out;
+  Keys keys;
+  bool log;
+
+  explicit SegmentSoftmax(const Call& call)
+      : data(call.input(0).matrix()),
+        out(call.output(0).matrix()),
+        keys(Keys::read(call, 1, data.rows, call.integer("segments"))),
+        log(call.flag("log")) {
+    expect(out.is_like(data), "a result like the data");
+  }
+};
+
+// (result of the above [N, D], keys, its cotangent [N, D]) -> the gradient of its data.
+struct SegmentSoftmaxGradient : SegmentSoftmax {
+  Matrix cotangent;
+
+  explicit SegmentSoftmaxGradient(const Call& call)
+      : SegmentSoftmax(call), cotangent(call.input(2).matrix()) {
+    expect(cotangent.is_like(data), "a cotangent like the result");
+  }
+};
+
+// The two reducers below see a segment, `prepare` once, and then `apply` to each of its rows.
+
+template <class V, bool kLog>
+struct Normalizer : LogSumExp<V> {
+  JO_SHARED void prepare() {
+    V& top = this->top.value;
+    // A segment that is all -inf is shifted by 0, and one that holds +inf is NaN throughout.
+    top = top == lowest<V>() ? V{} : top == highest<V>() ? top - top : top;
+    this->sum = kLog ? logarithm(this->sum) : 1 / this->sum;
+  }
+  JO_SHARED V apply(V x) const {
+    const V shifted = x - this->top.value;
+    return kLog ? shifted - this->sum : exponential(shifted) * this->sum;
+  }
+};
+
+template <class V>
+struct ResultAndCotangent {
+  V result, cotangent;
+};
+
+template <class V, bool kLog>
+struct SoftmaxPullBack;
+
+template <class V>
+struct SoftmaxPullBack<V, false> {
+  V total = V{};
+
+  JO_SHARED void push(ResultAndCotangent<V> row) { total += row.result * row.cotangent; }
+  JO_SHARED void merge(const SoftmaxPullBack& later) { total += later.total; }
+  JO_SHARED void prepare() {}
+  JO_SHARED V apply(ResultAndCotangent<V> row) const {
+    return row.result * (row.cotangent - total);
+  }
+};
+
+template <class V>
+struct SoftmaxPullBack<V, true> {
+  V total = V{};
+  Max<V> top;
+
+  JO_SHARED void push(ResultAndCotangent<V> row) { merge({row.cotangent, {row.result}}); }
+  JO_SHARED void merge(const SoftmaxPullBack& later) {
+    total += later.total;
+    top.merge(later.top);
+  }
+  JO_SHARED void prepare() {}
+  JO_SHARED V apply(ResultAndCotangent<V> row) const {
+    return top.value == lowest<V>() ? V{} : row.cotangent - exponential(row.result) * total;
+  }
+};
+
+}  // namespace jagged
