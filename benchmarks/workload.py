@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks.data import Data
@@ -30,6 +30,12 @@ class Race:
     written: int = 0
     # Whether to measure peak memory too.
     memory: bool = False
+
+    def with_peers(self, torch: Contenders, jax: Contenders) -> Race:
+        return replace(self, torch={**self.torch, **torch}, jax={**self.jax, **jax})
+
+    def moving(self, read: int, written: int) -> Race:
+        return replace(self, read=read, written=written)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,17 @@ def bind(primitive: Primitive, operands: Sequence[Any], params: Mapping[str, Any
     return _DEFINED[primitive].bind(*_axes.varying_alike(operands), **params)
 
 
+def _run_eagerly(p: core.Primitive, *operands: Any, **params: Any) -> Any:
+    try:
+        # A jit wrapper here would recurse under disable_jit and debug_nans.
+        return xla.apply_primitive(p, *operands, **params)
+    except ValueError as error:
+        # Once a program has run, JAX's fast path reports its failures as ValueError.
+        if not str(error).startswith(("FAILED_PRECONDITION", "RESOURCE_EXHAUSTED")):
+            raise
+        raise jax.errors.JaxRuntimeError(str(error)) from None
+
+
 def _abstract_eval(primitive: Primitive, *avals: Any, **params: Any) -> list[Any]:
     batch_rank = len(avals[0].shape) - primitive.rank
     return _axes.result_types(avals, batch_rank, primitive.results(avals, params))
@@ -72,8 +83,7 @@ def _transpose(
 def _define(xp: AnyBackend, primitive: Primitive) -> core.Primitive:
     p = core.Primitive(f"jagged_ops_{primitive.name}")
     p.multiple_results = True
-    # A jit wrapper here would recurse under disable_jit and debug_nans.
-    p.def_impl(partial(xla.apply_primitive, p))
+    p.def_impl(partial(_run_eagerly, p))
     p.def_abstract_eval(partial(_abstract_eval, primitive))
     ad.primitive_jvps[p] = partial(_jvp, xp, primitive)
     ad.primitive_transposes[p] = partial(_transpose, xp, primitive)

@@ -75,7 +75,10 @@ class Segments:
         return self.masked((x == best) | (x != x))
 
     def centered(self, x: NDArray) -> NDArray:
-        return self.masked(x - self.spread(self.reduce("mean", x)))
+        """Twice, as the first mean of large values is itself rounded."""
+        for _ in range(2):
+            x = self.masked(x - self.spread(self.reduce("mean", x)))
+        return x
 
     def log_softmax(self, x: NDArray) -> NDArray:
         top = self.spread(self.reduce("max", x))

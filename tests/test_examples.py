@@ -1,0 +1,13 @@
+import numpy as np
+import pytest
+
+from examples import graph_attention, recommender
+
+
+@pytest.mark.parametrize(("example", "steps"), [(recommender, 12), (graph_attention, 3)])
+def test_losses_fall_and_agree(example, steps):
+    runs = example.main(steps)
+    assert runs["jax"].losses[-1] < runs["jax"].losses[0]
+    assert len(runs) == 4
+    for run in runs.values():
+        np.testing.assert_allclose(run.losses, runs["jax"].losses, rtol=1e-4)
