@@ -249,3 +249,22 @@ def test_bad_arguments(fw):
     ]:
         with pytest.raises(error, match=f"expected {name}"):
             call()
+
+
+@pytest.mark.parametrize("align", ["left", "right"])
+@pytest.mark.parametrize("width", [1, 3, 8])
+def test_padding_to_every_short_length(align, width):
+    """Short slots are written in words that reach past them, and past the values' ends."""
+    rng = np.random.default_rng(width)
+    offsets = np.cumsum([0, 0, *rng.integers(0, 9, 200), 0])
+    values = rng.integers(1, 255, (offsets[-1], width), np.uint8)
+    for length in range(70 // width):
+        expected = np.full((len(offsets) - 1, length, width), 255, np.uint8)
+        for slot, x in zip(expected, np.split(values, offsets[1:-1])):
+            if align == "right":
+                slot, x = slot[::-1], x[::-1]
+            slot[: len(x)] = x[:length]
+        arrays = TORCH.array(values), TORCH.array(offsets)
+        TORCH.assert_equal(
+            TORCH.ops.jagged_to_padded(*arrays, length, fill_value=255, align=align), expected
+        )

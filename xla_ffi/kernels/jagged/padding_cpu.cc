@@ -4,22 +4,74 @@
 #include "kernels/rows/writer_cpu.h"
 
 namespace jagged::cpu {
+namespace {
+
+// Writes bytes begin:end of the padded array.
+void pad(const Padding args, int64_t begin, int64_t end) {
+  const int64_t bytes = args.values.row_bytes(), slot_bytes = args.length * bytes;
+  const Source values(args.values);
+  const Fill fill = args.fill;
+  int64_t slot = begin / slot_bytes;
+  for (Writer out(args.padded.as<char>(), begin, end, slot * slot_bytes, fill); !out.is_done();
+       ++slot) {
+    const Range held = args.held_by(slot);
+    if (args.right) out.fill(slot_bytes - held.length * bytes);
+    out.copy(values, held.start * bytes, held.length * bytes);
+    if (!args.right) out.fill(slot_bytes - held.length * bytes);
+  }
+}
+
+using Word = signed char __attribute__((vector_size(lesser(kVectorBytes, 32))));
+
+// Slots begin:end, when one fits in a word: a load, a blend with the fill, and a store for each.
+// Those so near an end that a word would stray go the general way.
+template <bool kRight, class I>
+void pad_words(const Padding& args, const I* offsets, int64_t begin, int64_t end) {
+  constexpr int64_t kSize = sizeof(Word);
+  const int64_t bytes = args.values.row_bytes(), slot_bytes = args.length * bytes;
+  const Source values(args.values);
+  const auto source_of = [=](int64_t slot) {
+    return kRight ? offsets[slot + 1] * bytes - slot_bytes : offsets[slot] * bytes;
+  };
+  const auto first_with = [&](int64_t source) {
+    const auto is_before = [&](const I& offset) { return source_of(&offset - offsets) < source; };
+    return std::partition_point(offsets + begin, offsets + greater(begin, end - kSize), is_before) -
+           offsets;
+  };
+  const int64_t first = first_with(0), last = greater(first, first_with(values.bytes - kSize + 1));
+  pad(args, begin * slot_bytes, first * slot_bytes);
+
+  Word fill, keeps[kSize + 1];  // By the bytes of a slot that hold rows.
+  for (int64_t i = 0; i < kSize; ++i) fill[i] = args.fill.bytes[i % sizeof(Fill)];
+  for (int64_t held = 0; held <= slot_bytes; held += bytes) {
+    for (int64_t i = 0; i < kSize; ++i)
+      keeps[held][i] = -(kRight ? i >= slot_bytes - held : i < held);
+  }
+  char* out = args.padded.as<char>();
+  for (int64_t slot = first; slot < last; ++slot) {
+    const Word keep = keeps[lesser((offsets[slot + 1] - offsets[slot]) * bytes, slot_bytes)];
+    Word word;
+    memcpy(&word, values.data + source_of(slot), kSize);
+    word = (word & keep) | (fill & ~keep);
+    memcpy(out + slot * slot_bytes, &word, kSize);
+  }
+  pad(args, last * slot_bytes, end * slot_bytes);
+}
+
+}  // namespace
 
 JO_CPU_KERNEL(pad_rows_v1) {
-  const Padding given = Padding::to_padded(call);
-  validate(pool, given.bounds);
-  const int64_t bytes = given.values.row_bytes(), slot_bytes = given.length * bytes;
-  parallel_for(pool, given.slots * slot_bytes, kTaskBytes, [&](int64_t begin, int64_t end) {
-    const Padding args = given;
-    const Source values(args.values);
-    int64_t slot = begin / slot_bytes;
-    for (Writer out(args.padded.as<char>(), begin, end, slot * slot_bytes, given.fill);
-         !out.is_done(); ++slot) {
-      const Range held = args.held_by(slot);
-      if (args.right) out.fill(slot_bytes - held.length * bytes);
-      out.copy(values, held.start * bytes, held.length * bytes);
-      if (!args.right) out.fill(slot_bytes - held.length * bytes);
-    }
+  const Padding args = Padding::to_padded(call);
+  validate(pool, args.bounds);
+  const int64_t slot_bytes = args.length * args.values.row_bytes();
+  if (args.is_mapped || slot_bytes == 0 || slot_bytes > int64_t{sizeof(Word)}) {
+    return parallel_for(pool, args.slots * slot_bytes, kTaskBytes,
+                        [&](int64_t begin, int64_t end) { pad(args, begin, end); });
+  }
+  args.bounds.offsets.visit([&]<class I>(const I* offsets) {
+    parallel_for(pool, args.slots, grain_for(sizeof(Word)), [&](int64_t begin, int64_t end) {
+      (args.right ? pad_words<true, I> : pad_words<false, I>)(args, offsets, begin, end);
+    });
   });
 }
 

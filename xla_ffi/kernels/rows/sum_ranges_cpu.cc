@@ -3,7 +3,7 @@
 #include "kernels/rows/sum_ranges.h"
 
 #include "kernels/checks_cpu.h"
-#include "runtime/cpu/kernel.h"
+#include "kernels/rows/writer_cpu.h"
 
 namespace jagged::cpu {
 namespace {
@@ -17,13 +17,30 @@ struct Piece {
   int32_t to, count;  // In the tile.
 };
 
+// A counting sort by tile. An empty range makes a piece for the tile after the last, which no one
+// reads: that costs less than a branch.
 class Pieces {
  public:
-  Pieces(const SumRanges& args, int64_t tiles) : bounds_(tiles + 2) {
-    for_each(args, [&](int64_t tile, const Piece&) { ++bounds_[tile + 2]; });
-    for (int64_t i = 2; i < tiles + 2; ++i) bounds_[i] += bounds_[i - 1];
-    pieces_ = Scratch<Piece>(bounds_.back());
-    for_each(args, [&](int64_t tile, const Piece& piece) { pieces_[bounds_[tile + 1]++] = piece; });
+  Pieces(Pool& pool, const SumRanges& args, int64_t tiles) : bounds_(tiles + 1) {
+    constexpr int64_t kFewestRanges = 8192, kMostBlocks = 16;
+    const int64_t ranges = args.starts.size, stride = tiles + 1 + kCacheLine / sizeof(int64_t);
+    const int64_t grain = greater(kFewestRanges, ceil_div(ranges, kMostBlocks));
+    std::vector<int64_t> places(ceil_div(ranges, grain) * stride);
+    const auto for_each_piece = [&](const auto& visit) {
+      parallel_for(pool, ranges, grain, [&](int64_t begin, int64_t end) {
+        cut(args, tiles, begin, end, &places[begin / grain * stride], visit);
+      });
+    };
+    for_each_piece([](int64_t& count, const Piece&) { ++count; });
+    int64_t total = 0;
+    for (int64_t tile = 0; tile <= tiles; ++tile) {
+      bounds_[tile] = total;
+      for (size_t i = tile; i < places.size(); i += stride)
+        total += std::exchange(places[i], total);
+    }
+    pieces_ = Scratch<Piece>(total);
+    for_each_piece(
+        [to = pieces_.data()](int64_t& place, const Piece& piece) { to[place++] = piece; });
   }
 
   const Piece* begin(int64_t tile) const { return pieces_.data() + bounds_[tile]; }
@@ -31,18 +48,23 @@ class Pieces {
 
  private:
   template <class Visit>
-  static void for_each(const SumRanges args, const Visit& visit) {
+  static void cut(const SumRanges args, int64_t tiles, int64_t begin, int64_t end, int64_t* of_tile,
+                  const Visit visit) {
     const int64_t width = args.out.width;
-    for (int64_t range = 0; range < args.starts.size; ++range) {
-      const int64_t start = args.starts[range], first = args.offsets[range];
-      const int64_t length = args.offsets[range + 1] - first;
-      throw_if(args.name, args.check_range(range, start, length));
-      uint64_t to = start * width;
-      for (int64_t from = first * width, left = length * width; left > 0;) {
-        const int64_t place = to % kTile, count = lesser(left, kTile - place);
-        visit(to / kTile, Piece{from, static_cast<int32_t>(place), static_cast<int32_t>(count)});
-        from += count, to += count, left -= count;
+    for (int64_t range = begin; range < end; ++range) {
+      const int64_t first = args.offsets[range], length = args.offsets[range + 1] - first;
+      const int64_t is_empty = -int64_t{length == 0}, start = args.starts[range] & ~is_empty;
+      if (__builtin_expect((start < 0) | (start > args.out.rows - length), 0)) {
+        throw_fault(args.name, args.check_range(range, start, length));
       }
+      uint64_t to = start * width + (tiles * kTile & is_empty);
+      int64_t from = first * width, left = length * width;
+      do {
+        const int64_t place = to % kTile, count = lesser(left, kTile - place);
+        visit(of_tile[to / kTile],
+              Piece{from, static_cast<int32_t>(place), static_cast<int32_t>(count)});
+        from += count, to += count, left -= count;
+      } while (left > 0);
     }
   }
 
@@ -85,13 +107,42 @@ void sum_tile(const SumRanges& args, const Pieces& pieces, int64_t tile) {
   }
 }
 
+// Ranges that come in order, as those of a slice do, have nothing to add up. Returns whether so.
+template <class I>
+bool move_if_in_order(Pool& pool, const SumRanges& args, const I* starts, const I* offsets) {
+  const int64_t last = args.starts.size - 1, rows = args.out.rows;
+  if (last < 0 || starts[0] < 0 || starts[last] > rows - (offsets[last + 1] - offsets[last]))
+    return false;
+  for (int64_t block = 0; block < last; block += kTile) {
+    I is_out_of_order = 0;
+    for (int64_t i = block, end = lesser(last, block + kTile); i < end; ++i) {
+      is_out_of_order |=
+          (starts[i + 1] < starts[i]) | (starts[i + 1] - starts[i] < offsets[i + 1] - offsets[i]);
+    }
+    if (is_out_of_order) return false;
+  }
+  const Source values(args.values);
+  const int64_t bytes = args.out.row_bytes();
+  write_rows(pool, args.out, args.starts, rows, {}, [=](Writer& out, int64_t range) {
+    const int64_t length = offsets[range + 1] - offsets[range];
+    out.copy(values, offsets[range] * bytes, length * bytes);
+    out.fill(((range < last ? starts[range + 1] : rows) - starts[range] - length) * bytes);
+  });
+  return true;
+}
+
 }  // namespace
 
 JO_CPU_KERNEL(sum_ranges_v1) {
   const SumRanges args(call);
   validate_offsets(pool, args.offsets, args.values.rows, args.name);
+  const bool is_moved =
+      args.starts.wide == args.offsets.wide && args.offsets.visit([&]<class I>(const I* offsets) {
+        return move_if_in_order(pool, args, static_cast<const I*>(args.starts.data), offsets);
+      });
+  if (is_moved) return;
   const int64_t tiles = ceil_div(args.out.rows * args.out.width, kTile);
-  const Pieces pieces(args, tiles);
+  const Pieces pieces(pool, args, tiles);
   dispatch_float(args.out.dtype, [&]<class T>(T) {
     parallel_for(pool, tiles, grain_for(kTile * sizeof(T)), [&](int64_t begin, int64_t end) {
       for (int64_t tile = begin; tile < end; ++tile) {

@@ -76,21 +76,28 @@ class Writer {
   Word pattern_;
 };
 
-// Calls `write(writer, segment)` for the segments of `out`, which must write exactly that segment,
-// and fills the slack. Tasks are cut by bytes, so a long segment is shared among threads.
+// Segment `s` of `out` runs from starts[s] to the next start, or else to the row `last`. Calls
+// `write(writer, s)`, which must write exactly that segment, and fills the slack. Tasks are cut by
+// bytes, so a long segment is shared among threads.
 template <class Write>
-void write_segments(Pool& pool, const Matrix& out, const Index& offsets, const Fill& fill,
-                    const Write& write) {
-  const int64_t bytes = out.row_bytes(), first = offsets[0], last = offsets[offsets.size - 1];
+void write_rows(Pool& pool, const Matrix& out, const Index& starts, int64_t last, const Fill& fill,
+                const Write& write) {
+  const int64_t bytes = out.row_bytes(), first = starts[0];
   fill_rows(pool, out, 0, first, fill);
   fill_rows(pool, out, last, out.rows, fill);
   parallel_for(pool, (last - first) * bytes, kTaskBytes, [&](int64_t begin, int64_t end) {
     const Write own = write;  // Stores through `char*` would have its captures reloaded.
-    int64_t segment = last_start_at_or_before(offsets, first + begin / bytes);
-    Writer writer(out.as<char>() + first * bytes, begin, end, (offsets[segment] - first) * bytes,
+    int64_t segment = last_start_at_or_before(starts, first + begin / bytes);
+    Writer writer(out.as<char>() + first * bytes, begin, end, (starts[segment] - first) * bytes,
                   fill);
     while (!writer.is_done()) own(writer, segment++);
   });
+}
+
+template <class Write>
+void write_segments(Pool& pool, const Matrix& out, const Index& offsets, const Fill& fill,
+                    const Write& write) {
+  write_rows(pool, out, offsets, offsets[offsets.size - 1], fill, write);
 }
 
 }  // namespace jagged::cpu
