@@ -87,6 +87,6 @@ def copy_ranges(
 ) -> Tensor:
     """[N, D] to [capacity, D], whose segment `r` is the rows of `values` from `starts[r]` on.
 
-    For the gradient, ranges that overlap must start at the same row.
+    For the gradient, ranges that overlap must be the same range.
     """
     return xp.bind(COPY_RANGES, values, starts, offsets, capacity=capacity, fill=fill, name=name)[0]

@@ -33,7 +33,9 @@ struct Bounds {
 
   JO_SHARED Fault check(int64_t position) const {
     Fault fault = check_offset(offsets, position, rows);
-    if (is_capacity && fault.value > rows) fault.kind = Fault::kPastCapacity;
+    if (is_capacity && fault.value > rows && offsets[segments()] > rows) {
+      fault.kind = Fault::kPastCapacity;
+    }
     return fault;
   }
 

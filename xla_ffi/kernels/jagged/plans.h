@@ -6,6 +6,14 @@
 
 namespace jagged {
 
+// Whether the `length` rows that entry `position` asks for, by its `value`, can follow `before`.
+JO_SHARED Fault check_fits(int64_t position, int64_t value, int64_t before, int64_t length,
+                           const Index& offsets) {
+  const int64_t largest = offsets.largest_value();
+  if (before < 0 || length <= largest - before) return {};
+  return {Fault::kOverflow, position, value, largest};
+}
+
 // lengths [S] -> offsets [S + 1].
 struct LengthsToOffsets {
   Index lengths, out;
@@ -15,6 +23,12 @@ struct LengthsToOffsets {
       : lengths(call.input(0).index()), out(call.output(0).index()), name(call.text("name")) {
     expect(out.size == lengths.size + 1 && out.wide == lengths.wide,
            "one more offset than lengths, of their dtype");
+  }
+
+  JO_SHARED Fault check(int64_t position, int64_t before) const {
+    const int64_t length = lengths[position];
+    if (length < 0) return {Fault::kNegative, position, length, 0};
+    return check_fits(position, length, before, length, out);
   }
 };
 
@@ -104,6 +118,14 @@ struct SlicePlan : RangePlan {
     return {whole.start + skipped, lesser(length, whole.length - skipped)};
   }
 };
+
+// The fault of one range of a `SelectPlan` or a `SlicePlan`, with `before` rows before it.
+template <class Args>
+JO_SHARED Fault check_range(const Args& args, int64_t number, int64_t before) {
+  if (const Fault fault = args.check(number)) return fault;
+  const int64_t value = args.entry(args.argument, number);
+  return check_fits(number, value, before, args.range(number).length, args.out_offsets);
+}
 
 // (offsets [S + 1], mask [N]) -> (places [N], offsets [S + 1]). With `k` rows kept before it, a row
 // that is kept has the place `k` and any other has `~k`, which as an id marks slack.

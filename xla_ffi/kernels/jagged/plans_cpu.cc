@@ -55,12 +55,8 @@ void plan_ranges(Pool& pool, const Args& args) {
       return args.check(i) ? -1 : range.length;
     });
   });
-  const int64_t largest = args.out_offsets.largest_value();
   for (int64_t i = 0, total = 0; !is_good && i < count; total += args.range(i++).length) {
-    throw_if(args.argument_name, args.check(i));
-    if (args.range(i).length > largest - total) {
-      throw_fault(args.argument_name, {Fault::kOverflow, i, args.entry(args.argument, i), largest});
-    }
+    throw_if(args.argument_name, check_range(args, i, total));
   }
   throw_if(args.capacity_name, args.check_total(args.out_offsets[count]));
 }
@@ -108,11 +104,8 @@ JO_CPU_KERNEL(lengths_to_offsets_v1) {
     return write_totals(pool, static_cast<I*>(args.out.data), args.lengths.size,
                         [lengths](int64_t i) { return lengths[i]; });
   });
-  const int64_t largest = args.out.largest_value();
   for (int64_t i = 0, total = 0; !is_good && i < args.lengths.size; total += args.lengths[i++]) {
-    const int64_t length = args.lengths[i];
-    if (length < 0) throw_fault(args.name, {Fault::kNegative, i, length, 0});
-    if (length > largest - total) throw_fault(args.name, {Fault::kOverflow, i, length, largest});
+    throw_if(args.name, args.check(i, total));
   }
 }
 

@@ -6,8 +6,8 @@
 namespace jagged {
 
 // (values [C, D], starts [R], offsets [R + 1]) -> [N, D]: segment `r` of `values` is added to the
-// rows from starts[r] on, in the order of `r`. Ranges that overlap must start at the same row, as
-// those of whole segments do.
+// rows from starts[r] on, in the order of `r`. Ranges that overlap must be the same range, as
+// those of whole segments are.
 struct SumRanges {
   Matrix values, out;
   Index starts, offsets;

@@ -1,0 +1,30 @@
+#include "kernels/jagged/compact.h"
+
+#include "kernels/rows/move_cuda.cuh"
+
+namespace jagged::cuda {
+namespace {
+
+struct KeptRows {
+  Index origins;
+  RowAddresses values;
+
+  JO_DEVICE auto for_rows(int64_t, int64_t) const {
+    return [this](int64_t row) { return origins[row] < 0 ? nullptr : values[origins[row]]; };
+  }
+};
+
+}  // namespace
+
+JO_CUDA_KERNEL(compact_rows_v1) {
+  const CompactRows args(call);
+  if (args.out.width == 0) return;
+  const Index origins = stream.scratch_index(args.out.rows, args.values.rows);
+  stream.set_bytes(origins.data, 0xff, origins.size * (origins.wide ? 8 : 4));
+  for_each(stream, args.values.rows, [=] __device__(int64_t row) {
+    if (is_within(args.places[row], origins.size)) origins.set(args.places[row], row);
+  });
+  move_rows(stream, KeptRows{origins, RowAddresses(args.values)}, args.out);
+}
+
+}  // namespace jagged::cuda

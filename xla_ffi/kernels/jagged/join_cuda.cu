@@ -1,0 +1,95 @@
+#include "kernels/jagged/join.h"
+
+#include "kernels/jagged/bounds_cuda.cuh"
+#include "kernels/rows/move_cuda.cuh"
+
+namespace jagged::cuda {
+namespace {
+
+// There may be more parts than a kernel has room for in its arguments, so they are listed in
+// scratch.
+struct Part {
+  Index offsets;  // Valid.
+  RowAddresses values;
+
+  JO_DEVICE int64_t length(int64_t segment) const {
+    return offsets[segment + 1] - offsets[segment];
+  }
+};
+
+struct JoinedRows {
+  Index offsets;
+  const Part *first, *last;
+
+  JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
+    return [this, window = block_window(offsets, begin, end)](int64_t row) -> const void* {
+      const int64_t segment = window.segment_of(row);
+      if (segment < 0) return nullptr;
+      int64_t position = row - offsets[segment];
+      for (const Part* part = first; part < last; position -= part++->length(segment)) {
+        if (position < part->length(segment))
+          return part->values[part->offsets[segment] + position];
+      }
+      return nullptr;
+    };
+  }
+};
+
+struct RowsOfPart {
+  Index offsets, joined_offsets;
+  const Part *first, *own;
+  RowAddresses joined;
+
+  JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
+    return [this, window = block_window(offsets, begin, end)](int64_t row) -> const void* {
+      const int64_t segment = window.segment_of(row);
+      if (segment < 0) return nullptr;
+      int64_t origin = joined_offsets[segment] + row - offsets[segment];
+      for (const Part* part = first; part < own; ++part) origin += part->length(segment);
+      return origin < joined_offsets[segment + 1] ? joined[origin] : nullptr;
+    };
+  }
+};
+
+// Lists a part, and adds its lengths to the joined offsets, which stop at `limit`.
+void add_part(Stream& stream, const Bounds& given, const Part& part, Part* listed,
+              const Index& joined_offsets, int64_t limit) {
+  const Faults faults = stream.faults(given.name);
+  for_each(stream, joined_offsets.size, [=] __device__(int64_t i) {
+    const int64_t rows = part.offsets[i] - part.offsets[0], room = limit - joined_offsets[i];
+    joined_offsets.set(i, joined_offsets[i] + lesser(rows, room));
+    if (i < given.segments()) return;
+    *listed = part;
+    if (rows > room) faults.record({Fault::kOverflow, i, given.offsets[i], limit});
+  });
+}
+
+}  // namespace
+
+JO_CUDA_KERNEL(join_segments_v1) {
+  const JoinSegments args(call);
+  const Index origin = args.origin, joined_offsets = args.joined_offsets;
+  const int64_t limit = args.limit(), count = static_cast<int64_t>(args.parts.size());
+  const Faults faults = stream.faults(args.name);
+  for_each(stream, joined_offsets.size, [=] __device__(int64_t i) {
+    joined_offsets.set(i, faults.record(check_offset(origin, 0, limit)) ? limit : origin[0]);
+  });
+  Part* parts = stream.scratch<Part>(count);
+  std::vector<Index> offsets;
+  for (int64_t k = 0; k < count; ++k) {
+    const auto& [values, bounds] = args.parts[k];
+    offsets.push_back(validated(stream, bounds).offsets);
+    add_part(stream, bounds, {offsets[k], RowAddresses(values)}, parts + k, joined_offsets, limit);
+  }
+  if (args.joined.width == 0) return;
+  if (!args.transposed) {
+    return move_rows(stream, JoinedRows{joined_offsets, parts, parts + count}, args.joined);
+  }
+  for (int64_t k = 0; k < count; ++k) {
+    const RowsOfPart source{offsets[k], joined_offsets, parts, parts + k,
+                            RowAddresses(args.joined)};
+    move_rows(stream, source, args.parts[k].values);
+  }
+}
+
+}  // namespace jagged::cuda

@@ -1,0 +1,60 @@
+#include "kernels/jagged/padding.h"
+
+#include "kernels/jagged/bounds_cuda.cuh"
+#include "kernels/rows/move_cuda.cuh"
+
+namespace jagged::cuda {
+namespace {
+
+// The row at `position` among `length`, where the rows of `kept` stand at the left or the right.
+JO_DEVICE const void* aligned_row(const RowAddresses& rows, const Range& kept, int64_t position,
+                                  int64_t length, bool right) {
+  if (right) position -= length - kept.length;
+  return is_within(position, kept.length) ? rows[kept.start + position] : nullptr;
+}
+
+struct PaddedRows {
+  Padding args;
+  RowAddresses values;
+
+  JO_DEVICE auto for_rows(int64_t, int64_t) const {
+    return [this](int64_t row) {
+      const int64_t slot = row / args.length;
+      return aligned_row(values, args.held_by(slot), row - slot * args.length, args.length,
+                         args.right);
+    };
+  }
+};
+
+struct UnpaddedRows {
+  Padding args;
+  RowAddresses padded;
+
+  JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
+    return
+        [this, window = block_window(args.bounds.offsets, begin, end)](int64_t row) -> const void* {
+          const int64_t number = window.segment_of(row);
+          if (number < 0) return nullptr;
+          const auto [start, length] = args.bounds.segment(number);
+          return aligned_row(padded, args.holding(number, length), row - start, length, args.right);
+        };
+  }
+};
+
+}  // namespace
+
+JO_CUDA_KERNEL(pad_rows_v1) {
+  Padding args = Padding::to_padded(call);
+  args.bounds = validated(stream, args.bounds);
+  if (args.padded.width == 0) return;
+  move_rows(stream, PaddedRows{args, RowAddresses(args.values)}, args.padded, args.fill);
+}
+
+JO_CUDA_KERNEL(unpad_rows_v1) {
+  Padding args = Padding::to_jagged(call);
+  args.bounds = validated(stream, args.bounds);
+  if (args.values.width == 0) return;
+  move_rows(stream, UnpaddedRows{args, RowAddresses(args.padded)}, args.values, args.fill);
+}
+
+}  // namespace jagged::cuda

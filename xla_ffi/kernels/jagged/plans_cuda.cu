@@ -1,0 +1,83 @@
+#include "kernels/jagged/plans.h"
+
+#include "kernels/jagged/bounds_cuda.cuh"
+#include "kernels/scan_cuda.cuh"
+
+namespace jagged::cuda {
+namespace {
+
+// A total that has wrapped round is past every limit.
+JO_DEVICE int64_t at_most(int64_t total, int64_t limit) {
+  return is_within(total, limit) ? total : limit;
+}
+
+// A bad entry gives an empty range.
+template <class Args>
+void plan_ranges(Stream& stream, Args args) {
+  args.bounds = validated(stream, args.bounds);
+  const Faults of_argument = stream.faults(args.argument_name);
+  const Faults of_capacity = stream.faults(args.capacity_name);
+  exclusive_scan(
+      stream, args.numbers.size, [=] __device__(int64_t i) { return args.range(i).length; },
+      [=] __device__(int64_t i, int64_t before) {
+        args.out_offsets.set(i, at_most(before, args.limit()));
+        if (i == args.numbers.size) {
+          of_capacity.record(args.check_total(before));
+        } else {
+          of_argument.record(check_range(args, i, before));
+          args.numbers.set(i, args.range(i).start);
+        }
+      });
+}
+
+}  // namespace
+
+Bounds validated(Stream& stream, const Bounds& bounds) {
+  if (bounds.is_capacity) {
+    const Faults faults = stream.faults(bounds.name);
+    for_each(stream, bounds.offsets.size,
+             [=] __device__(int64_t i) { faults.record(bounds.check(i)); });
+  }
+  Bounds valid = bounds;
+  valid.offsets = valid_offsets(stream, bounds.offsets, bounds.rows, bounds.name);
+  return valid;
+}
+
+JO_CUDA_KERNEL(lengths_to_offsets_v1) {
+  const LengthsToOffsets args(call);
+  const Faults faults = stream.faults(args.name);
+  exclusive_scan(
+      stream, args.lengths.size,
+      [=] __device__(int64_t i) { return greater<int64_t>(args.lengths[i], 0); },
+      [=] __device__(int64_t i, int64_t before) {
+        args.out.set(i, at_most(before, args.out.largest_value()));
+        if (i < args.lengths.size) faults.record(args.check(i, before));
+      });
+}
+
+JO_CUDA_KERNEL(select_plan_v1) { plan_ranges(stream, SelectPlan(call)); }
+
+JO_CUDA_KERNEL(slice_plan_v1) { plan_ranges(stream, SlicePlan(call)); }
+
+JO_CUDA_KERNEL(mask_plan_v1) {
+  const MaskPlan args(call);
+  const Index offsets = validated(stream, args.bounds).offsets;
+  const Faults faults = stream.faults(args.capacity_name);
+  int64_t* total = stream.scratch<int64_t>(1);
+  const auto is_kept = [=] __device__(int64_t row) -> int64_t {
+    return args.mask[row] && offsets[0] <= row && row < offsets[offsets.size - 1];
+  };
+  exclusive_scan(stream, args.bounds.rows, is_kept, [=] __device__(int64_t row, int64_t before) {
+    if (row == args.bounds.rows) {
+      faults.record(args.check_total(*total = before));
+    } else {
+      args.numbers.set(row, is_kept(row) ? before : ~before);
+    }
+  });
+  for_each(stream, offsets.size, [=] __device__(int64_t i) {
+    const int64_t place = offsets[i] < args.bounds.rows ? args.numbers[offsets[i]] : *total;
+    args.out_offsets.set(i, at_most(greater(place, ~place), args.limit()));
+  });
+}
+
+}  // namespace jagged::cuda
