@@ -75,7 +75,7 @@ def _topk_gradient(cotangents: list[NDArray], **args: Any) -> Args:
 def _build_unique(draw: Draw) -> Args:
     """Values from the dtype's whole range, each of which a long segment holds several times."""
     pool = draw.values(max(draw.longest // 2, 3))
-    args = {"values": draw.rng.choice(pool, draw.rows), "offsets": draw.index(draw.offsets)}
+    args: Args = {"values": draw.rng.choice(pool, draw.rows), "offsets": draw.index(draw.offsets)}
     return args | {"capacity": int(_unique(**args)[1][-1]) + 2 * draw.scenario.slack}
 
 

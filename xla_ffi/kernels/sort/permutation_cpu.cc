@@ -2,8 +2,9 @@
 #include <numeric>
 
 #include "kernels/checks_cpu.h"
-#include "kernels/sort/segments_cpu.h"
+#include "kernels/segment/grouping_cpu.h"
 #include "kernels/sort/signatures.h"
+#include "runtime/cpu/kernel.h"
 
 namespace jagged::cpu {
 namespace {
@@ -16,6 +17,26 @@ void throw_first_fault(const InvertPermutation& args) {
     if (seen[value]) throw_fault(args.name, {Fault::kRepeated, position, value});
     seen[value] = true;
   }
+}
+
+// Returns whether `order` holds every number in begin:end.
+template <class I>
+bool invert_range(const I* order, int64_t size, I* out, int64_t begin, int64_t end) {
+  std::fill(out + begin, out + end, -1);
+  // Other numbers go to `unused`. Masks choose the address, as a branch would be mispredicted.
+  I unused;
+  const auto elsewhere = reinterpret_cast<uintptr_t>(&unused);
+  const uintptr_t distance = reinterpret_cast<uintptr_t>(out + begin) - elsewhere;
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < size; ++i) {
+    const int64_t place = order[i] - begin;
+    const uintptr_t is_own = -uintptr_t{is_within(place, end - begin)};
+    *reinterpret_cast<I*>(elsewhere + (is_own & (distance + place * sizeof(I)))) =
+        static_cast<I>(i);
+  }
+  I bits = 0;
+  for (int64_t i = begin; i < end; ++i) bits |= out[i];
+  return bits >= 0;
 }
 
 }  // namespace
@@ -38,24 +59,17 @@ JO_CPU_KERNEL(group_by_v1) {
   });
 }
 
-// Anything but a permutation leaves some result unwritten, which one sweep finds.
+// Anything but a permutation leaves some result unwritten. Each thread reads all of `order` and
+// writes only its own range of the result, since cache lines that threads share cost more.
 JO_CPU_KERNEL(invert_permutation_v1) {
+  constexpr int64_t kMostParts = 16;
   const InvertPermutation args(call);
-  const int64_t size = args.order.size;
-  fill_index(pool, args.out, 0, size, -1);
+  const int64_t size = args.order.size, parts = lesser<int64_t>(pool.threads(), kMostParts);
   std::atomic<bool> has_gap{false};
   args.order.visit([&]<class I>(const I* order) {
-    I* const out = static_cast<I*>(args.out.data);
-    parallel_for(pool, size, grain_for(sizeof(I)), [=](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        if (!is_within(order[i], size)) return;
-        std::atomic_ref(out[order[i]]).store(static_cast<I>(i), std::memory_order_relaxed);
-      }
-    });
-    parallel_for(pool, size, grain_for(sizeof(I)), [&](int64_t begin, int64_t end) {
-      I bits = 0;
-      for (int64_t i = begin; i < end; ++i) bits |= out[i];
-      if (bits < 0) has_gap = true;
+    const int64_t grain = greater(grain_for(sizeof(I)), ceil_div(size, parts));
+    parallel_for(pool, size, grain, [&](int64_t begin, int64_t end) {
+      if (!invert_range(order, size, static_cast<I*>(args.out.data), begin, end)) has_gap = true;
     });
   });
   if (has_gap) throw_first_fault(args);
