@@ -8,11 +8,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from parity import _frameworks
+from parity import _compat, _frameworks
 from parity._op import Case, Op
 from parity._ops import OPS
 from parity._report import Report
-from parity._runner import Tally, check_case
+from parity._runner import Tally, can_import, check_case
 from parity._scenarios import THOROUGH
 
 
@@ -42,7 +42,8 @@ def cases_of(entries: Sequence[Op], depth: str, seed: int) -> Iterator[tuple[Cas
             if depth == "thorough":
                 yield case, case.draw.scenario.name in ("plain", "bfloat16", "all-empty")
             else:
-                yield case, position == 0 and number == seed % len(entries)
+                is_own = entry.name not in _compat.LIBRARIES
+                yield case, is_own and position == 0 and number == seed % len(entries)
 
 
 def _named_case(entries: Sequence[Op], name: str, seed: int) -> Iterator[tuple[Case, bool]]:
@@ -61,8 +62,11 @@ def _show_progress(text: str, is_new_op: bool) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(argv)
-    known = list(dict.fromkeys(op.name for op in OPS))
-    names = [name for listed in options.op or known for name in listed.split(",")]
+    ops = [*OPS, *_compat.OPS]
+    known = list(dict.fromkeys(op.name for op in ops))
+    asked = [name for listed in options.op or known for name in listed.split(",")]
+    # A module, such as compat.fbgemm, stands for its functions.
+    names = [n for name in asked for n in [k for k in known if k.startswith(f"{name}.")] or [name]]
     if unknown := [name for name in names if name not in known]:
         parser.error(f"unknown op {unknown[0]!r}; the ops are {', '.join(known)}")
     if options.seed < 0:
@@ -76,12 +80,18 @@ def main(argv: Sequence[str] | None = None) -> int:
             frameworks.append(_frameworks.load(name, options.device))
         except _frameworks.Unavailable as reason:
             skipped.append(f"{name} and the comparison of bits: {reason}")
-    if not frameworks:
+    for library in sorted({_compat.LIBRARIES[name] for name in names if name in _compat.LIBRARIES}):
+        if not can_import(library):
+            skipped.append(
+                f"the compat functions that are checked against {library}: it is not installed"
+            )
+            names = [name for name in names if _compat.LIBRARIES.get(name) != library]
+    if not frameworks or not names:
         parser.error(f"nothing to run; skipped {'; '.join(skipped)}")
 
     tallies = {name: Tally() for name in names}
     for number, (name, tally) in enumerate(tallies.items(), 1):
-        entries = [op for op in OPS if op.name == name]
+        entries = [op for op in ops if op.name == name]
         cases = cases_of(entries, options.depth, options.seed)
         for case, every_mode in (
             _named_case(entries, options.case, options.seed) if options.case else cases

@@ -53,7 +53,7 @@ _HOLE = _Hole()
 
 
 @functools.cache
-def _can_import(module: str) -> bool:
+def can_import(module: str) -> bool:
     try:
         importlib.import_module(module)
     except (ImportError, OSError):
@@ -113,7 +113,7 @@ def check_case(
         for peer in case.op.peers:
             if peer.framework != framework.name or (framework.name, modes[0]) not in outcomes:
                 continue
-            if peer.module and not _can_import(peer.module):
+            if peer.module and not can_import(peer.module):
                 tally.skipped.add(
                     f"the comparison with {peer.name}: {peer.module} is not installed"
                 )

@@ -1,0 +1,1 @@
+"""Other libraries' interfaces, written once over our ops."""

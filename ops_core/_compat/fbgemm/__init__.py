@@ -1,0 +1,1 @@
+"""FBGEMM's interface. Names, parameters and return orders are those of `torch.ops.fbgemm`."""

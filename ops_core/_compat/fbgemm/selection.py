@@ -1,0 +1,152 @@
+"""Choosing and reordering segments, and rows within them, given lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ops_core import _checks as check
+from ops_core._arrays import as_matrix, with_rows_like
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
+from ops_core._compat.fbgemm.arguments import (
+    lengths_of,
+    offsets_of,
+    offsets_of_any_shape,
+    weights_for,
+)
+from ops_core._keys import Keys
+from ops_core._ops.selection import for_each_segment, masked
+from ops_core._primitives.plans import SELECT_PLAN, SLICE_PLAN
+from ops_core._primitives.ranges import copy_ranges
+from ops_core._primitives.reduce import gather_rows
+from ops_core._sizes import given_capacity, result_rows
+
+
+def permute_1D_sparse_data(
+    xp: Backend[ArrayLike, Array],
+    permute: ArrayLike,
+    lengths: ArrayLike,
+    values: ArrayLike,
+    weights: ArrayLike | None = None,
+    permuted_lengths_sum: int | None = None,
+) -> tuple[Array, Array, Array | None]:
+    """`(lengths, values, weights)` of the segments that `permute` names, which may repeat."""
+    op = "permute_1D_sparse_data"
+    offsets = offsets_of_any_shape(xp, op, "lengths", lengths)
+    picks = check.index(xp, op, "permute", permute)
+    bounds, out, out_weights = _permuted(
+        xp, op, picks, offsets, values, weights, permuted_lengths_sum
+    )
+    return lengths_of(bounds), out, out_weights
+
+
+def permute_2D_sparse_data(
+    xp: Backend[ArrayLike, Array],
+    permute: ArrayLike,
+    lengths: ArrayLike,
+    values: ArrayLike,
+    weights: ArrayLike | None = None,
+    permuted_lengths_sum: int | None = None,
+) -> tuple[Array, Array, Array | None]:
+    """`(lengths, values, weights)` of the rows of `lengths [T, B]` that `permute` names."""
+    op = "permute_2D_sparse_data"
+    counts = check.array(xp, op, "lengths", lengths, check.INDICES, 2)
+    picks = check.index(xp, op, "permute", permute)
+    out_lengths = gather_rows(xp, counts, Keys(picks, "strict", f"{op}: permute"), picks.shape[0])
+    # Each row of lengths is one long segment.
+    offsets = offsets_of_any_shape(xp, op, "lengths", counts)
+    firsts = xp.arange(counts.shape[0] + 1, "int64", counts) * counts.shape[1]
+    offsets = gather_rows(xp, offsets[:, None], Keys(firsts, "strict", op), firsts.shape[0])[:, 0]
+    _, out, out_weights = _permuted(xp, op, picks, offsets, values, weights, permuted_lengths_sum)
+    return out_lengths, out, out_weights
+
+
+def jagged_index_select(
+    xp: Backend[ArrayLike, Array],
+    values: ArrayLike,
+    lengths: ArrayLike,
+    indices: ArrayLike,
+    num_dense_output_rows: int | None = None,
+) -> list[Array]:
+    """`[values, lengths]` of the segments that `indices` names."""
+    op, capacity, size = "jagged_index_select", num_dense_output_rows, "num_dense_output_rows"
+    x = check.rows(xp, op, "values", values)
+    offsets = offsets_of(xp, op, "lengths", lengths)
+    picks = check.index(xp, op, "indices", indices)
+    params = _plan_params(xp, op, x, "lengths", "indices", capacity, size)
+    plan = xp.bind(SELECT_PLAN, offsets, picks, **params)
+    return [_copied(xp, op, [x], plan, capacity, size)[0], lengths_of(plan[1])]
+
+
+def jagged_slice(
+    xp: Backend[ArrayLike, Array],
+    x_values: ArrayLike,
+    x_lengths: ArrayLike,
+    start: ArrayLike,
+    slice_length: int,
+    *,
+    capacity: int | None = None,
+) -> tuple[Array, Array]:
+    """`(values, lengths)` of up to `slice_length` rows of each segment, from its `start` on."""
+    op = "jagged_slice"
+    x = check.rows(xp, op, "x_values", x_values)
+    offsets = offsets_of(xp, op, "x_lengths", x_lengths)
+    starts = for_each_segment(xp, op, "start", start, offsets, may_be_negative=True)
+    most = for_each_segment(xp, op, "slice_length", slice_length, offsets)
+    params = _plan_params(xp, op, x, "x_lengths", "slice_length", capacity, "capacity")
+    plan = xp.bind(SLICE_PLAN, offsets, most, starts, **params)
+    return _copied(xp, op, [x], plan, capacity, "capacity")[0], lengths_of(plan[1])
+
+
+def masked_select_jagged_1d(
+    xp: Backend[ArrayLike, Array],
+    values: ArrayLike,
+    lengths: ArrayLike,
+    mask: ArrayLike,
+    check_length: bool | None = False,
+    *,
+    capacity: int | None = None,
+) -> tuple[Array, Array]:
+    """`(values, lengths)` of the rows where `mask` holds. Its length is always checked."""
+    op = "masked_select_jagged_1d"
+    out, bounds = masked(xp, op, values, offsets_of(xp, op, "lengths", lengths), mask, capacity)
+    return out, lengths_of(bounds)
+
+
+def _permuted(
+    xp: AnyBackend, op: str, picks: Tensor, offsets: Tensor, values: Any, weights: Any, total: Any
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    size = "permuted_lengths_sum"
+    x = check.rows(xp, op, "values", values)
+    w = weights_for(xp, op, weights, x, "values")
+    params = _plan_params(xp, op, x, "lengths", "permute", total, size)
+    plan = xp.bind(SELECT_PLAN, offsets, picks, **params)
+    out = _copied(xp, op, [x] if w is None else [x, w], plan, total, size)
+    return plan[1], out[0], None if w is None else out[1]
+
+
+def _plan_params(
+    xp: AnyBackend, op: str, x: Tensor, lengths: str, argument: str, capacity: Any, size: str
+) -> dict[str, Any]:
+    return {
+        "rows": x.shape[0],
+        "name": f"{op}: cumsum({lengths})",
+        "capacity": given_capacity(xp, op, size, capacity),
+        "capacity_name": f"{op}: {size}",
+        "argument_name": f"{op}: {argument}",
+    }
+
+
+def _copied(
+    xp: AnyBackend,
+    op: str,
+    arrays: Sequence[Tensor],
+    plan: Sequence[Tensor],
+    capacity: Any,
+    size: str,
+) -> list[Tensor]:
+    starts, offsets = plan
+    rows = result_rows(xp, op, size, capacity, offsets, arrays[0])
+    return [
+        with_rows_like(copy_ranges(xp, as_matrix(x), starts, offsets, rows, op), x) for x in arrays
+    ]

@@ -1,0 +1,5 @@
+"""Other libraries' interfaces, over our ops."""
+
+from ops_torch.compat import fbgemm
+
+__all__ = ["fbgemm"]

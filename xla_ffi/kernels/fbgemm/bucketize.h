@@ -1,0 +1,162 @@
+// The signature and the arithmetic of block bucketizing, for every back end.
+#pragma once
+
+#include "kernels/keys.h"
+
+namespace jagged {
+
+// Where an id goes, and what it is called there.
+struct Route {
+  int64_t bucket;
+  uint64_t id;
+};
+
+// How one feature's ids are dealt out. They count as unsigned, so a negative one is a large one.
+struct Dealing {
+  uint64_t mask;     // The bits of an id.
+  uint64_t buckets;  // The number of buckets,
+  uint64_t blocks;   // and of blocks: a multiple of it.
+  uint64_t span;     // The ids that one bucket's blocks cover.
+  bool keeps_ids;
+  Index boundaries;  // If begin < end, entries begin:end bound the buckets in place of `span`.
+  int64_t begin, end;
+
+  JO_SHARED Route operator()(int64_t index) const {
+    const uint64_t id = static_cast<uint64_t>(index) & mask;
+    const Route route = begin < end ? by_boundaries(id) : by_blocks(id);
+    return {route.bucket, keeps_ids ? id : route.id};
+  }
+
+ private:
+  // Ids past the table are raw hashes, and are dealt round by their remainder.
+  JO_SHARED Route by_blocks(uint64_t id) const {
+    if (span > 0) {
+      const uint64_t bucket = id / span;
+      if (bucket < buckets) return {static_cast<int64_t>(bucket), id % span};
+    }
+    const uint64_t block = id % blocks;
+    const uint64_t bucket = blocks == buckets ? block : block / (blocks / buckets);
+    return {static_cast<int64_t>(bucket), id / blocks};
+  }
+
+  // Without a block size, the boundaries share out the blocks instead of the ids.
+  JO_SHARED Route by_boundaries(uint64_t id) const {
+    const uint64_t place = span > 0 ? id : id % blocks * boundaries[end - 1] / blocks;
+    int64_t low = begin, high = end;
+    while (low < high) {
+      const int64_t middle = low + (high - low) / 2;
+      static_cast<uint64_t>(boundaries[middle]) <= place ? low = middle + 1 : high = middle;
+    }
+    const bool inside = is_within(low - begin - 1, buckets);
+    const int64_t bucket = inside ? low - begin - 1 : static_cast<int64_t>(place % buckets);
+    if (span == 0) return {bucket, id / blocks};
+    return {bucket, inside ? id - boundaries[low - 1] : id / buckets};
+  }
+};
+
+// (indices [N], offsets [S + 1], block_sizes [T], feature_offsets [T + 1], total_blocks [T],
+// keeps_ids [T], boundaries, boundary_offsets [T + 1]) -> (lengths [buckets * S], indices [N],
+// origins [N], positions [N], destinations [N]): a stable sort of each id to its bucket.
+//
+// Any operand after `block_sizes`, and any of the last three results, may be empty to leave it out.
+// `origins` and `positions` give a result row's input row and its place in its segment, and
+// `destinations` gives an input row's result row. Slack gives the id 0, and -1 in those three.
+struct BlockBucketize {
+  Index indices, offsets, block_sizes, feature_offsets, total_blocks, keeps_ids, boundaries,
+      boundary_offsets;
+  Index out_lengths, out_indices, origins, positions, destinations;
+  int64_t buckets;
+  bool keeps_all_ids;
+
+  static constexpr std::string_view kOffsets = "block_bucketize_sparse_features: cumsum(lengths)",
+                                    kBlockSizes = "block_bucketize_sparse_features: block_sizes",
+                                    kBatchSizes =
+                                        "block_bucketize_sparse_features: "
+                                        "cumsum(batch_size_per_feature)",
+                                    kTotalBlocks =
+                                        "block_bucketize_sparse_features: total_num_blocks",
+                                    kBoundaries =
+                                        "block_bucketize_sparse_features: block_bucketize_pos";
+
+  explicit BlockBucketize(const Call& call)
+      : buckets(call.integer("buckets")), keeps_all_ids(call.flag("keeps_all_ids")) {
+    size_t position = 0;
+    for (Index* operand : {&indices, &offsets, &block_sizes, &feature_offsets, &total_blocks,
+                           &keeps_ids, &boundaries, &boundary_offsets}) {
+      *operand = call.input(position++).index();
+    }
+    position = 0;
+    for (Index* result : {&out_lengths, &out_indices, &origins, &positions, &destinations}) {
+      *result = call.output(position++).index();
+    }
+    const auto optional = [](const Index& x, int64_t size) {
+      return x.size == 0 || x.size == size;
+    };
+    expect(offsets.size > 0 && buckets > 0 && buckets <= INT32_MAX &&
+               out_lengths.size / buckets == segments() && out_lengths.size % buckets == 0,
+           "a length for each bucket and segment");
+    expect(optional(feature_offsets, features() + 1) && optional(total_blocks, features()) &&
+               optional(keeps_ids, features()) && optional(boundary_offsets, features() + 1),
+           "an entry for each feature");
+    expect(feature_offsets.size > 0 || batch_size() * features() == segments(),
+           "the same number of lengths for each feature");
+    expect(out_indices.size == indices.size && out_indices.wide == indices.wide,
+           "indices like those that came in");
+    for (const Index& numbers : {origins, positions, destinations}) {
+      expect(optional(numbers, indices.size) && numbers.wide == indices.wide &&
+                 numbers.size - 1 <= numbers.largest_value(),
+             "row numbers of the indices' dtype, and one that holds them");
+    }
+  }
+
+  JO_SHARED int64_t segments() const { return offsets.size - 1; }
+  JO_SHARED int64_t features() const { return block_sizes.size; }
+  JO_SHARED int64_t batch_size() const { return features() > 0 ? segments() / features() : 0; }
+
+  JO_SHARED int64_t first_segment_of(int64_t feature) const {
+    return feature_offsets.size > 0 ? feature_offsets[feature] : feature * batch_size();
+  }
+
+  JO_SHARED int64_t feature_of(int64_t segment) const {
+    if (feature_offsets.size == 0) return segment / batch_size();
+    return last_start_at_or_before(feature_offsets, segment);
+  }
+
+  // `entry` is in [0, features()].
+  JO_SHARED Fault check_feature_offset(int64_t entry) const {
+    if (feature_offsets.size == 0) return {};
+    const int64_t value = feature_offsets[entry];
+    if (entry == 0 && value != 0) return {Fault::kMismatch, entry, value, 0};
+    if (entry == features() && value != segments()) {
+      return {Fault::kMismatch, entry, value, segments()};
+    }
+    return check_offset(feature_offsets, entry, segments());
+  }
+
+  JO_SHARED Fault check_block_size(int64_t feature) const {
+    const int64_t size = block_sizes[feature];
+    return size >= 0 ? Fault{} : Fault{Fault::kNegative, feature, size};
+  }
+
+  JO_SHARED Fault check_total_blocks(int64_t feature) const {
+    const int64_t blocks = total_blocks.size > 0 ? total_blocks[feature] : buckets;
+    if (blocks > 0 && blocks % buckets == 0) return {};
+    return {Fault::kNotAMultiple, feature, blocks, buckets};
+  }
+
+  // For a feature that has passed the checks above, and valid `boundary_offsets`.
+  JO_SHARED Dealing dealing(int64_t feature) const {
+    const uint64_t blocks = total_blocks.size > 0 ? total_blocks[feature] : buckets;
+    const bool bounded = boundary_offsets.size > 0;
+    return {indices.wide ? UINT64_MAX : UINT32_MAX,
+            static_cast<uint64_t>(buckets),
+            blocks,
+            block_sizes[feature] * (blocks / buckets),
+            keeps_ids.size > 0 ? keeps_ids[feature] != 0 : keeps_all_ids,
+            boundaries,
+            bounded ? boundary_offsets[feature] : 0,
+            bounded ? boundary_offsets[feature + 1] : 0};
+  }
+};
+
+}  // namespace jagged
