@@ -26,10 +26,15 @@ class Writer {
     }
   }
 
+  // A second step for every piece is cheaper than a guess at which ones need it.
+  JO_SHARED void expect_pieces_of(int64_t mean_size) {
+    least_ = mean_size > kStep / 2 ? 2 * kStep : 0;
+  }
+
   JO_SHARED bool is_done() const { return at_ >= end_; }
 
   JO_SHARED void copy(const Source& source, int64_t from, int64_t size) {
-    if (__builtin_expect(has_room(size) & (from + size + kStep <= source.bytes), 1)) {
+    if (__builtin_expect(has_room(size) & (from + size + kMostExcess <= source.bytes), 1)) {
       const char* data = source.data + from;
       write_steps(size, [&](int64_t i) { return *reinterpret_cast<const Word*>(data + i); });
     } else if (const int64_t first = greater(at_, begin_), last = lesser(at_ + size, end_);
@@ -51,10 +56,10 @@ class Writer {
 
  private:
   using Word = char __attribute__((vector_size(kVectorBytes), aligned(1), may_alias));
-  static constexpr int64_t kStep = 64;
+  static constexpr int64_t kStep = 64, kMostExcess = 2 * kStep;
 
   JO_SHARED bool has_room(int64_t size) const {
-    return (at_ >= begin_) & (at_ + size + kStep <= end_);
+    return (at_ >= begin_) & (at_ + size + kMostExcess <= end_);
   }
 
   template <class WordAt>
@@ -67,11 +72,11 @@ class Writer {
         *reinterpret_cast<Word*>(to + done + i) = word_at(done + i);
       }
       done += kStep;
-    } while (done < size);
+    } while (done < greater(size, least_));
   }
 
   char* out_;
-  int64_t begin_, end_, at_;
+  int64_t begin_, end_, at_, least_ = 0;
   const Fill* fill_;
   Word pattern_;
 };
@@ -90,6 +95,7 @@ void write_rows(Pool& pool, const Matrix& out, const Index& starts, int64_t last
     int64_t segment = last_start_at_or_before(starts, first + begin / bytes);
     Writer writer(out.as<char>() + first * bytes, begin, end, (starts[segment] - first) * bytes,
                   fill);
+    writer.expect_pieces_of((last - first) * bytes / starts.size);
     while (!writer.is_done()) own(writer, segment++);
   });
 }
