@@ -11,8 +11,8 @@ JO_CPU_KERNEL(copy_ranges_v1) {
   const int64_t bytes = args.out.row_bytes(), rows = args.values.rows, last = args.starts.size - 1;
   const auto copy = [&](const auto* starts, const auto* offsets) {
     write_segments(pool, args.out, args.offsets, args.fill, [=, &args](Writer& out, int64_t range) {
-      constexpr int64_t kAhead = 16;
-      prefetch_element(values.data, starts[lesser(range + kAhead, last)] * bytes, 2 * kCacheLine);
+      constexpr int64_t kAhead = 32;
+      prefetch_element(values.data, starts[lesser(range + kAhead, last)] * bytes, 3 * kCacheLine);
       const int64_t length = offsets[range + 1] - offsets[range];
       const int64_t start = starts[range] & -int64_t{length != 0};  // An empty range has any start.
       if (__builtin_expect((start < 0) | (start > rows - length), 0)) {

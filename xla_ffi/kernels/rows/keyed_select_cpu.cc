@@ -1,3 +1,5 @@
+#include <atomic>
+
 #include "kernels/checks_cpu.h"
 #include "kernels/rows/signatures.h"
 #include "runtime/cpu/kernel.h"
@@ -5,19 +7,32 @@
 namespace jagged::cpu {
 namespace {
 
-void validate(Pool& pool, const KeyedSelectPlan& args) {
-  const auto check_lengths = [&](const auto* lengths, const auto* offsets) {
-    parallel_for(pool, args.lengths.size, grain_for(4), [&](int64_t begin, int64_t end) {
-      int64_t differs = 0;
-      for (int64_t i = begin; i < end; ++i) differs |= lengths[i] ^ (offsets[i + 1] - offsets[i]);
-      for (int64_t i = begin; differs && i < end; ++i)
-        throw_if(args.kLengths, args.check_length(i));
-    });
-  };
-  validate_offsets(pool, args.offsets, args.rows, args.kOffsets);
-  args.lengths.visit([&](const auto* lengths) {
-    args.offsets.visit([&](const auto* offsets) { check_lengths(lengths, offsets); });
+// One sweep that vectorises: offsets that are not negative, and that step by lengths that are not
+// either, are good if the last one is.
+template <class Length, class Offset>
+bool are_consistent(Pool& pool, const KeyedSelectPlan& args, const Length* lengths,
+                    const Offset* offsets) {
+  std::atomic<bool> is_good = offsets[0] >= 0 && offsets[args.lengths.size] <= args.rows;
+  parallel_for(pool, args.lengths.size, grain_for(4), [&](int64_t begin, int64_t end) {
+    std::common_type_t<Length, Offset> differs = 0, signs = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      differs |= lengths[i] ^ (offsets[i + 1] - offsets[i]);
+      signs |= lengths[i] | offsets[i + 1];
+    }
+    if (differs || signs < 0) is_good = false;
   });
+  return is_good;
+}
+
+void validate(Pool& pool, const KeyedSelectPlan& args) {
+  const bool is_good = args.lengths.visit([&](const auto* lengths) {
+    return args.offsets.visit(
+        [&](const auto* offsets) { return are_consistent(pool, args, lengths, offsets); });
+  });
+  if (!is_good) {
+    validate_offsets(pool, args.offsets, args.rows, args.kOffsets);
+    for (int64_t i = 0; i < args.lengths.size; ++i) throw_if(args.kLengths, args.check_length(i));
+  }
   if (args.keys() == 0) return;
   validate_keys(pool,
                 {args.indices, Keys::kStrict, args.indices.size, args.batch_size, args.kIndices});
