@@ -1,17 +1,93 @@
 #include "kernels/segment/reduce_cuda.cuh"
 
 namespace jagged::cuda {
+namespace {
+
+// Every reducer at once, so that a tuple of reductions reads the data once.
+template <class V, bool = std::is_floating_point_v<V>>
+struct Everything {
+  Sum<V> sum;
+  Prod<V> prod;
+  Min<V> min;
+  Max<V> max;
+
+  JO_DEVICE void push(V x) { merge({{x}, {x}, {x}, {x}}); }
+  JO_DEVICE void merge(const Everything& later) {
+    sum.merge(later.sum);
+    prod.merge(later.prod);
+    min.merge(later.min);
+    max.merge(later.max);
+  }
+  JO_DEVICE V finish(const Totals& totals) const {
+    if (totals.reduce == Reduce::kProd) return prod.value;
+    if (totals.reduce == Reduce::kMin) return min.value;
+    return totals.reduce == Reduce::kMax ? max.value : sum.finish(totals);
+  }
+};
+
+template <class V>
+struct Everything<V, true> {
+  Everything<V, false> plain;
+  Moments<V> moments;
+  LogSumExp<V> exponentials;
+
+  JO_DEVICE void push(V x) {
+    plain.push(x);
+    moments.push(x);
+    exponentials.push(x);
+  }
+  JO_DEVICE void merge(const Everything& later) {
+    plain.merge(later.plain);
+    moments.merge(later.moments);
+    exponentials.merge(later.exponentials);
+  }
+  JO_DEVICE V finish(const Totals& totals) const {
+    if (totals.reduce == Reduce::kLogSumExp) return exponentials.finish(totals);
+    return totals.reduce > Reduce::kMax ? moments.finish(totals) : plain.finish(totals);
+  }
+};
+
+template <class T>
+struct TupleWriter {
+  static constexpr int kMost = 8;
+  StatisticWriter<T> writers[kMost];
+  int size;
+
+  template <int kCount, class State>
+  JO_DEVICE void write(int64_t segment, int64_t column, int64_t count,
+                       const States<State, kCount>& states) const {
+    JO_NO_UNROLL
+    for (int i = 0; i < size; ++i) writers[i].write(segment, column, count, states);
+  }
+};
+
+template <class T>
+void reduce_tuple(Stream& stream, const Grouping& grouping, const SegmentReduce& args) {
+  TupleWriter<T> writer{};
+  for (const Statistic& statistic : args.statistics) {
+    writer.writers[writer.size++] = {statistic};
+    if (writer.size < writer.kMost && &statistic != &args.statistics.back()) continue;
+    reduce_segments<Everything<Accum<T>>>(stream, grouping, RowReader<T>(args.data), writer,
+                                          args.data.width);
+    writer.size = 0;
+  }
+}
+
+}  // namespace
 
 JO_CUDA_KERNEL(segment_reduce_v1) {
   const SegmentReduce args(call);
   const Grouping grouping = group(stream, args.keys);
-  for (const Statistic& statistic : args.statistics) {
-    statistic.dispatch([&]<class T, class R>(T, R) {
-      using State = typename R::template Of<Accum<T>>;
-      reduce_segments<State>(stream, grouping, RowReader<T>(args.data),
-                             StatisticWriter<T>{statistic}, args.data.width);
-    });
+  if (args.statistics.size() > 1) {
+    return dispatch_number(args.data.dtype,
+                           [&]<class T>(T) { reduce_tuple<T>(stream, grouping, args); });
   }
+  const Statistic& statistic = args.statistics[0];
+  statistic.dispatch([&]<class T, class R>(T, R) {
+    using State = typename R::template Of<Accum<T>>;
+    reduce_segments<State>(stream, grouping, RowReader<T>(args.data), StatisticWriter<T>{statistic},
+                           args.data.width);
+  });
 }
 
 }  // namespace jagged::cuda

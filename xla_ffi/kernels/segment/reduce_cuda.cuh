@@ -17,7 +17,7 @@ struct StatisticWriter {
     JO_UNROLL
     for (int i = 0; i < kCount; ++i) {
       pack.elements[i] = statistic.fill.as<T>();
-      if (count > 0) pack.set(i, states[i].finish({statistic.reduce, count}));
+      if (count > 0) pack.set(i, states[i].finish(statistic.totals(count)));
     }
     store(statistic.out.as<T>() + segment * statistic.out.width + column, pack);
   }

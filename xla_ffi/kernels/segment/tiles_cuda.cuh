@@ -60,8 +60,8 @@ struct States {
 
 // The columns that a thread takes: 16 bytes of a row, unless their states would be too large.
 template <class State, class Reader>
-inline constexpr int kColumnsAtOnce =
-    lesser<int>(kPackSize<typename Reader::Element>, std::bit_floor(64 / sizeof(State)));
+inline constexpr int kColumnsAtOnce = lesser<int>(
+    kPackSize<typename Reader::Element>, std::bit_floor(greater<size_t>(1, 64 / sizeof(State))));
 
 struct Tiling {
   int64_t width, tiles;

@@ -1,0 +1,38 @@
+#include "kernels/edges/edges_cuda.cuh"
+
+namespace jagged::cuda {
+
+Keys live_targets(Stream& stream, const EdgeKeys& keys) {
+  const Keys source = keys.source;
+  Keys target = keys.target;
+  if (target.is_offsets()) {
+    const Index offsets = valid_offsets(stream, target.array, target.rows, target.name);
+    const Faults faults = stream.faults(source.name);
+    for_each(stream, source.rows, [=] __device__(int64_t edge) {
+      if (edge < offsets[0] || edge >= offsets[offsets.size - 1]) return;
+      faults.record(source.check_id(edge, source.array[edge]));
+    });
+    target.array = offsets;
+    return target;
+  }
+  const Faults source_faults = stream.faults(source.name),
+               target_faults = stream.faults(target.name);
+  const Index live = stream.scratch_index(source.rows, target.segments);
+  for_each(stream, source.rows, [=] __device__(int64_t edge) {
+    const int64_t from = source.array[edge], to = keys.target.array[edge];
+    const bool is_good = is_within(from, source.segments) && is_within(to, keys.target.segments);
+    live.set(edge, is_good ? to : -1);
+    if (is_good || keys.is_slack(edge)) return;
+    source_faults.record(source.check_id(edge, from));
+    target_faults.record(keys.target.check_id(edge, to));
+  });
+  target.array = live;
+  target.kind = Keys::kIds;
+  return target;
+}
+
+Grouping group_edges(Stream& stream, const EdgeKeys& keys) {
+  return group(stream, RowSegments{live_targets(stream, keys), {}});
+}
+
+}  // namespace jagged::cuda

@@ -1,0 +1,87 @@
+#include "kernels/edges/edges_cuda.cuh"
+#include "kernels/scan_cuda.cuh"
+#include "kernels/segment/reduce_cuda.cuh"
+
+namespace jagged::cuda {
+namespace {
+
+// For each edge, how many earlier ones have a source.
+Index count_sourced(Stream& stream, const Keys& source) {
+  const Index before = stream.scratch_index(source.rows + 1, source.rows);
+  exclusive_scan(
+      stream, source.rows,
+      [=] __device__(int64_t edge) -> int64_t {
+        return is_within(source.array[edge], source.segments);
+      },
+      [=] __device__(int64_t edge, int64_t count) { before.set(edge, count); });
+  return before;
+}
+
+// Padding inside offsets reads as the reducer's identity, and is taken off the count here.
+template <class T>
+struct PaddedWriter {
+  StatisticWriter<T> writer;
+  Index offsets, sourced_before;
+
+  template <int kCount, class State>
+  JO_DEVICE void write(int64_t segment, int64_t column, int64_t count,
+                       const States<State, kCount>& states) const {
+    if (sourced_before.data)
+      count = sourced_before[offsets[segment + 1]] - sourced_before[offsets[segment]];
+    writer.write(segment, column, count, states);
+  }
+};
+
+template <class T>
+struct PairProducts {
+  RowReader<T> a, b;
+  Index sources, targets;
+
+  template <int kCount>
+  struct Values {
+    Pack<T, kCount> left, right;
+    JO_DEVICE Accum<T> operator[](int i) const { return left[i] * right[i]; }
+  };
+
+  template <int kCount>
+  JO_DEVICE Values<kCount> read(int64_t edge, int64_t column) const {
+    return {a.template read<kCount>(sources[edge], column),
+            b.template read<kCount>(targets[edge], column)};
+  }
+};
+
+}  // namespace
+
+JO_CUDA_KERNEL(gather_reduce_v1) {
+  const GatherReduce args(call);
+  const Statistic& statistic = args.statistic;
+  const Keys& source = args.edges.source;
+  const Grouping grouping = group_edges(stream, args.edges);
+  const Fill identity = identity_of(statistic);
+  const bool needs_counts =
+      statistic.reduce == Reduce::kMean || memcmp(&identity, &statistic.fill, sizeof identity) != 0;
+  const Index sourced =
+      needs_counts && args.edges.target.is_offsets() ? count_sourced(stream, source) : Index{};
+  const Heads heads(args.weighted ? args.weights.width : 1, args.table.width);
+  statistic.dispatch_plain([&]<class T, class R>(T, R) {
+    if constexpr (!std::is_same_v<R, Reducer<Prod>>) {
+      const ProductReader<T> reader{RowReader<T>(args.table), source.array, source.segments,
+                                    args.weights.as<T>(),     heads,        identity.as<T>()};
+      const PaddedWriter<T> writer{{statistic}, grouping.offsets, sourced};
+      reduce_segments<typename R::template Of<Accum<T>>>(stream, grouping, reader, writer,
+                                                         args.table.width, heads.width);
+    }
+  });
+}
+
+JO_CUDA_KERNEL(gather_dot_v1) {
+  const GatherDot args(call);
+  const Keys targets = live_targets(stream, args.edges);
+  dispatch_float(args.a.dtype, [&]<class T>(T) {
+    const PairProducts<T> reader{RowReader<T>(args.a), RowReader<T>(args.b),
+                                 args.edges.source.array, targets.array};
+    sum_heads(stream, reader, targets, Heads(args.out.width, args.a.width), args.out.as<T>());
+  });
+}
+
+}  // namespace jagged::cuda

@@ -1,0 +1,63 @@
+#include "kernels/segment/fold_and_map_cuda.cuh"
+#include "kernels/segment/softmax.h"
+
+namespace jagged::cuda {
+namespace {
+
+template <class T>
+struct PairReader {
+  using Element = T;
+  RowReader<T> results, cotangents;
+
+  template <int kCount>
+  struct Values {
+    Pack<T, kCount> result, cotangent;
+    JO_DEVICE ResultAndCotangent<Accum<T>> operator[](int i) const {
+      return {result[i], cotangent[i]};
+    }
+  };
+
+  template <int kCount>
+  JO_DEVICE Values<kCount> read(int64_t row, int64_t column) const {
+    return {results.template read<kCount>(row, column),
+            cotangents.template read<kCount>(row, column)};
+  }
+};
+
+struct OwnRule {
+  template <class State>
+  JO_DEVICE void prepare(State& state, int64_t) const {
+    state.prepare();
+  }
+
+  template <class State, class Value>
+  JO_DEVICE auto apply(const State& state, Value value) const {
+    return state.apply(value);
+  }
+};
+
+template <template <class, bool> class R, class Reader>
+void run(Stream& stream, const SegmentSoftmax& args, const Reader& reader) {
+  using T = typename Reader::Element;
+  if (args.log)
+    return fold_and_map<T, R<Accum<T>, true>>(stream, args.keys, reader, OwnRule{}, args.out);
+  fold_and_map<T, R<Accum<T>, false>>(stream, args.keys, reader, OwnRule{}, args.out);
+}
+
+}  // namespace
+
+JO_CUDA_KERNEL(segment_softmax_v1) {
+  const SegmentSoftmax args(call);
+  dispatch_float(args.data.dtype,
+                 [&]<class T>(T) { run<Normalizer>(stream, args, RowReader<T>(args.data)); });
+}
+
+JO_CUDA_KERNEL(segment_softmax_gradient_v1) {
+  const SegmentSoftmaxGradient args(call);
+  dispatch_float(args.data.dtype, [&]<class T>(T) {
+    run<SoftmaxPullBack>(stream, args,
+                         PairReader<T>{RowReader<T>(args.data), RowReader<T>(args.cotangent)});
+  });
+}
+
+}  // namespace jagged::cuda
