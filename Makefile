@@ -5,8 +5,9 @@ export JAGGED_OPS_CUDA_ARCHS ?= 90
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 NATIVE_SOURCES = $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+BUILD_OPTIONS = --quiet --no-build-isolation --no-deps --config-settings=build-dir=build/dev
 
-.PHONY: install demo test test-long lint format bench
+.PHONY: install wheel demo test test-long lint format bench
 
 $(VENV)/requirements: requirements-dev.txt requirements-nodeps.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -16,8 +17,11 @@ $(VENV)/requirements: requirements-dev.txt requirements-nodeps.txt
 
 # An editable install. Run it again after changing native code: only what changed is rebuilt.
 install: $(VENV)/requirements
-	JAGGED_OPS_WERROR=ON $(VENV)/bin/python -m pip install --quiet --no-build-isolation --no-deps \
-		--config-settings=build-dir=build/dev --editable .
+	JAGGED_OPS_WERROR=ON $(VENV)/bin/python -m pip install $(BUILD_OPTIONS) --editable .
+
+wheel: $(VENV)/requirements
+	rm -rf build/wheel
+	JAGGED_OPS_WERROR=ON $(VENV)/bin/python -m pip wheel $(BUILD_OPTIONS) --wheel-dir build/wheel .
 
 demo: install
 	$(VENV)/bin/python -m examples.recommender

@@ -53,7 +53,10 @@ def page() -> str:
         f"- **{title}:** " + ", ".join(f"[{f.__name__}](#{f.__name__})" for f in functions) + "\n"
         for title, functions in sections.items()
     )
-    body = [f"## {title}\n\n" + "\n".join(map(_entry, functions)) for title, functions in sections.items()]
+    body = [
+        f"## {title}\n\n" + "\n".join(map(_entry, functions))
+        for title, functions in sections.items()
+    ]
     return "\n".join([INTRODUCTION, contents, *body])
 
 

@@ -17,7 +17,9 @@ def _snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("name", sorted({op.name for op in OPS if "." not in op.name} | {"kt_regroup_arguments"}))
+@pytest.mark.parametrize(
+    "name", sorted({op.name for op in OPS if "." not in op.name} | {"kt_regroup_arguments"})
+)
 def test_docstring_example(fw, name):
     names = {**vars(fw.ops), "array": fw.lib.asarray}
     test = doctest.DocTestParser().get_doctest(getattr(fw.ops, name).__doc__, names, name, None, 0)
@@ -25,7 +27,9 @@ def test_docstring_example(fw, name):
     assert attempted > 0 and failed == 0
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if _snippets(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if _snippets(page)], ids=lambda page: page.name
+)
 def test_snippets_run(page, tmp_path, monkeypatch):
     """In order, as one program. They hold their own assertions."""
     monkeypatch.chdir(tmp_path)

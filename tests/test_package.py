@@ -26,38 +26,74 @@ print(ops.__file__, *(name for name in ("jax", "torch") if name in sys.modules))
 
 
 def run(*command, cwd, **environment):
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+    done = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
 def assert_works_from(folder, cwd):
     """Without `site`, the editable install of the checkout is out of sight."""
-    libraries = [p for p in sys.path if p.endswith("site-packages")] or [sysconfig.get_path("purelib")]
+    libraries = [p for p in sys.path if p.endswith("site-packages")] or [
+        sysconfig.get_path("purelib")
+    ]
     path = os.pathsep.join([str(folder), *libraries])
     for framework in ("jax", "torch"):
-        file, *loaded = run(sys.executable, "-S", "-c", PROGRAM.format(framework), cwd=cwd, PYTHONPATH=path).split()
+        file, *loaded = run(
+            sys.executable, "-S", "-c", PROGRAM.format(framework), cwd=cwd, PYTHONPATH=path
+        ).split()
         assert Path(file).is_relative_to(folder)
         assert loaded == [framework]
     options = "--op", "index_select", "--case", "plain/dim=0", "--framework", "jax"
-    assert "no mismatch" in run(sys.executable, "-S", "-m", "parity", *options, cwd=cwd, PYTHONPATH=path)
+    assert "no mismatch" in run(
+        sys.executable, "-S", "-m", "parity", *options, cwd=cwd, PYTHONPATH=path
+    )
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):
-    # `make` builds the wheel beside the editable install, from the same objects.
+    run("make", "wheel", cwd=ROOT)  # From the objects that `make install` has built.
     (wheel,) = (ROOT / "build" / "wheel").glob("*.whl")
     assert "cp311-abi3" in wheel.name
     names = zipfile.ZipFile(wheel).namelist()
     assert {"ops_jax/py.typed", "ops_torch/py.typed", "parity/py.typed"} <= set(names)
-    assert not [name for name in names if name.endswith((".cc", ".h", ".cu", ".cuh")) or "emulat" in name]
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", wheel, cwd=tmp_path)
+    assert not [
+        name for name in names if name.endswith((".cc", ".h", ".cu", ".cuh")) or "emulat" in name
+    ]
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--target",
+        "site",
+        wheel,
+        cwd=tmp_path,
+    )
     assert_works_from(tmp_path / "site", tmp_path)
 
 
 @pytest.mark.slow
 def test_installing_from_a_git_url(tmp_path):
     """In an isolated build, which has no torch."""
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", f"git+{ROOT.as_uri()}", cwd=tmp_path, JAGGED_OPS_CUDA="OFF")
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--target",
+        "site",
+        f"git+{ROOT.as_uri()}",
+        cwd=tmp_path,
+        JAGGED_OPS_CUDA="OFF",
+    )
     assert_works_from(tmp_path / "site", tmp_path)
 
 
@@ -68,14 +104,22 @@ def test_the_shared_layers_load_no_framework(tmp_path):
 
 def test_an_unknown_instruction_set_is_refused():
     environment = os.environ | {"JAGGED_OPS_CPU_ISA": "mmx"}
-    done = subprocess.run([sys.executable, "-c", "import xla_ffi._loader"], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", "import xla_ffi._loader"],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
     assert "JAGGED_OPS_CPU_ISA: expected one of" in done.stderr
 
 
 @pytest.mark.parametrize("name", sorted(set(ops_jax.__all__) & set(ops_torch.__all__)))
 def test_both_front_ends_have_the_same_real_function(name):
     functions = getattr(ops_jax, name), getattr(ops_torch, name)
-    assert inspect.signature(functions[0]).parameters.keys() == inspect.signature(functions[1]).parameters.keys()
+    assert (
+        inspect.signature(functions[0]).parameters.keys()
+        == inspect.signature(functions[1]).parameters.keys()
+    )
     for function in functions:
         assert inspect.isfunction(function) and function.__name__ == name and function.__doc__
         assert "xp" not in inspect.signature(function).parameters
@@ -83,7 +127,11 @@ def test_both_front_ends_have_the_same_real_function(name):
 
 
 def test_nothing_else_is_public(fw):
-    public = {name for name, value in vars(fw.ops).items() if name[0] != "_" and not inspect.ismodule(value)}
+    public = {
+        name
+        for name, value in vars(fw.ops).items()
+        if name[0] != "_" and not inspect.ismodule(value)
+    }
     assert public == set(fw.ops.__all__)
 
 

@@ -38,7 +38,9 @@ def test_a_wrong_tie_rule():
         return torch.where(rows >= 0, src.gather(0, rows.clamp(min=0)), 0)
 
     failures = _failures("scatter", "ties", {"reduce": "max"}, first_winner_takes_all)
-    assert re.match(r"gradient of src at \[\d+, \d+\] is .* in segment \d+$", failures["torch eager"])
+    assert re.match(
+        r"gradient of src at \[\d+, \d+\] is .* in segment \d+$", failures["torch eager"]
+    )
 
 
 def test_an_unwritten_element():
@@ -48,7 +50,10 @@ def test_an_unwritten_element():
         return torch.where(offsets.diff()[:, None] > 0, sums, untouched)
 
     failures = _failures("segment_sum", "plain", {"route": "offsets"}, skips_empty_segments)
-    assert re.match(r"result 0 at \[(\d), 0\] is 3.39.*e\+38, but should be 0.0 .* in segment \1$", failures["torch eager"])
+    assert re.match(
+        r"result 0 at \[(\d), 0\] is 3.39.*e\+38, but should be 0.0 .* in segment \1$",
+        failures["torch eager"],
+    )
 
 
 def test_poison_reaches_what_a_kernel_leaves_unwritten():
@@ -76,7 +81,10 @@ def test_a_zero_tangent():
 
 def test_a_narrow_accumulator():
     def adds_in_bfloat16(data, offsets):
-        sums = [sum(data[a:b].unbind(), data.new_zeros(data.shape[1:])) for a, b in zip(offsets, offsets[1:])]
+        sums = [
+            sum(data[a:b].unbind(), data.new_zeros(data.shape[1:]))
+            for a, b in zip(offsets, offsets[1:])
+        ]
         return torch.stack(sums)
 
     failures = _failures("segment_sum", "bfloat16", {"route": "offsets"}, adds_in_bfloat16)
@@ -87,21 +95,32 @@ def test_one_wrong_bit():
     def off_by_an_ulp(data, offsets):
         return ops_torch.segment_sum(data, offsets=offsets) * (1 + 2**-23)
 
-    assert set(_failures("segment_sum", "plain", {"route": "offsets"}, off_by_an_ulp)) == {"same bits"}
+    assert set(_failures("segment_sum", "plain", {"route": "offsets"}, off_by_an_ulp)) == {
+        "same bits"
+    }
 
 
 def test_a_failure_prints_a_command_that_reproduces_it(monkeypatch, capsys, tmp_path):
     real = ops_torch.index_select
-    monkeypatch.setattr(ops_torch, "index_select", lambda x, dim, index: real(x, dim, index.flip(0)))
+    monkeypatch.setattr(
+        ops_torch, "index_select", lambda x, dim, index: real(x, dim, index.flip(0))
+    )
     report = tmp_path / "report.json"
-    assert _cli.main(["--op", "index_select", "--framework", "torch", "--seed", "3", "--json", str(report)]) == 1
+    assert (
+        _cli.main(
+            ["--op", "index_select", "--framework", "torch", "--seed", "3", "--json", str(report)]
+        )
+        == 1
+    )
     failure = json.loads(report.read_text())["failures"][0]
     assert f"To reproduce: {failure['reproduce']}" in capsys.readouterr().out
     assert _cli.main([*shlex.split(failure["reproduce"])[3:], "--framework", "torch"]) == 1
     assert failure["message"] in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("options", [["--op", "nothing"], ["--case", "nothing"], ["--device", "cuda:99"]])
+@pytest.mark.parametrize(
+    "options", [["--op", "nothing"], ["--case", "nothing"], ["--device", "cuda:99"]]
+)
 def test_a_run_of_nothing_is_an_error(options):
     with pytest.raises(SystemExit, match="2"):
         _cli.main(options)
@@ -110,20 +129,35 @@ def test_a_run_of_nothing_is_an_error(options):
 def test_with_one_framework_it_says_what_it_skipped(tmp_path):
     code = "import sys, runpy; sys.modules['torch'] = None; runpy.run_module('parity', run_name='__main__')"
     options = ["--op", "index_select", "--case", "plain/dim=0", "--json"]
-    run = subprocess.run([sys.executable, "-c", code, *options], cwd=tmp_path, capture_output=True, text=True, check=True)
+    run = subprocess.run(
+        [sys.executable, "-c", code, *options],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     report = json.loads(run.stdout)
     assert report["passed"] and report["ops"]["index_select"]["checks"]["jax jit"] == 1
     assert "torch is not installed" in report["skipped"][0]
     assert "index_select" in run.stderr
 
 
-X, IDS = np.random.default_rng(0).normal(size=(6, 3)).astype(np.float32), np.array([0, 1, 1, 2, 0, 2])
+X, IDS = (
+    np.random.default_rng(0).normal(size=(6, 3)).astype(np.float32),
+    np.array([0, 1, 1, 2, 0, 2]),
+)
 
 
 def test_assert_parity_passes_a_matching_pair():
     assert_parity(
-        lambda x, ids, count: {"top": ops_jax.scatter(jnp.sin(x), ids, 0, count, "max"), "ids": ids},
-        lambda x, ids, count: {"ids": ids, "top": ops_torch.scatter(torch.sin(x), ids, 0, count, "max")},
+        lambda x, ids, count: {
+            "top": ops_jax.scatter(jnp.sin(x), ids, 0, count, "max"),
+            "ids": ids,
+        },
+        lambda x, ids, count: {
+            "ids": ids,
+            "top": ops_torch.scatter(torch.sin(x), ids, 0, count, "max"),
+        },
         X,
         IDS,
         3,

@@ -19,16 +19,15 @@ struct Centering {
     fold_rows(reader, columns(), begin, end, states);
   }
 
-  // From here on, a state's `squares` holds the segment's scale.
   JO_SHARED void finish(int64_t segment, int64_t, State* states) const {
     for (int64_t i = 0; i < vectors(); ++i) {
-      states[i].squares = scales.read(scales.row(segment), columns().start(i));
+      CenterAndScale::prepare(states[i], scales.read(scales.row(segment), columns().start(i)));
     }
   }
 
   JO_SHARED void spread(int64_t begin, int64_t end, const State* states) const {
     write_rows(reader, out, begin, end, [&](const T* row, int64_t i, int64_t column) JO_INLINE {
-      return CenterAndScale::apply(states[i], reader.read(row, column), states[i].squares);
+      return CenterAndScale::apply(states[i], reader.read(row, column));
     });
   }
 };

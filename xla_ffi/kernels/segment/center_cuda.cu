@@ -4,17 +4,14 @@
 namespace jagged::cuda {
 namespace {
 
-// A prepared state's `squares` holds the segment's scale.
 template <class V>
 struct Centering {
   const V* scales;
 
   JO_DEVICE void prepare(Moments<V>& state, int64_t element) const {
-    state.squares = scales[element];
+    CenterAndScale::prepare(state, scales[element]);
   }
-  JO_DEVICE V apply(const Moments<V>& state, V x) const {
-    return CenterAndScale::apply(state, x, state.squares);
-  }
+  JO_DEVICE V apply(const Moments<V>& state, V x) const { return CenterAndScale::apply(state, x); }
 };
 
 }  // namespace

@@ -168,10 +168,16 @@ struct CenterAndScale {
            "rows of one width, and scales of float32 or wider");
   }
 
-  // A segment too short to have a variance has scale 0, and no gradient whatever it holds.
+  // From here on, the state's `squares` holds the scale. A segment too short to have a variance has
+  // scale 0, and no gradient whatever it holds; any other that holds an infinity has NaN.
   template <class V>
-  JO_SHARED static V apply(const Moments<V>& moments, V x, V scale) {
-    return scale == 0 ? V{} : moments.centered(x) * scale;
+  JO_SHARED static void prepare(Moments<V>& moments, V scale) {
+    moments.squares = scale == 0 ? V{} : scale + (moments.mean - moments.mean);
+  }
+
+  template <class V>
+  JO_SHARED static V apply(const Moments<V>& moments, V x) {
+    return moments.squares == 0 ? V{} : moments.centered(x) * moments.squares;
   }
 };
 
