@@ -74,7 +74,8 @@ def _topk_gradient(cotangents: list[NDArray], **args: Any) -> Args:
 
 def _build_unique(draw: Draw) -> Args:
     """Values from the dtype's whole range, each of which a long segment holds several times."""
-    pool = draw.values(max(draw.longest // 2, 3))
+    dtype = "int64" if "64" in draw.scenario.dtype else "int32"
+    pool = draw.values(max(draw.longest // 2, 3), dtype=dtype)
     args: Args = {"values": draw.rng.choice(pool, draw.rows), "offsets": draw.index(draw.offsets)}
     return args | {"capacity": int(_unique(**args)[1][-1]) + 2 * draw.scenario.slack}
 
@@ -132,7 +133,7 @@ OPS = [
         "jagged_unique",
         _build_unique,
         _unique,
-        dtypes=["int32", "int64"],
+        dtypes=ANY_DTYPE,
         exact=True,
         capacities=["capacity"],
         checked=["offsets"],

@@ -1,0 +1,39 @@
+#include "kernels/fbgemm/sequences.h"
+#include "kernels/scan_cuda.cuh"
+#include "kernels/sort/segments_cuda.cuh"
+
+namespace jagged::cuda {
+
+JO_CUDA_KERNEL(integer_cumsum_v1) {
+  const IntegerCumsum args(call);
+  exclusive_scan(
+      stream, args.terms.size, [=] __device__(int64_t i) { return args.terms[i]; },
+      [=] __device__(int64_t i, int64_t before) {
+        const int64_t place = args.exclusive ? i : i - 1;
+        if (is_within(place, args.out.size)) args.out.set(place, before);
+      });
+}
+
+JO_CUDA_KERNEL(expand_permute_v1) {
+  ExpandPermute args(call);
+  args.input_offsets =
+      valid_offsets(stream, args.input_offsets, args.input_offsets.largest_value(), args.kInput);
+  const Keys keys{args.output_offsets, Keys::kOffsets, args.out.size, args.permute.size,
+                  args.kOutput};
+  const RowSegments segments = RowSegments::checked(stream, keys);
+  args.output_offsets = segments.keys.array;
+  const Faults of_sources = stream.faults(args.kPermute), of_lengths = stream.faults(args.kOutput);
+  for_each(stream, args.permute.size, [=] __device__(int64_t segment) {
+    const Fault fault = args.check_source(segment);
+    fault ? of_sources.record(fault) : of_lengths.record(args.check_length(segment));
+  });
+  for_each_row(stream, segments, [=] __device__(int64_t row, int64_t segment) {
+    if (segment < 0 || args.check_source(segment) || args.check_length(segment)) {
+      return args.out.set(row, -1);
+    }
+    args.out.set(row,
+                 row - args.output_offsets[segment] + args.input_offsets[args.permute[segment]]);
+  });
+}
+
+}  // namespace jagged::cuda
