@@ -5,6 +5,14 @@
 namespace jagged::cpu {
 namespace {
 
+// Keeps the compiler from working out every address of a tile beforehand, which spills them all
+// and costs as much as a shallow tile does.
+template <class T>
+JO_SHARED T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 template <class A>
 __attribute__((noinline)) void finish_ragged_tile(const A* sums, int rows, int64_t columns,
                                                   Rows<A> out, Rows<const A> start) {
@@ -50,29 +58,50 @@ JO_SHARED void multiply_tile(int64_t columns, int64_t depth, const Left<A>& left
     return finish_ragged_tile(spilled, kRows, columns, out, start);
   }
   if (start.data != nullptr) {
-#pragma GCC unroll 24
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      sums[i] += load(start[i / kVectors] + i % kVectors * kLanes<A>);
+#pragma GCC unroll 6
+    for (int row = 0; row < kRows; ++row, start.data = opaque(start[1])) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v)
+        sums[row * kVectors + v] += load(start.data + v * kLanes<A>);
     }
   }
-#pragma GCC unroll 24
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    store(out[i / kVectors] + i % kVectors * kLanes<A>, sums[i]);
+#pragma GCC unroll 6
+  for (int row = 0; row < kRows; ++row, out.data = opaque(out[1])) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) store(out.data + v * kLanes<A>, sums[row * kVectors + v]);
   }
 }
 
-// Tiles of `kVectors` while the columns need that many, and then one narrower tile.
+template <class A>
+struct Product {
+  const Extents& size;
+  const Left<A>& left;
+  const Right<A>& right;
+  const Rows<A>& out;
+  const Rows<const A>& start;
+};
+
+// Strips first:last, from `panel` on. Tiles have `kVectors`, but a strip's last may have fewer.
 template <int kRows, int kVectors, class A>
-__attribute__((noinline)) void multiply_strip(int64_t columns, int64_t depth, const Left<A>& left,
-                                              Right<A> right, Rows<A> out, Rows<const A> start) {
-  for (; columns > (kVectors - 1) * kLanes<A>; columns -= kPanel<A>) {
-    multiply_tile<kRows, kVectors>(columns, depth, left, right.data, right.depth_step, out, start);
-    right.data += right.panel_step;
-    out.data += kPanel<A>;
-    if (start.data != nullptr) start.data += kPanel<A>;
-  }
-  if constexpr (kVectors > 1) {
-    if (columns > 0) multiply_strip<kRows, kVectors - 1>(columns, depth, left, right, out, start);
+__attribute__((noinline)) void multiply_strips(const Product<A>& product, int64_t first,
+                                               int64_t last, int64_t panel) {
+  const auto& [size, left, right, out, start] = product;
+  for (int64_t strip = first; strip < last; ++strip) {
+    const int64_t row = strip * kTileRows;
+    int64_t at = panel, column = panel * kPanel<A>;
+    for (; size.columns - column > (kVectors - 1) * kLanes<A>; ++at, column += kPanel<A>) {
+      multiply_tile<kRows, kVectors, A>(
+          size.columns - column, size.depth,
+          {left.data + strip * left.strip_step, left.row_step, left.depth_step},
+          right.data + at * right.panel_step, right.depth_step, out.from(row, column),
+          start.data == nullptr ? start : start.from(row, column));
+    }
+    if constexpr (kVectors > 1) {
+      if (column >= size.columns) continue;
+      // A product of one narrow panel passes on all of its strips at once.
+      if (at == panel) return multiply_strips<kRows, kVectors - 1>(product, strip, last, at);
+      multiply_strips<kRows, kVectors - 1>(product, strip, strip + 1, at);
+    }
   }
 }
 
@@ -81,14 +110,13 @@ __attribute__((noinline)) void multiply_strip(int64_t columns, int64_t depth, co
 template <class A>
 void multiply_tiles(const Extents& size, const Left<A>& left, const Right<A>& right,
                     const Rows<A>& out, const Rows<const std::type_identity_t<A>>& start) {
-  static constexpr auto kStrips = []<size_t... kRow>(std::index_sequence<kRow...>) {
-    return std::array{&multiply_strip<kRow + 1, kTileVectors, A>...};
-  }(std::make_index_sequence<kTileRows>());
-  Left<A> strip = left;
-  for (int64_t row = 0; row < size.rows; row += kTileRows, strip.data += left.strip_step) {
-    kStrips[lesser<int64_t>(kTileRows, size.rows - row) - 1](size.columns, size.depth, strip, right,
-                                                             out.from(row, 0), start.from(row, 0));
-  }
+  static constexpr auto kShortStrips = []<size_t... kRow>(std::index_sequence<kRow...>) {
+    return std::array{&multiply_strips<kRow + 1, kTileVectors, A>...};
+  }(std::make_index_sequence<kTileRows - 1>());
+  const Product<A> product{size, left, right, out, start};
+  const int64_t whole = size.rows / kTileRows, rest = size.rows % kTileRows;
+  if (whole > 0) multiply_strips<kTileRows, kTileVectors>(product, 0, whole, 0);
+  if (rest > 0) kShortStrips[rest - 1](product, whole, whole + 1, 0);
 }
 
 template void multiply_tiles(const Extents&, const Left<float>&, const Right<float>&,
