@@ -116,7 +116,9 @@ def test_one_graph_serves_every_size(example):
     op = TORCH.function(example.op.name)
     compiled = torch.compile(op, backend=counter, fullgraph=True, dynamic=True)
     # Otherwise sizes that happen to be equal in the first call are taken to be equal always.
-    with shapes_config.patch(use_duck_shape=False):
+    # Dynamo makes a float argument a constant anyway, but by a second try that would be counted.
+    floats_fixed = torch._dynamo.config.patch(specialize_float=True)
+    with shapes_config.patch(use_duck_shape=False), floats_fixed:
         for case in resized_cases(example):
             _, arrays = call_of(TORCH, case)
             outcomes = [
