@@ -32,6 +32,11 @@ class _FirstOrderOnly(Primitive):
     def jvp(self, xp: AnyBackend, node: Node, tangents: Derivatives) -> Derivatives:
         _refuse("forward-mode")
 
+    def vjp(
+        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
+    ) -> Derivatives:
+        _refuse("second")
+
 
 def _refuse(kind: str) -> NoReturn:
     raise NotImplementedError(
@@ -65,11 +70,6 @@ class _JaggedAttentionBackward(_FirstOrderOnly):
 
     def results(self, operands: Operands, params: Params) -> list[Spec]:
         return [Spec(x.shape[-3:], x.dtype) for x in operands[:3]]
-
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        _refuse("second")
 
 
 JAGGED_ATTENTION, JAGGED_ATTENTION_BACKWARD = _JaggedAttention(), _JaggedAttentionBackward()
