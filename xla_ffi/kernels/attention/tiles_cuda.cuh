@@ -1,0 +1,171 @@
+// What attention's two directions share on CUDA. A block owns one tile of queries or of keys, for
+// one head of k, and passes over the other side's tiles. Heads wider than a tile are cut into
+// slices: a block reads all of them for its scores, and writes one.
+#pragma once
+
+#include "kernels/attention/signatures.h"
+#include "kernels/checks_cuda.cuh"
+#include "kernels/matmul/sums_cuda.cuh"
+
+namespace jagged::cuda {
+
+// The heads in a tile, chosen so that it takes 16 KB at most.
+template <class T, int kWidth>
+inline constexpr int kHeads = lesser<int>(64, (16 << 10) / (kWidth * sizeof(T)));
+
+template <class T, int kWidth>
+using HeadTile = Tile<T, kHeads<T, kWidth>, kWidth>;
+
+// Some heads of consecutive rows of an array, numbered as a segment's queries are.
+template <class T>
+struct Heads {
+  T* first;
+  int64_t row_step, width;
+  unsigned group, member = 0;
+
+  JO_DEVICE Heads from(int64_t head) const {
+    const int64_t row = group == 1 ? head : head / group;
+    return {first + row * row_step, row_step, width, group,
+            static_cast<unsigned>(head - row * group)};
+  }
+
+  JO_DEVICE T* operator()(int head) const {
+    const unsigned at = member + head, row = group == 1 ? at : at / group;
+    return first + row * row_step + (at - row * group) * width;
+  }
+
+  // A slice of `count` heads from `head` on.
+  template <int kWidth>
+  JO_DEVICE Window<Heads> window(int64_t head, int count, int slice) const {
+    Heads moved = from(head);
+    moved.first += int64_t{slice} * kWidth;
+    return {moved, count, columns<kWidth>(slice), width % kPackSize<T> == 0};
+  }
+
+  template <int kWidth>
+  JO_DEVICE int columns(int slice) const {
+    return static_cast<int>(lesser<int64_t>(kWidth, width - int64_t{slice} * kWidth));
+  }
+};
+
+// How blocks are numbered: by tile, then head of k, then slice.
+struct AttentionGrid {
+  Schedule schedule;
+  unsigned slices;
+};
+
+struct AttentionJob {
+  AttentionSegment segment{};
+  int64_t head, first = 0;
+  int slice;
+
+  // An unused block gets a segment without queries or keys. Under a causal mask the last queries
+  // and the first keys take longest, so `last_first` is for tiles of queries.
+  JO_DEVICE AttentionJob(const AttentionInputs& args, const AttentionGrid& grid, bool last_first) {
+    const unsigned block = last_first ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    const auto heads = static_cast<unsigned>(args.k.rows);
+    slice = block % grid.slices;
+    head = block / grid.slices % heads;
+    const auto [number, tile] = grid.schedule.locate(block / grid.slices / heads);
+    if (number < 0) return;
+    segment = args.segment(number);
+    first = tile * grid.schedule.side;
+  }
+
+  template <class T>
+  JO_DEVICE Heads<T> queries(const Stack& array) const {
+    return {array.at<T>(segment.first_row) + head * segment.group * array.width,
+            array.rows * array.width, array.width, static_cast<unsigned>(segment.group)};
+  }
+
+  template <class T>
+  JO_DEVICE Heads<T> keys(const Stack& array) const {
+    return {array.at<T>(segment.first_key) + head * array.width, array.rows * array.width,
+            array.width, 1};
+  }
+};
+
+// Keeps a tile filled from an array, and loads only when other heads or another slice are asked
+// for.
+template <class T, int kWidth>
+class HeadCache {
+ public:
+  JO_DEVICE HeadCache(HeadTile<T, kWidth>& tile, const Heads<T>& heads)
+      : tile(tile), heads(heads) {}
+
+  // There has to be a barrier before this, if the tile was in use, and one after it.
+  JO_DEVICE void hold(int64_t first, int count, int slice) {
+    if (first == first_ && slice == slice_) return;
+    first_ = first;
+    slice_ = slice;
+    Fetched<T, kHeads<T, kWidth>, kWidth> fetched;
+    const auto window = heads.template window<kWidth>(first, count, slice);
+    fetched.fetch(window);
+    fetched.put(window, tile);
+  }
+
+  JO_DEVICE int columns(int slice) const { return heads.template columns<kWidth>(slice); }
+
+  HeadTile<T, kWidth>& tile;
+  const Heads<T> heads;
+
+ private:
+  int64_t first_ = -1;
+  int slice_ = 0;
+};
+
+// Rounds `sums`, each times `factor(row)`, and writes them by way of `tile`. It is a barrier.
+template <class T, int kWidth, class Block, class Factor>
+JO_DEVICE void write_heads(const Window<Heads<T>>& to, HeadTile<T, kWidth>& tile, Block& sums,
+                           const Factor& factor) {
+  __syncthreads();
+  JO_UNROLL
+  for (int i = 0; i < Block::kCount; ++i) {
+    tile[sums.row(i)][sums.column(i)] = narrow<T>(sums[i] * factor(sums.row(i)));
+  }
+  __syncthreads();
+  write_tile(to, tile);
+}
+
+template <class T, int kWidth>
+JO_DEVICE int heads_from(int64_t first, int64_t end) {
+  return static_cast<int>(lesser<int64_t>(kHeads<T, kWidth>, end - first));
+}
+
+inline void validate_offsets(Stream& stream, AttentionInputs& args) {
+  args.offsets = valid_offsets(stream, args.offsets, args.q.count, args.name);
+  args.kv_offsets = valid_offsets(stream, args.kv_offsets, args.k.count, args.kv_name);
+}
+
+// Kernels leave alone the rows that are slack or see no key.
+inline void clear(Stream& stream, std::initializer_list<Stack> arrays) {
+  for (const Stack& array : arrays)
+    stream.set_bytes(array.data, 0, array.count * array.flat().row_bytes());
+}
+
+// Calls `body(T{}, width)` with the width of the tiles as a compile-time constant.
+template <class Body>
+void dispatch_tiles(const AttentionInputs& args, const Body& body) {
+  dispatch_float(args.q.dtype, [&]<class T>(T) {
+    if constexpr (kIsHalf<T>) {
+      if (greater(args.q.width, args.v.width) > 64)
+        return body(T{}, std::integral_constant<int, 128>{});
+    }
+    body(T{}, std::integral_constant<int, 64>{});
+  });
+}
+
+// Launches a block for each tile of queries, or else of keys, and each slice of `width` columns.
+template <class T, int kWidth, class Shared, class Args>
+void launch_tiles(Stream& stream, void (*kernel)(Args, AttentionGrid), const Args& args,
+                  bool of_queries, int64_t width) {
+  static_assert(sizeof(Shared) <= kMaxSharedBytes);
+  const Schedule schedule{of_queries ? args.offsets : args.kv_offsets, kHeads<T, kWidth>,
+                          of_queries ? args.group : 1};
+  const int64_t slots = schedule.slots(of_queries ? args.q.count : args.k.count),
+                slices = ceil_div(width, kWidth);
+  stream.launch(kernel, {slots * args.k.rows * slices, kBlockThreads, sizeof(Shared)}, args,
+                AttentionGrid{schedule, static_cast<unsigned>(slices)});
+}
+
+}  // namespace jagged::cuda

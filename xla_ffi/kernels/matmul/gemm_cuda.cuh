@@ -1,0 +1,190 @@
+// Dense matrix products on CUDA: of one tile by a block, and of one element by a thread.
+#pragma once
+
+#include "kernels/matmul/sums_cuda.cuh"
+
+namespace jagged::cuda {
+
+// Terms that are added in float32, and so stay within 1e-4. Such runs are added in float64.
+inline constexpr int kLongestRun = 1024;
+
+// A matrix whose rows, or if `kTransposed` whose columns, start `step` apart.
+template <class T, bool kTransposed>
+struct Operand {
+  const T* data;
+  int64_t step;
+
+  JO_DEVICE Operand from(int64_t row, int64_t column) const {
+    return {data + (kTransposed ? column * step + row : row * step + column), step};
+  }
+
+  JO_DEVICE auto window(int rows, int columns) const {
+    return window_of(data, step, kTransposed ? columns : rows, kTransposed ? rows : columns);
+  }
+};
+
+// out = left * right + bias. With `partial`, the result goes there instead, unrounded.
+template <class T, bool kLeftTransposed, bool kRightTransposed>
+struct Product {
+  using Element = T;
+  static constexpr bool kLeft = kLeftTransposed, kRight = kRightTransposed;
+
+  Operand<T, kLeft> left;
+  Operand<T, kRight> right;
+  int64_t rows = 0, columns = 0, depth = 0;
+  T* out = nullptr;
+  Accum<T>* partial = nullptr;
+  const T* bias = nullptr;
+
+  JO_DEVICE void compute_element(int64_t row, int64_t column) const {
+    double total = 0;
+    JO_NO_UNROLL
+    for (int64_t run = 0; run < depth; run += kLongestRun) {
+      Accum<T> sum = 0;
+      for (int64_t d = run; d < lesser(depth, run + kLongestRun); ++d) {
+        sum += widen(*left.from(row, d).data) * widen(*right.from(d, column).data);
+      }
+      total += sum;
+    }
+    const Accum<T> result = static_cast<Accum<T>>(total) + bias_at(column);
+    if (partial != nullptr) {
+      partial[row * columns + column] = result;
+    } else {
+      out[row * columns + column] = narrow<T>(result);
+    }
+  }
+
+  JO_DEVICE Accum<T> bias_at(int64_t column) const {
+    return bias != nullptr && column < columns ? widen(bias[column]) : 0;
+  }
+};
+
+// The blocks that an SM should have registers for. Tensor cores idle while a lone block loads,
+// but before sm_90 two blocks' share of the registers is too small.
+template <class T>
+inline constexpr int kResidentBlocks =
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+    1;
+#else
+    kIsHalf<T> ? 2 : 1;
+#endif
+
+// One square tile of a product. Operands pass through two pairs of tiles in turn, and the next pair
+// loads while this one is multiplied.
+template <class P, int kSide>
+class TileProduct {
+  using T = typename P::Element;
+  static constexpr int kDepth = 64 / sizeof(T);
+  using Wide = Tile<T, kDepth, kSide>;
+  using Tall = Tile<T, kSide, kDepth>;
+  using Left = std::conditional_t<P::kLeft, Wide, Tall>;
+  using Right = std::conditional_t<P::kRight, Tall, Wide>;
+  using Block = Sums<T, kSide, kSide, P::kLeft, P::kRight>;
+
+ public:
+  struct Shared {
+    union {
+      struct {
+        Left left;
+        Right right;
+      } operands[2];
+      Tile<T, kSide, kSide> result;
+    };
+    Accum<T> bias[kSide];
+  };
+
+  static JO_DEVICE void compute(const P& product, int64_t row, int64_t column) {
+    const int rows = static_cast<int>(lesser<int64_t>(kSide, product.rows - row));
+    const int columns = static_cast<int>(lesser<int64_t>(kSide, product.columns - column));
+    Shared& shared = *dynamic_shared<Shared>();
+    if (threadIdx.x < kSide) shared.bias[threadIdx.x] = product.bias_at(column + threadIdx.x);
+    FragmentLayout<T> layout;
+    Block sums(layout);
+    LongTotals totals;
+    JO_NO_UNROLL
+    for (int64_t d = 0; d == 0 || d < product.depth; d += kLongestRun) {
+      const int depth = static_cast<int>(lesser<int64_t>(kLongestRun, product.depth - d));
+      add_run(sums, product.left.from(row, d), product.right.from(d, column), rows, columns, depth);
+      if (product.depth > kLongestRun) totals.take(sums, d == 0, d + depth == product.depth);
+    }
+    layout.probe();  // Only now, to spare registers.
+    const int64_t corner = row * product.columns + column;
+    if (P::kLeft && product.partial != nullptr) {
+      JO_UNROLL
+      for (int i = 0; i < Block::kCount; ++i) {
+        if (sums.row(i) >= rows || sums.column(i) >= columns) continue;
+        product.partial[corner + sums.row(i) * product.columns + sums.column(i)] = sums[i];
+      }
+      return;
+    }
+    JO_UNROLL
+    for (int i = 0; i < Block::kCount; ++i) {
+      shared.result[sums.row(i)][sums.column(i)] = narrow<T>(sums[i] + shared.bias[sums.column(i)]);
+    }
+    __syncthreads();
+    write_tile(window_of(product.out + corner, product.columns, rows, columns), shared.result);
+  }
+
+ private:
+  // It ends with a barrier.
+  static JO_DEVICE void add_run(Block& sums, Operand<T, P::kLeft> left, Operand<T, P::kRight> right,
+                                int rows, int columns, int depth) {
+    auto& operands = dynamic_shared<Shared>()->operands;
+    JO_NO_UNROLL
+    for (int d = 0; d < depth + kDepth; d += kDepth) {
+      const int turn = d / kDepth % 2, next = lesser(kDepth, depth - d);
+      Fetched<T, Left::kRows, Left::kColumns> next_left;
+      Fetched<T, Right::kRows, Right::kColumns> next_right;
+      next_left.fetch(left.window(rows, next));
+      next_right.fetch(right.window(next, columns));
+      if (d > 0)
+        sums.add(operands[1 - turn].left, operands[1 - turn].right,
+                 lesser(kDepth, depth + kDepth - d));
+      if (next > 0) {
+        next_left.put(left.window(rows, next), operands[turn].left);
+        next_right.put(right.window(next, columns), operands[turn].right);
+      }
+      left = left.from(0, kDepth);
+      right = right.from(kDepth, 0);
+      __syncthreads();
+    }
+  }
+
+  // The totals of a deep product's runs. They are seldom touched, and the loop that is not unrolled
+  // keeps them out of registers.
+  class LongTotals {
+   public:
+    // Empties `sums` at the end of each run, and gives them the totals at the end of the last.
+    JO_DEVICE void take(Block& sums, bool first, bool last) {
+      JO_UNROLL
+      for (int i = 0; i < Block::kCount; ++i) run_[i] = sums[i];
+      JO_NO_UNROLL
+      for (int i = 0; i < Block::kCount; ++i) {
+        totals_[i] = (first ? 0 : totals_[i]) + run_[i];
+        run_[i] = last ? static_cast<Accum<T>>(totals_[i]) : 0;
+      }
+      JO_UNROLL
+      for (int i = 0; i < Block::kCount; ++i) sums[i] = run_[i];
+    }
+
+   private:
+    Accum<T> run_[Block::kCount];
+    double totals_[Block::kCount];
+  };
+};
+
+// Whether a thread for each element does better than tiles, which would be mostly padding.
+inline bool suits_threads(int64_t rows, int64_t segments, int64_t matrix_size) {
+  return matrix_size <= 16 * 16 || (rows < 4 * segments && matrix_size <= 128 * 128);
+}
+
+// Calls `body(side)` with the side of the tiles as a compile-time constant.
+template <class T, class Body>
+void dispatch_side(bool large, const Body& body) {
+  if constexpr (sizeof(T) < 8) {
+    if (large) return body(std::integral_constant<int, 128>{});
+  }
+  body(std::integral_constant<int, 64>{});
+}
+
+}  // namespace jagged::cuda

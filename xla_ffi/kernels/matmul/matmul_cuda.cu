@@ -1,0 +1,90 @@
+#include "kernels/checks_cuda.cuh"
+#include "kernels/matmul/gemm_cuda.cuh"
+#include "kernels/matmul/signatures.h"
+#include "kernels/search_cuda.cuh"
+
+namespace jagged::cuda {
+namespace {
+
+template <class T, bool kTransposed>
+using SegmentProduct = Product<T, false, kTransposed>;
+
+template <class T, bool kTransposed>
+JO_DEVICE auto product_of(const JaggedMatmul& args, int64_t segment) {
+  const int64_t begin = args.offsets[segment], depth = args.values.width, width = args.out.width;
+  return SegmentProduct<T, kTransposed>{
+      .left = {args.values.as<T>() + begin * depth, depth},
+      .right = {args.weights.at<T>(segment), args.weights.width},
+      .rows = args.offsets[segment + 1] - begin,
+      .columns = width,
+      .depth = depth,
+      .out = args.out.as<T>() + begin * width,
+      .bias = args.bias.data == nullptr ? nullptr : args.bias.as<T>() + segment * width};
+}
+
+template <class T, bool kTransposed>
+__global__ void __launch_bounds__(kBlockThreads) multiply_elements(JaggedMatmul args) {
+  const int64_t width = args.out.width, first = int64_t{blockIdx.x} * kBlockThreads;
+  const int64_t last = lesser(first + kBlockThreads, args.out.rows * width) - 1;
+  const SegmentWindow window = block_window(args.offsets, first / width, last / width + 1);
+  const int64_t element = global_thread(), row = element / width;
+  if (element > last) return;
+  const int64_t segment = window.segment_of(row);
+  if (segment < 0) {
+    args.out.as<T>()[element] = T{};
+    return;
+  }
+  product_of<T, kTransposed>(args, segment)
+      .compute_element(row - args.offsets[segment], element - row * width);
+}
+
+template <class T, bool kTransposed, int kSide>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T>)
+    multiply_tiles(JaggedMatmul args, unsigned across) {
+  const auto [segment, tile] = Schedule{args.offsets, kSide}.locate(blockIdx.x / across);
+  if (segment < 0) return;
+  const auto product = product_of<T, kTransposed>(args, segment);
+  if (tile * kSide >= product.rows) return;
+  TileProduct<SegmentProduct<T, kTransposed>, kSide>::compute(product, tile * kSide,
+                                                              int64_t{blockIdx.x % across} * kSide);
+}
+
+// Rows of floats are whole 16-bit words.
+__global__ void __launch_bounds__(kBlockThreads)
+    clear_slack(uint16_t* out, int64_t rows, int64_t words, Index offsets) {
+  const int64_t head = offsets[0] * words, used = offsets[offsets.size - 1] * words - head;
+  const int64_t threads = int64_t{gridDim.x} * kBlockThreads;
+  for (int64_t i = global_thread(); i < rows * words - used; i += threads)
+    out[i < head ? i : i + used] = 0;
+}
+
+template <class T, bool kTransposed>
+void multiply(Stream& stream, const JaggedMatmul& args) {
+  const int64_t rows = args.out.rows, width = args.out.width, segments = args.weights.count;
+  if (suits_threads(rows, segments, args.values.width * width)) {
+    return stream.launch(multiply_elements<T, kTransposed>, {ceil_div(rows * width, kBlockThreads)},
+                         args);
+  }
+  const int64_t words = args.out.row_bytes() / 2;
+  stream.launch(clear_slack, {lesser<int64_t>(ceil_div(rows * words, 16 * kBlockThreads), 1024)},
+                args.out.as<uint16_t>(), rows, words, args.offsets);
+  dispatch_side<T>(width > 64 && rows > 128 * segments, [&]<int kSide>(
+                                                            std::integral_constant<int, kSide>) {
+    const int64_t across = ceil_div(width, kSide);
+    const Grid grid{Schedule{args.offsets, kSide}.slots(rows) * across, kBlockThreads,
+                    sizeof(typename TileProduct<SegmentProduct<T, kTransposed>, kSide>::Shared)};
+    stream.launch(multiply_tiles<T, kTransposed, kSide>, grid, args, static_cast<unsigned>(across));
+  });
+}
+
+}  // namespace
+
+JO_CUDA_KERNEL(jagged_matmul_v1) {
+  JaggedMatmul args(call);
+  args.offsets = valid_offsets(stream, args.offsets, args.values.rows, args.name);
+  dispatch_float(args.out.dtype, [&]<class T>(T) {
+    args.transposed ? multiply<T, true>(stream, args) : multiply<T, false>(stream, args);
+  });
+}
+
+}  // namespace jagged::cuda

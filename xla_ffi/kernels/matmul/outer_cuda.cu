@@ -1,0 +1,113 @@
+// Long segments are cut into pieces, whose partial sums a second pass adds up in order.
+#include "kernels/checks_cuda.cuh"
+#include "kernels/matmul/gemm_cuda.cuh"
+#include "kernels/matmul/signatures.h"
+#include "kernels/search_cuda.cuh"
+
+namespace jagged::cuda {
+namespace {
+
+template <class T>
+struct Pieces {
+  using Piece = Product<T, true, false>;
+
+  JaggedOuter args;
+  Schedule schedule;
+  Accum<T>* partials;
+
+  // Among any `side` rows start at most a long segment's first piece and one later piece, so two
+  // matrices for each such stretch hold all partial sums.
+  JO_DEVICE Accum<T>* partial_of(int64_t begin, int64_t piece) const {
+    const int64_t stretch = begin / schedule.side + piece;
+    return partials + (2 * stretch + (piece == 0)) * args.out.rows * args.out.width;
+  }
+
+  // An unused slot gives a product without rows.
+  JO_DEVICE Piece in_slot(int64_t slot) const {
+    const auto [segment, piece] = schedule.locate(slot);
+    if (segment < 0) return {};
+    const int64_t begin = args.offsets[segment], end = args.offsets[segment + 1];
+    const int64_t first = begin + piece * schedule.side;
+    if (piece > 0 && first >= end) return {};
+    return {.left = {args.x.template as<T>() + first * args.x.width, args.x.width},
+            .right = {args.y.template as<T>() + first * args.y.width, args.y.width},
+            .rows = args.out.rows,
+            .columns = args.out.width,
+            .depth = lesser(schedule.side, end - first),
+            .out = args.out.template at<T>(segment),
+            .partial = end - begin > schedule.side ? partial_of(begin, piece) : nullptr};
+  }
+};
+
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads) sum_elements(Pieces<T> pieces, int64_t slots) {
+  const int64_t width = pieces.args.out.width, size = pieces.args.out.rows * width;
+  const int64_t slot = global_thread() / size, element = global_thread() - slot * size;
+  if (slot >= slots) return;
+  const auto product = pieces.in_slot(slot);
+  if (product.rows > 0) product.compute_element(element / width, element % width);
+}
+
+template <class T, int kSide>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T>)
+    sum_tiles(Pieces<T> pieces, unsigned down, unsigned across) {
+  const auto product = pieces.in_slot(blockIdx.x / across / down);
+  if (product.rows == 0) return;
+  TileProduct<typename Pieces<T>::Piece, kSide>::compute(
+      product, int64_t{blockIdx.x / across % down} * kSide, int64_t{blockIdx.x % across} * kSide);
+}
+
+// A thread has one element of the long segment that starts in its stretch, if one does.
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads) add_pieces(Pieces<T> pieces) {
+  const JaggedOuter& args = pieces.args;
+  const int64_t size = args.out.rows * args.out.width, side = pieces.schedule.side;
+  const int64_t stretch = global_thread() / size, element = global_thread() - stretch * size;
+  const int64_t segment =
+      last_start_between(args.offsets, -1, args.out.count - 1, (stretch + 1) * side - 1);
+  if (segment < 0) return;
+  const int64_t begin = args.offsets[segment], length = args.offsets[segment + 1] - begin;
+  if (begin < stretch * side || length <= side) return;
+  double total = pieces.partial_of(begin, 0)[element];
+  const Accum<T>* later = pieces.partial_of(begin, 1) + element;
+  for (int64_t row = side; row < length; row += side, later += 2 * size) total += *later;
+  args.out.template at<T>(segment)[element] = narrow<T>(static_cast<Accum<T>>(total));
+}
+
+template <class T>
+void sum_outer_products(Stream& stream, const JaggedOuter& args) {
+  const int64_t rows = args.x.rows, height = args.out.rows, width = args.out.width,
+                size = height * width;
+  const bool by_threads = suits_threads(rows, args.out.count, size);
+  // Enough pieces to fill a GPU with one segment. It bounds the scratch space, whatever the rows.
+  const int64_t most_pieces =
+      lesser<int64_t>(ceil_div(int64_t{2} << 20, size), by_threads ? 2048 : 512);
+  const Schedule schedule{args.offsets,
+                          greater<int64_t>(by_threads ? 256 : 1024, ceil_div(rows, most_pieces))};
+  const int64_t stretches = rows > schedule.side ? ceil_div(rows, schedule.side) : 0;
+  const Pieces<T> pieces{args, schedule, stream.scratch<Accum<T>>(2 * stretches * size)};
+  const int64_t slots = schedule.slots(rows);
+  if (by_threads) {
+    stream.launch(sum_elements<T>, {ceil_div(slots * size, kBlockThreads)}, pieces, slots);
+  } else {
+    dispatch_side<T>(height > 64 && width > 64, [&]<int kSide>(std::integral_constant<int, kSide>) {
+      const int64_t down = ceil_div(height, kSide), across = ceil_div(width, kSide);
+      const Grid grid{slots * down * across, kBlockThreads,
+                      sizeof(typename TileProduct<typename Pieces<T>::Piece, kSide>::Shared)};
+      stream.launch(sum_tiles<T, kSide>, grid, pieces, static_cast<unsigned>(down),
+                    static_cast<unsigned>(across));
+    });
+  }
+  stream.launch(add_pieces<T>, {ceil_div(stretches * size, kBlockThreads)}, pieces);
+}
+
+}  // namespace
+
+JO_CUDA_KERNEL(jagged_outer_v1) {
+  JaggedOuter args(call);
+  args.offsets = valid_offsets(stream, args.offsets, args.x.rows, args.name);
+  if (args.out.rows == 0 || args.out.width == 0) return;
+  dispatch_float(args.out.dtype, [&]<class T>(T) { sum_outer_products<T>(stream, args); });
+}
+
+}  // namespace jagged::cuda
