@@ -1,0 +1,156 @@
+"""jagged_matmul, jagged_outer and jagged_attention."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import ops_jax
+import ops_torch
+from benchmarks.data import Data
+from benchmarks.workload import OURS, Race, workload
+from benchmarks.workloads.founding import fbgemm
+from parity._tree import NDArray
+
+# A padded peer with more elements than this would take minutes, and is left out.
+_MOST_PADDED = 2**28
+
+
+class _Padding:
+    """Pads and unpads with indices that are worked out beforehand, in the peer's favour."""
+
+    def __init__(self, lengths: NDArray) -> None:
+        self.offsets = np.concatenate([[0], np.cumsum(lengths)])
+        self.longest = int(lengths.max())
+        self.size = len(lengths) * self.longest
+        self._lengths = lengths
+
+    def pad(self, x: Any) -> Any:
+        places = np.arange(self.longest)
+        rows = np.where(places < self._lengths[:, None], self.offsets[:-1, None] + places, len(x))
+        return x.at[rows].get(mode="fill", fill_value=0)
+
+    def unpad(self, padded: Any) -> Any:
+        rows = np.flatnonzero(np.arange(self.longest) < self._lengths[:, None])
+        return padded.reshape(-1, *padded.shape[2:])[rows]
+
+
+def _matmul_race(data: Data, lengths: NDArray, train: bool = False) -> Race:
+    padding, split, width = _Padding(lengths), lengths.tolist(), data.width
+
+    def loop(x: Any, offsets: Any, w: Any) -> Any:
+        return torch.cat([own @ matrix for own, matrix in zip(x.split(split), w.unbind())])
+
+    def with_fbgemm(x: Any, offsets: Any, w: Any) -> Any:
+        return fbgemm().jagged_dense_bmm(x, offsets, w, padding.longest)[0]
+
+    in_jax: dict[str, Any] = {OURS: ops_jax.jagged_matmul}
+    if padding.size * width <= _MOST_PADDED:
+        in_jax["padded matmul"] = lambda x, offsets, w: padding.unpad(padding.pad(x) @ w)
+    if len(lengths) <= 64:
+        in_jax["loop of matmul"] = lambda x, offsets, w: jnp.concatenate(
+            [own @ w[s] for s, own in enumerate(jax.lax.split(x, split))]
+        )
+    if len(lengths) * lengths.sum() * width**2 <= 128 * _MOST_PADDED:
+        in_jax["ragged_dot"] = lambda x, offsets, w: jax.lax.ragged_dot(x, w, jnp.diff(offsets))
+    in_torch: dict[str, Any] = {OURS: ops_torch.jagged_matmul, "loop of mm": loop}
+    if lengths.sum() * width**2 <= _MOST_PADDED:
+        in_torch["FBGEMM"] = with_fbgemm
+    x, w = data.normal(lengths.sum(), width), data.normal(len(lengths), width, width, stream=3)
+    return Race((x, padding.offsets, w), in_torch, in_jax, train=(0, 2) if train else ())
+
+
+@workload("jagged_matmul", torch=2.5, jax=10, scale=1 / 32)
+def matmul(data: Data) -> Race:
+    return _matmul_race(data, data.lengths)
+
+
+@workload("jagged_matmul, train", scale=1 / 32)
+def matmul_train(data: Data) -> Race:
+    return _matmul_race(data, data.lengths, train=True)
+
+
+def _routed(data: Data, tokens: int) -> NDArray:
+    return data.rng().multinomial(data.scaled(tokens), data.rng().dirichlet([4] * 8))
+
+
+@workload("jagged_matmul, 8 experts and 16 rows", sweeps=False, width=1024)
+def decoding(data: Data) -> Race:
+    return _matmul_race(data, _routed(data, 16))
+
+
+@workload("jagged_matmul, 8 experts against dense", torch=0.8, jax=0.8, sweeps=False, width=1024)
+def experts(data: Data) -> Race:
+    """The experts are all alike, so that one dense matmul gives the same result."""
+    lengths, matrix = _routed(data, 4096), data.normal(data.width, data.width, stream=3)
+
+    def contenders(ops: Any) -> dict[str, Any]:
+        return {
+            OURS: lambda x, offsets, w, matrix: ops.jagged_matmul(x, offsets, w),
+            "one dense matmul": lambda x, offsets, w, matrix: x @ matrix,
+        }
+
+    x, offsets = data.normal(lengths.sum(), data.width), _Padding(lengths).offsets
+    args = x, offsets, np.stack([matrix] * len(lengths)), matrix
+    return Race(args, contenders(ops_torch), contenders(ops_jax))
+
+
+@workload("jagged_outer", scale=1 / 32)
+def outer(data: Data) -> Race:
+    padding, split = _Padding(data.lengths), data.lengths.tolist()
+
+    def loop(x: Any, y: Any, offsets: Any) -> Any:
+        return torch.stack([a.T @ b for a, b in zip(x.split(split), y.split(split))])
+
+    in_jax: dict[str, Any] = {OURS: ops_jax.jagged_outer}
+    if padding.size * data.width <= _MOST_PADDED:
+        in_jax["padded matmul"] = lambda x, y, offsets: padding.pad(x).mT @ padding.pad(y)
+    args = data.values(), data.values(stream=3), data.offsets
+    return Race(args, {OURS: ops_torch.jagged_outer, "loop of mm": loop}, in_jax)
+
+
+def _attention_race(data: Data, lengths: NDArray, heads: int) -> Race:
+    padding, split = _Padding(lengths), lengths.tolist()
+
+    def loop(q: Any, k: Any, v: Any, offsets: Any) -> Any:
+        sequences = zip(*(x.transpose(0, 1)[None].split(split, 2) for x in (q, k, v)))
+        attended = [scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in sequences]
+        return torch.cat([y[0].transpose(0, 1) for y in attended])
+
+    def padded(q: Any, k: Any, v: Any, offsets: Any) -> Any:
+        # Padding follows each sequence, so the causal mask hides it.
+        q, k, v = map(padding.pad, (q, k, v))
+        return padding.unpad(jax.nn.dot_product_attention(q, k, v, is_causal=True))
+
+    def ours(ops: Any) -> dict[str, Any]:
+        return {OURS: lambda *args: ops.jagged_attention(*args, causal=True)}
+
+    fits = padding.size * padding.longest * heads <= _MOST_PADDED
+    q, k, v = (data.normal(lengths.sum(), heads, data.width, stream=i) for i in range(3))
+    return Race(
+        (q, k, v, padding.offsets),
+        torch=ours(ops_torch) | {"loop of SDPA": loop},
+        jax=ours(ops_jax) | ({"padded attention": padded} if fits else {}),
+        train=(0, 1, 2),
+    )
+
+
+@workload("causal attention, train", torch=1.5, jax=10, scale=1 / 128)
+def attention(data: Data) -> Race:
+    """128 sequences of up to 512 rows, 4 heads of 64."""
+    lengths = data.lengths * 3 if data.distribution == "lognormal" else data.lengths
+    return _attention_race(data, np.minimum(lengths[lengths > 0], 512), 4)
+
+
+@workload("causal attention, one sequence of 16,384, train", sweeps=False)
+def long_attention(data: Data) -> Race:
+    """The long sequence's scores alone would take 1,074 MB. `--scale` changes its length."""
+    lengths = np.minimum(Data(scale=1 / 128).lengths + 1, 512)
+    lengths[len(lengths) // 2] = data.scaled(16_384)
+    return dataclasses.replace(_attention_race(data, lengths, 1), memory=True)
