@@ -62,8 +62,12 @@ set_source_files_properties(${native}/runtime/cuda/backend.cu PROPERTIES
   COMPILE_DEFINITIONS "JO_CUDA_ARCHS=\"${arch_names}\"")
 set(CMAKE_CUDA_FLAGS_RELEASE "-O1 -DNDEBUG") # For launch code. Device code is always optimised.
 target_compile_options(jagged_cuda PRIVATE --extended-lambda --expt-relaxed-constexpr
-  -Xptxas=--warn-on-spills -Xfatbin=-compress-all)
+  -Xptxas=--warn-on-spills)
 if(JAGGED_OPS_WERROR)
-  target_compile_options(jagged_cuda PRIVATE --Werror=all-warnings -Xptxas=--warning-as-error)
+  # Tests read the PTX out of the library.
+  target_compile_options(jagged_cuda PRIVATE --Werror=all-warnings -Xptxas=--warning-as-error
+    --no-compress)
+else()
+  target_compile_options(jagged_cuda PRIVATE -Xfatbin=-compress-all)
 endif()
 install(TARGETS jagged_cuda DESTINATION xla_ffi)

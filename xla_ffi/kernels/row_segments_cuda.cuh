@@ -19,10 +19,15 @@ struct RowSegments {
 
   // A whole block calls this. The result maps rows begin:end to segments, and slack to -1.
   JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
-    const SegmentWindow window =
-        keys.is_offsets() ? block_window(keys.array, begin, end) : SegmentWindow{};
-    return [this, window](int64_t row) {
-      return keys.is_offsets() ? window.segment_of(row) : of_id(row);
+    int64_t low = 0, high = 0;
+    if (keys.is_offsets()) {
+      const SegmentWindow window = block_window(keys.array, begin, end);
+      low = window.low;
+      high = window.high;
+    }
+    // Only numbers are chosen above: nvcc 13.0 takes a pointer that may be null for a local one.
+    return [this, low, high](int64_t row) {
+      return keys.is_offsets() ? SegmentWindow{keys.array, low, high}.segment_of(row) : of_id(row);
     };
   }
 

@@ -36,7 +36,9 @@ JO_DEVICE void write_empty_segments(const Grouping& grouping, const Tiling& tili
 // Left to choose, ptxas spills a few registers to fit one more block.
 template <int kCount, class State, class Reader>
 inline constexpr int kResidentBlocks =
-    sizeof(State) * kCount <= 32 && sizeof(Loaded<kCount, Reader>) <= 16 ? 3 : 2;
+    sizeof(State) == sizeof(Accum<typename Reader::Element>) && sizeof(Loaded<kCount, Reader>) <= 16
+        ? 3
+        : 2;
 
 // The blocks after the tiles' own look for empty segments.
 template <int kCount, class State, class Reader, class Writer>

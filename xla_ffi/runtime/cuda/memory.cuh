@@ -5,6 +5,8 @@
 
 #include <cuda_runtime.h>
 
+#include <type_traits>
+
 #include "runtime/half.h"
 
 #define JO_DEVICE __device__ __forceinline__
@@ -60,9 +62,20 @@ inline constexpr int kPackSize = 16 / sizeof(T);
 // Neighbouring elements that move as one word. They are read widened, and set by rounding.
 template <class T, int kCount>
 struct Pack {
-  T elements[kCount];
+  // Halves stay in pairs until they are used. Taking them apart at the load would wait for it.
+  static constexpr bool kPairs = kIsHalf<T> && kCount % 2 == 0;
+  union {
+    T elements[kCount];
+    std::conditional_t<kPairs, uint32_t, T> pairs[kPairs ? kCount / 2 : 1];
+  };
 
-  JO_DEVICE Accum<T> operator[](int i) const { return widen(elements[i]); }
+  JO_DEVICE Accum<T> operator[](int i) const {
+    if constexpr (kPairs) {
+      return widen(T{static_cast<uint16_t>(pairs[i / 2] >> i % 2 * 16)});
+    } else {
+      return widen(elements[i]);
+    }
+  }
   JO_DEVICE void set(int i, Accum<T> value) { elements[i] = narrow<T>(value); }
 };
 
@@ -73,10 +86,20 @@ JO_DEVICE Pack<T, kCount> load(const T* from) {
   return bit_cast<Pack<T, kCount>>(word);
 }
 
+// To global memory only. nvcc may split a plain store into elements, but not this intrinsic.
 template <int kCount, class T>
 JO_DEVICE void store(T* to, const Pack<T, kCount>& pack) {
-  using W = Word<kCount * sizeof(T)>;
-  *reinterpret_cast<W*>(to) = bit_cast<W>(pack);
+  if constexpr (kCount == 1) {
+    *to = pack.elements[0];
+  } else {
+    using W = Word<lesser<int>(16, sizeof pack)>;
+    W words[sizeof pack / sizeof(W)];
+    memcpy(words, &pack, sizeof pack);
+    JO_UNROLL
+    for (size_t i = 0; i < sizeof pack / sizeof(W); ++i) {
+      __stwb(reinterpret_cast<W*>(to) + i, words[i]);
+    }
+  }
 }
 
 // An array for `__shared__`, which refuses types that have default values, as reducers do.
