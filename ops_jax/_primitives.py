@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir, xla
 import ops_core._primitives  # noqa: F401  Fills PRIMITIVES.
 from ops_core._backend import AnyBackend
 from ops_core._primitive import PRIMITIVES, Degree, Node, Primitive, Spec
-from ops_jax import _axes, _linearized, _lowering
+from ops_jax import _axes, _linearized, _lowering, _portable
 
 _DEFINED: dict[Primitive, core.Primitive] = {}
 
@@ -89,7 +89,9 @@ def _define(xp: AnyBackend, primitive: Primitive) -> core.Primitive:
     ad.primitive_transposes[p] = partial(_transpose, xp, primitive)
     batching.fancy_primitive_batchers[p] = _axes.batching_rule(p.bind)
     for platform in ("cpu", "cuda"):
-        mlir.register_lowering(p, _lowering.custom_call(primitive, platform), platform=platform)
+        kernel = _lowering.custom_call(primitive, platform)
+        mlir.register_lowering(p, _portable.unless_selected(primitive, kernel), platform=platform)
+    mlir.register_lowering(p, _portable.rule(primitive))
     return p
 
 

@@ -27,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--case", metavar="NAME", help="only this case, in every mode, as a failure names it")
     add("--framework", choices=["jax", "torch"], help="only this one (default: those installed)")
     add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
+    add("--portable", action="store_true", help="only JAX, with its lowering for other platforms")
     add("--seed", type=int, default=0, help="of the generated data (default: 0)")
     add("--depth", choices=["quick", "thorough"], default="quick", help="(default: quick)")
     for depth in ("quick", "thorough"):
@@ -73,11 +74,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("the seed must not be negative")
     if options.json not in (None, "-") and not Path(options.json).parent.is_dir():
         parser.error(f"there is no folder for {options.json}")
+    if options.portable and options.framework == "torch":
+        parser.error("only JAX has a portable lowering")
 
     frameworks, skipped = [], []
-    for name in [options.framework] if options.framework else ["jax", "torch"]:
+    only = "jax" if options.portable else options.framework
+    for name in [only] if only else ["jax", "torch"]:
         try:
-            frameworks.append(_frameworks.load(name, options.device))
+            frameworks.append(_frameworks.load(name, options.device, options.portable))
         except _frameworks.Unavailable as reason:
             skipped.append(f"{name} and the comparison of bits: {reason}")
     for library in sorted({_compat.LIBRARIES[name] for name in names if name in _compat.LIBRARIES}):
@@ -103,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"there is no case {options.case!r}")
 
     skipped += sorted(set().union(*(tally.skipped for tally in tallies.values())))
-    report = Report(options.device, options.seed, options.depth, tallies, skipped)
+    report = Report(options.device, options.seed, options.depth, tallies, skipped, options.portable)
     as_json = json.dumps(report.as_json(), indent=1)
     print(as_json if options.json == "-" else report.as_text())
     if options.json not in (None, "-"):

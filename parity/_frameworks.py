@@ -43,14 +43,15 @@ class Unavailable(Exception):
     """A framework is not installed, or does not have the device."""
 
 
-def load(name: str, device: str = "cpu") -> Framework:
+def load(name: str, device: str = "cpu", portable: bool = False) -> Framework:
     try:
         importlib.import_module(name)
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
         raise Unavailable(f"{name} is not installed") from None
-    return importlib.import_module(f"parity._{name}").Runner(device)
+    runner = importlib.import_module(f"parity._{name}").Runner
+    return runner(device, portable=True) if portable else runner(device)
 
 
 def public_function(framework: str, name: str) -> Callable[..., Any]:

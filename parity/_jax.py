@@ -1,10 +1,12 @@
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import jax
 import numpy as np
 
+from ops_jax.platforms import portable_lowering
 from parity._frameworks import Flat, Outcome, Request, Unavailable
 from parity._tree import floats, with_floats
 
@@ -13,7 +15,8 @@ class Runner:
     name = "jax"
     compiled_name = "jit"
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, portable: bool = False) -> None:
+        self.lowering = portable_lowering if portable else nullcontext
         platform, _, number = device.partition(":")
         try:
             self.device = jax.devices(platform)[int(number or 0)]
@@ -34,7 +37,7 @@ class Runner:
                 return results, gradients, []
             return results, gradients, jax.jvp(of_floats, floats(arrays), tangents, has_aux=True)[1]
 
-        with jax.enable_x64(request.x64), jax.default_device(self.device):
+        with jax.enable_x64(request.x64), jax.default_device(self.device), self.lowering():
             inputs = (request.arrays, request.cotangents, request.tangents)
             placed = jax.device_put([None if x is None else list(x) for x in inputs], self.device)
             outputs = (jax.jit(everything) if request.compiled else everything)(*placed)

@@ -22,6 +22,7 @@ class Report:
     depth: str
     tallies: Mapping[str, Tally]
     skipped: Sequence[str]
+    portable: bool = False
 
     @property
     def failures(self) -> list[Failure]:
@@ -29,6 +30,7 @@ class Report:
 
     def command(self, failure: Failure) -> str:
         options = ["--op", failure.op, "--case", failure.case, "--seed", str(self.seed)]
+        options += ["--portable"] if self.portable else []
         return shlex.join(["python", "-m", "parity", *options, "--device", self.device])
 
     def as_json(self) -> dict[str, Any]:
@@ -37,6 +39,7 @@ class Report:
             "passed": not self.failures,
             "build": build_info(),
             "device": self.device,
+            "portable": self.portable,
             "seed": self.seed,
             "depth": self.depth,
             "ops": {
@@ -58,9 +61,8 @@ class Report:
             lines += ["", f"{failure.op} [{failure.case}], {failure.check}: {failure.message}"]
             lines.append(f"  To reproduce: {self.command(failure)}")
         cases = sum(tally.cases for tally in self.tallies.values())
-        where = (
-            f"{self.device} ({build_info()['cpu_isa']})" if self.device == "cpu" else self.device
-        )
+        code = "portable" if self.portable else self.device == "cpu" and build_info()["cpu_isa"]
+        where = f"{self.device} ({code})" if code else self.device
         verdict = f"{len(self.failures)} mismatches" if self.failures else "no mismatch"
         return "\n".join([*lines, "", f"{cases} cases on {where}, seed {self.seed}: {verdict}."])
 

@@ -1,0 +1,95 @@
+"""Sums and dot products over edges. Unlike the kernels, these build a row for each edge."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from ops_core._backend import Size
+from ops_core._primitives import edges
+from ops_jax._portable.arrays import is_within, take, widened
+from ops_jax._portable.groups import Groups, GroupsById, group
+from ops_jax._portable.lowering import lowers
+from ops_jax._portable.segment import shares, statistic
+
+_BY_SOURCE, _BY_TARGET, _BY_EDGE = range(3)
+
+
+def _by_target(sources: Array, table: Array, targets: Array, kind: str, segments: Size) -> Groups:
+    """The edges that have both ends in range."""
+    ids = group(targets, kind, sources.shape[0], segments).ids
+    return GroupsById(jnp.where(is_within(sources, table.shape[0]), ids, -1), segments)
+
+
+def _head_width(width: Size, heads: Size) -> Size:
+    return 0 if heads == 0 else width // heads
+
+
+def _by_column(weights: Array, width: Size) -> Array:
+    count, heads = weights.shape
+    repeated = jnp.broadcast_to(weights[..., None], (count, heads, _head_width(width, heads)))
+    return widened(repeated.reshape(count, width))
+
+
+def _sum_heads(terms: Array, heads: Size) -> Array:
+    count, width = terms.shape
+    return terms.reshape(count, heads, _head_width(width, heads)).sum(-1)
+
+
+@lowers(edges.GATHER_REDUCE)
+def _gather_reduce(
+    table: Array,
+    sources: Array,
+    targets: Array,
+    weights: Array | None = None,
+    *,
+    target: str,
+    segments: Size,
+    reduce: str,
+    has_fill: bool,
+    fill: float,
+    **_: Any,
+) -> list[Array]:
+    groups = _by_target(sources, table, targets, target, segments)
+    terms = widened(take(table, sources))
+    if weights is not None:
+        terms *= _by_column(weights, table.shape[1])
+    return [statistic(groups, terms, reduce, fill if has_fill else None)]
+
+
+@lowers(edges.GATHER_DOT)
+def _gather_dot(
+    a: Array, sources: Array, targets: Array, b: Array, *, target: str, heads: Size, **_: Any
+) -> list[Array]:
+    groups = _by_target(sources, a, targets, target, b.shape[0])
+    terms = widened(take(a, sources)) * widened(groups.spread(b))
+    return [groups.without_slack(_sum_heads(terms, heads))]
+
+
+@lowers(edges.CONTRACT_WINNERS)
+def _contract_winners(
+    table: Array,
+    sources: Array,
+    targets: Array,
+    weights: Array,
+    *factors: Array,
+    target: str,
+    segments: Size,
+    largest: bool,
+    free: int,
+    **_: Any,
+) -> list[Array]:
+    groups, width = _by_target(sources, table, targets, target, segments), table.shape[1]
+    products = widened(take(table, sources)) * _by_column(weights, width)
+    is_winner = groups.winners(products, largest)
+    readers = (lambda x: take(x, sources), groups.spread, lambda x: _by_column(x, width))
+    given = [widened(read(x)) for read, x in zip(readers[:free] + readers[free + 1 :], factors)]
+    share = shares(groups, is_winner, jnp.ones((segments, width), products.dtype))
+    terms = jnp.where(is_winner, functools.reduce(operator.mul, given, share), 0)
+    if free == _BY_EDGE:
+        return [_sum_heads(terms, weights.shape[1])]
+    return [(GroupsById(sources, table.shape[0]) if free == _BY_SOURCE else groups).sum(terms)]

@@ -1,0 +1,121 @@
+"""Offsets, padding, and the plans and moves that reshape jagged arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from ops_core._backend import Size
+from ops_core._primitives import compact, join, labels, padding, plans
+from ops_jax._portable.arrays import (
+    as_index,
+    clamped_totals,
+    is_within,
+    numbers,
+    put,
+    take,
+    totals,
+)
+from ops_jax._portable.groups import Groups
+from ops_jax._portable.lowering import lowers
+
+
+@lowers(plans.LENGTHS_TO_OFFSETS)
+def _lengths_to_offsets(lengths: Array, **_: Any) -> list[Array]:
+    return [clamped_totals(lengths, lengths.dtype)]
+
+
+@lowers(labels.LABEL_ROWS)
+def _label_rows(offsets: Array, *, rows: Size, positions: bool, **_: Any) -> list[Array]:
+    groups = Groups(offsets, rows)
+    return [groups.positions if positions else jnp.where(groups.is_live, groups.ids, -1)]
+
+
+@lowers(plans.SELECT_PLAN)
+def _select_plan(
+    offsets: Array, indices: Array, *, rows: Size, capacity: Size, **_: Any
+) -> list[Array]:
+    groups = Groups(offsets, rows)
+    lengths = take(groups.counts, indices)
+    return [take(groups.starts, indices), clamped_totals(lengths, offsets.dtype, capacity)]
+
+
+@lowers(plans.SLICE_PLAN)
+def _slice_plan(
+    offsets: Array, length: Array, start: Array, *, rows: Size, capacity: Size, **_: Any
+) -> list[Array]:
+    groups = Groups(offsets, rows)
+    skipped = jnp.clip(start + jnp.where(start < 0, groups.counts, 0), 0, groups.counts)
+    lengths = jnp.minimum(length, groups.counts - skipped)
+    return [groups.starts + skipped, clamped_totals(lengths, offsets.dtype, capacity)]
+
+
+@lowers(plans.MASK_PLAN)
+def _mask_plan(offsets: Array, mask: Array, *, rows: Size, capacity: Size, **_: Any) -> list[Array]:
+    groups = Groups(offsets, rows)
+    is_kept = mask & groups.is_live
+    before = totals(is_kept)
+    ends = take(before, groups.offsets)
+    places = jnp.where(is_kept, before[:-1], ~before[:-1])
+    return [places, ends if capacity == -1 else jnp.minimum(ends, as_index(capacity))]
+
+
+@lowers(compact.COMPACT_ROWS)
+def _compact_rows(values: Array, places: Array, _: Array, *, capacity: Size) -> list[Array]:
+    return [take(values, put(capacity, places, numbers(values.shape[0]), -1))]
+
+
+@lowers(padding.PAD_ROWS)
+def _pad_rows(
+    values: Array, offsets: Array, *maps: Array, length: Size, right: bool, fill: float, **_: Any
+) -> list[Array]:
+    groups = Groups(offsets, values.shape[0])
+    starts, counts = (
+        (take(x, maps[0]) if maps else x)[:, None] for x in (groups.starts, groups.counts)
+    )
+    positions = numbers(length)[None] + (counts - as_index(length) if right else 0)
+    is_held = (positions >= 0) & (positions < counts)
+    return [take(values, jnp.where(is_held, starts + positions, -1), fill)]
+
+
+@lowers(padding.UNPAD_ROWS)
+def _unpad_rows(
+    padded: Array, offsets: Array, *maps: Array, rows: Size, right: bool, fill: float, **_: Any
+) -> list[Array]:
+    groups, (slots, length, width) = Groups(offsets, rows), padded.shape
+    slot = groups.spread(as_index(maps[1]), -1) if maps else groups.ids
+    column = as_index(length) - 1 - groups.remaining if right else groups.positions
+    is_held = is_within(slot, slots) & is_within(column, length)
+    sources = jnp.where(is_held, slot * as_index(length) + column, -1)
+    return [take(padded.reshape(slots * length, width), sources, fill)]
+
+
+def _joined_rows(parts: Sequence[Groups], origin: Array, rows: Size) -> tuple[list[Array], Array]:
+    """For the rows of each part, their rows among the joined ones; and the joined offsets."""
+    limit = as_index(rows)
+    lengths = sum((part.counts for part in parts[1:]), parts[0].counts)
+    offsets = jnp.clip(as_index(origin[0]), 0, limit) + totals(lengths)
+    places, starts = [], offsets[:-1]
+    for part in parts:
+        places.append(part.rows_from(starts))
+        starts += part.counts
+    return places, jnp.minimum(offsets, limit)
+
+
+@lowers(join.JOIN_SEGMENTS)
+def _join_segments(
+    origin: Array, *operands: Array, rows: Sequence[Size], transposed: bool, **_: Any
+) -> list[Array]:
+    if transposed:
+        *bounds, joined = operands
+        places, offsets = _joined_rows(list(map(Groups, bounds, rows)), origin, joined.shape[0])
+        return [*(take(joined, own) for own in places), offsets]
+    values = operands[len(operands) // 2 :]
+    parts = [Groups(own, x.shape[0]) for own, x in zip(operands, values)]
+    places, offsets = _joined_rows(parts, origin, rows[0])
+    stacked = jnp.concatenate(values)
+    sources = put(rows[0], jnp.concatenate(places), numbers(stacked.shape[0]), -1)
+    return [take(stacked, sources), offsets]

@@ -1,0 +1,80 @@
+"""Makes lowering rules of the functions here, and chooses between them and the kernels."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from ops_core._primitive import Primitive
+
+Rule: TypeAlias = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Callable[..., Sequence[jax.Array]])
+
+LOWERINGS: dict[Primitive, Callable[..., Sequence[jax.Array]]] = {}
+
+
+def _selected_by_environment() -> bool:
+    value = os.environ.get("JAGGED_OPS_PORTABLE") or "0"
+    if value not in ("0", "1"):
+        raise ValueError(f"JAGGED_OPS_PORTABLE: expected 0 or 1, but got {value!r}")
+    return value == "1"
+
+
+# A user context is part of the key of each of jit's caches.
+SELECTED = jax.make_user_context(_selected_by_environment())
+
+
+def lowers(primitive: Primitive) -> Callable[[_Function], _Function]:
+    """Registers a function. Its results may be wider than the primitive's, and are rounded once."""
+
+    def register(function: _Function) -> _Function:
+        LOWERINGS[primitive] = function
+        return function
+
+    return register
+
+
+def _over_batch(
+    function: Callable[..., Sequence[jax.Array]], batch: Sequence[Any], *operands: jax.Array
+) -> Sequence[jax.Array]:
+    if not batch:
+        return function(*operands)
+    axes = tuple(None if x.shape[0] == 1 else 0 for x in operands)
+    mapped = jax.vmap(partial(_over_batch, function, batch[1:]), axes, axis_size=batch[0])
+    return mapped(*(x[0] if axis is None else x for x, axis in zip(operands, axes)))
+
+
+def rule(primitive: Primitive) -> Rule:
+    def lower(ctx: Any, *values: Any, **params: Any) -> Any:
+        results = ctx.avals_out
+        batch = results[0].shape[: ctx.avals_in[0].ndim - primitive.rank]
+
+        def run(*operands: jax.Array) -> list[jax.Array]:
+            if all(0 in result.shape for result in results):
+                return [jnp.zeros(result.shape, result.dtype) for result in results]
+            # Fused into two readers, an operand may be rounded in two ways, and differ from itself.
+            operands = jax.lax.optimization_barrier(operands)
+            arrays = _over_batch(partial(LOWERINGS[primitive], **params), batch, *operands)
+            return [x.astype(result.dtype) for x, result in zip(arrays, results, strict=True)]
+
+        # How operands vary under shard_map is settled by now, and loops would have to restate it.
+        plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+        return mlir.lower_fun(run)(ctx.replace(avals_in=plain), *values)
+
+    return lower
+
+
+def unless_selected(primitive: Primitive, kernel: Rule) -> Rule:
+    """The rule for a platform that has a `kernel`."""
+    portable = rule(primitive)
+
+    def lower(ctx: Any, *values: Any, **params: Any) -> Any:
+        return (portable if SELECTED.value else kernel)(ctx, *values, **params)
+
+    return lower

@@ -1,0 +1,65 @@
+"""Matrix products by segment, as one batched product of tiles.
+
+Each segment is padded to whole tiles of about the mean length. However the rows are shared out,
+that makes at most twice the rows, in at most twice as many tiles as there are segments.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ops_core._backend import Size
+from ops_core._primitives import matmul
+from ops_jax._portable.arrays import as_index, numbers, product, take, totals
+from ops_jax._portable.groups import Groups
+from ops_jax._portable.lowering import lowers
+
+# A product adds its terms in an order of its own, so longer sums are cut up and added pairwise.
+_LONGEST_SUM = 1024
+
+
+class _Tiling:
+    def __init__(self, offsets: Array, rows: Size, tallest: Size) -> None:
+        self.rows = Groups(offsets, rows)
+        self.height = jax.core.min_dim(rows // offsets.shape[0], tallest) + 1
+        height, count = as_index(self.height), rows // self.height + self.rows.segments
+        self.tiles = Groups(totals((self.rows.counts + height - 1) // height), count)
+        positions = self.tiles.positions[:, None] * height + numbers(self.height)[None]
+        starts, counts = (
+            self.tiles.spread(x)[:, None] for x in (self.rows.starts, self.rows.counts)
+        )
+        self._sources = jnp.where((positions >= 0) & (positions < counts), starts + positions, -1)
+
+    def tiled(self, x: Array) -> Array:
+        return take(x, self._sources)
+
+    def untiled(self, x: Array) -> Array:
+        flat = x.reshape(self.tiles.rows * self.height, x.shape[-1])
+        return take(flat, self.rows.rows_from(self.tiles.starts * as_index(self.height)))
+
+
+@lowers(matmul.JAGGED_MATMUL)
+def _jagged_matmul(
+    values: Array,
+    offsets: Array,
+    weights: Array,
+    bias: Array | None = None,
+    *,
+    transposed: bool,
+    **_: Any,
+) -> list[Array]:
+    tiling = _Tiling(offsets, values.shape[0], values.shape[0])
+    subscripts = "trk,tmk->trm" if transposed else "trk,tkm->trm"
+    result = tiling.untiled(product(subscripts, tiling.tiled(values), tiling.tiles.spread(weights)))
+    return [result if bias is None else result + tiling.rows.spread(bias).astype(result.dtype)]
+
+
+@lowers(matmul.JAGGED_OUTER)
+def _jagged_outer(x: Array, y: Array, offsets: Array, **_: Any) -> list[Array]:
+    # The product of a tile that is as tall as `x` is wide takes no more room than its rows of `y`.
+    tiling = _Tiling(offsets, x.shape[0], jax.core.max_dim(_LONGEST_SUM, x.shape[1]))
+    return [tiling.tiles.sum(product("trk,trm->tkm", tiling.tiled(x), tiling.tiled(y)))]

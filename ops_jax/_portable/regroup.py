@@ -1,0 +1,54 @@
+"""Moving blocks of columns, by a map between the columns of all tensors laid side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ops_core._backend import Size
+from ops_core._primitives import regroup
+from ops_jax._portable.arrays import as_index, numbers, put, take
+from ops_jax._portable.groups import GroupsById
+from ops_jax._portable.lowering import lowers
+
+
+def _first_columns(tensor: Array, column: Array, length: Array, widths: Sequence[Size]) -> Array:
+    """Where blocks begin among all columns, or -1 for one that is empty or does not fit."""
+    edges = as_index(jnp.array([0, *accumulate(widths)]))
+    width = take(edges[1:] - edges[:-1], tensor)
+    fits = (length > 0) & (column >= 0) & (length <= width - column)
+    return jnp.where(fits, take(edges, tensor) + column, -1)
+
+
+def _sources(plan: Array, ins: Sequence[Size], outs: Sequence[Size]) -> Array:
+    """The input column of each output column, or -1."""
+    in_tensor, out_tensor, in_column, out_column, length, _ = as_index(plan).T
+    origins = _first_columns(in_tensor, in_column, length, ins)
+    starts = jnp.where(origins < 0, -1, _first_columns(out_tensor, out_column, length, outs))
+    columns = numbers(sum(outs))
+    block_from = put(sum(outs), starts, numbers(plan.shape[0]), -1)
+    last_start = lax.cummax(jnp.where(block_from < 0, -1, columns))
+    block, position = take(block_from, last_start, -1), columns - last_start
+    return jnp.where(position < take(length, block), take(origins, block) + position, -1)
+
+
+@lowers(regroup.REGROUP)
+def _regroup(
+    plan: Array,
+    _in_shapes: Array,
+    _out_shapes: Array,
+    *tensors: Array,
+    widths: Sequence[Size],
+    transposed: bool,
+    **_: Any,
+) -> list[Array]:
+    given, columns = [x.shape[1] for x in tensors], jnp.concatenate(tensors, 1).T
+    if transposed:
+        moved = GroupsById(_sources(plan, widths, given), sum(widths)).sum(columns)
+    else:
+        moved = take(columns, _sources(plan, given, widths))
+    return [lax.slice_in_dim(moved, *span).T for span in pairwise([0, *accumulate(widths)])]

@@ -1,0 +1,181 @@
+"""Reductions, softmax and scans within segments, and their gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ops_core._backend import Size
+from ops_core._primitives import center, reduce, scan, softmax, winners
+from ops_jax._portable.arrays import numbers, where_rows, widened
+from ops_jax._portable.groups import Groups, group
+from ops_jax._portable.lowering import lowers
+
+
+def _counts(groups: Groups, like: Array) -> Array:
+    return groups.counts[:, None].astype(like.dtype)
+
+
+def _extreme(groups: Groups, x: Array, largest: bool) -> Array:
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        lowest, highest = jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max
+        return groups.reduce(lax.max if largest else lax.min, x, lowest if largest else highest)
+    return groups.reduce(lax.max if largest else lax.min, x, -jnp.inf if largest else jnp.inf)
+
+
+def _mean(groups: Groups, x: Array) -> Array:
+    return groups.sum(x) / jnp.maximum(_counts(groups, x), 1)
+
+
+def _centered(groups: Groups, x: Array) -> Array:
+    # About the first row, a large part that all rows share cancels exactly.
+    x = x - groups.spread(groups.first(x))
+    return x - groups.spread(_mean(groups, x))
+
+
+def _variance(groups: Groups, x: Array, correction: float) -> Array:
+    freedom = _counts(groups, x) - correction
+    return jnp.where(freedom > 0, groups.sum(jnp.square(_centered(groups, x))) / freedom, 0)
+
+
+def _logsumexp(groups: Groups, x: Array) -> Array:
+    top = _extreme(groups, x, largest=True)
+    shift = jnp.where(jnp.isfinite(top), top, 0)
+    return shift + jnp.log(groups.sum(jnp.exp(x - groups.spread(shift))))
+
+
+def statistic(
+    groups: Groups, x: Array, name: str, fill: float | None, correction: float = 0
+) -> Array:
+    x = widened(x)
+    result = {
+        "sum": lambda: groups.sum(x),
+        "mean": lambda: _mean(groups, x),
+        "prod": lambda: groups.reduce(lax.mul, x, 1),
+        "min": lambda: _extreme(groups, x, largest=False),
+        "max": lambda: _extreme(groups, x, largest=True),
+        "var": lambda: _variance(groups, x, correction),
+        "std": lambda: jnp.sqrt(_variance(groups, x, correction)),
+        "logsumexp": lambda: _logsumexp(groups, x),
+    }[name]()
+    return result if fill is None else where_rows(groups.counts > 0, result, fill)
+
+
+@lowers(reduce.SEGMENT_REDUCE)
+def _segment_reduce(
+    data: Array,
+    array: Array,
+    *,
+    keys: str,
+    segments: Size,
+    reduce: str,
+    has_fill: bool,
+    fill: float,
+    correction: float,
+    **_: Any,
+) -> list[Array]:
+    groups, empty = group(array, keys, data.shape[0], segments), fill if has_fill else None
+    return [statistic(groups, data, name, empty, correction) for name in reduce.split(",")]
+
+
+@lowers(reduce.SEGMENT_COUNT)
+def _segment_count(array: Array, *, keys: str, rows: Size, segments: Size, **_: Any) -> list[Array]:
+    return [group(array, keys, rows, segments).counts]
+
+
+@lowers(center.CENTER_AND_SCALE)
+def _center_and_scale(
+    data: Array, scales: Array, array: Array, *, keys: str, **_: Any
+) -> list[Array]:
+    groups = group(array, keys, data.shape[0], scales.shape[0])
+    factors = groups.spread(scales)
+    return [jnp.where(factors == 0, 0, _centered(groups, widened(data)) * factors)]
+
+
+def shares(groups: Groups, is_winner: Array, amounts: Array) -> Array:
+    """Each segment's amounts, shared evenly among its winners."""
+    each = amounts / groups.sum(is_winner.astype(amounts.dtype))
+    return jnp.where(is_winner, groups.spread(each), 0)
+
+
+@lowers(winners.SHARE_AMONG_WINNERS)
+def _share_among_winners(
+    data: Array, amounts: Array, array: Array, *, keys: str, largest: bool, **_: Any
+) -> list[Array]:
+    groups = group(array, keys, data.shape[0], amounts.shape[0])
+    return [shares(groups, groups.winners(data, largest), widened(amounts))]
+
+
+@lowers(winners.SEGMENT_ARG_EXTREME)
+def _segment_arg_extreme(
+    data: Array, array: Array, *, keys: str, segments: Size, largest: bool, **_: Any
+) -> list[Array]:
+    groups = group(array, keys, data.shape[0], segments)
+    rows = jnp.where(groups.winners(data, largest), numbers(groups.rows)[:, None], groups.rows)
+    return [groups.reduce(lax.min, rows, -1)]
+
+
+@lowers(softmax.SOFTMAX)
+def _segment_softmax(
+    data: Array, array: Array, *, keys: str, segments: Size, log: bool, **_: Any
+) -> list[Array]:
+    groups, x = group(array, keys, data.shape[0], segments), widened(data)
+    top = _extreme(groups, x, largest=True)
+    is_masked = top == -jnp.inf
+    shifted = x - groups.spread(jnp.where(is_masked, 0, top))
+    total = jnp.where(is_masked, 1, groups.sum(jnp.exp(shifted)))
+    if log:
+        return [groups.without_slack(shifted - groups.spread(jnp.log(total)))]
+    return [groups.without_slack(jnp.exp(shifted) / groups.spread(total))]
+
+
+@lowers(softmax.SOFTMAX_GRADIENT)
+def _segment_softmax_gradient(
+    result: Array, array: Array, cotangent: Array, *, keys: str, segments: Size, log: bool, **_: Any
+) -> list[Array]:
+    groups = group(array, keys, result.shape[0], segments)
+    y, g = widened(result), widened(cotangent)
+    if not log:
+        return [groups.without_slack(y * (g - groups.spread(groups.sum(y * g))))]
+    has_weight = groups.spread(groups.reduce(lax.bitwise_or, y != -jnp.inf, False))
+    return [jnp.where(has_weight, g - jnp.exp(y) * groups.spread(groups.sum(g)), 0)]
+
+
+@lowers(scan.SEGMENT_CUMSUM)
+def _segment_cumsum(
+    terms: Array,
+    array: Array,
+    *,
+    keys: str,
+    segments: Size,
+    exclusive: bool,
+    reverse: bool,
+    **_: Any,
+) -> list[Array]:
+    groups = group(array, keys, terms.shape[0], segments)
+    return [groups.scan(lax.add, widened(terms), reverse, 0 if exclusive else None)]
+
+
+def _chained(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Composes maps y -> factor * y + term. A term of 0 is none, even under an infinite factor."""
+    (factor, term), (later_factor, later_term) = earlier, later
+    return later_factor * factor, jnp.where(term == 0, 0, later_factor * term) + later_term
+
+
+@lowers(scan.SEGMENT_RECURRENCE)
+def _segment_recurrence(
+    terms: Array,
+    factors: Array,
+    array: Array,
+    *,
+    keys: str,
+    segments: Size,
+    start: int,
+    reverse: bool,
+    **_: Any,
+) -> list[Array]:
+    groups = group(array, keys, terms.shape[0], segments)
+    factor, term = groups.scan(_chained, (factors, terms), reverse, start=(1, 0))
+    return [term if start == 0 else factor * start + term]

@@ -1,0 +1,87 @@
+"""Sorting rows by segment and by value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ops_core._backend import Size
+from ops_core._primitives import sorting
+from ops_jax._portable.arrays import as_index, is_within, numbers, put, take, totals
+from ops_jax._portable.groups import Groups, GroupsById, group
+from ops_jax._portable.lowering import lowers
+
+
+def _ordinals(x: Array) -> Array:
+    """Integers in the order of `x`, subnormals included. Zeros tie, and so do NaNs, at the top."""
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        return x
+    bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
+    largest = jnp.iinfo(bits.dtype).max
+    return jnp.where(jnp.isnan(x), largest, jnp.where(bits < 0, -(bits & largest), bits))
+
+
+def _ranking(groups: Groups, data: Array, descending: bool) -> tuple[Array, Array]:
+    """The rows by segment and then stably by value, with -1 for slack; and their offsets."""
+    keys = ~_ordinals(data) if descending else _ordinals(data)
+    ids, _, rows = lax.sort((groups.ids, keys, numbers(groups.rows)), num_keys=2, is_stable=True)
+    return jnp.where(ids < groups.segments, rows, -1), groups.offsets - groups.offsets[0]
+
+
+@lowers(sorting.GROUP_BY)
+def _group_by(ids: Array, *, segments: Size, **_: Any) -> list[Array]:
+    groups = GroupsById(ids, segments)
+    return [groups.order, groups.offsets]
+
+
+@lowers(sorting.INVERT_PERMUTATION)
+def _invert_permutation(order: Array, **_: Any) -> list[Array]:
+    return [put(order.shape[0], order, numbers(order.shape[0]), -1)]
+
+
+@lowers(sorting.SEGMENT_ARGSORT)
+def _segment_argsort(
+    data: Array, array: Array, *, keys: str, segments: Size, descending: bool, **_: Any
+) -> list[Array]:
+    return [_ranking(group(array, keys, data.shape[0], segments), data, descending)[0]]
+
+
+@lowers(sorting.SEGMENT_TOPK)
+def _segment_topk(
+    data: Array,
+    array: Array,
+    *,
+    keys: str,
+    segments: Size,
+    k: Size,
+    largest: bool,
+    fill: float,
+    **_: Any,
+) -> list[Array]:
+    ranking, offsets = _ranking(group(array, keys, data.shape[0], segments), data, largest)
+    places = offsets[:-1, None] + numbers(k)[None]
+    rows = take(ranking, jnp.where(places < offsets[1:, None], places, -1), -1)
+    return [take(data, rows, fill), rows]
+
+
+@lowers(sorting.JAGGED_UNIQUE)
+def _jagged_unique(values: Array, offsets: Array, *, capacity: Size, **_: Any) -> list[Array]:
+    groups = Groups(offsets, values.shape[0])
+    ranking, bounds = _ranking(groups, values, descending=False)
+    ranked, ids, previous = (
+        take(values, ranking),
+        take(groups.ids, ranking),
+        numbers(groups.rows) - 1,
+    )
+    is_new = (ranking >= 0) & (
+        (ids != take(ids, previous, -1)) | (ranked != take(ranked, previous))
+    )
+    before = totals(is_new)
+    places = jnp.where(is_within(before[1:] - 1, capacity), before[1:] - 1, -1)
+    return [
+        put(capacity, jnp.where(is_new, places, -1), ranked),
+        jnp.minimum(take(before, bounds), as_index(capacity)),
+        put(groups.rows, ranking, places, -1),
+    ]
