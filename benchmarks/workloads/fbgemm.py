@@ -64,6 +64,12 @@ def _cumsum(data: Data) -> tuple[Any, ...]:
     return (_keyed_lengths(data).ravel(),)
 
 
+@_against_fbgemm("asynchronous_complete_cumsum", scale=1 / 16)
+def _short_cumsum(data: Data) -> tuple[Any, ...]:
+    """16,384 lengths, where the cost of the call itself shows."""
+    return _cumsum(data)
+
+
 @_against_fbgemm("offsets_range")
 def _offsets_range(data: Data) -> tuple[Any, ...]:
     return data.offsets[:-1], data.rows

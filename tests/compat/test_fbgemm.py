@@ -10,6 +10,8 @@ import pytest
 import torch
 from examples_of_ops import assert_right, assert_same
 from frontends import JAX, TORCH
+from torch._dynamo.testing import CompileCounter
+from torch.fx.experimental import _config as shapes_config
 
 import ops_jax.compat.fbgemm
 import ops_torch.compat.fbgemm
@@ -67,8 +69,8 @@ def test_thorough_parity():
     assert _cli.main(["--op", "compat.fbgemm", "--thorough"]) == 0
 
 
-def _without_sizes(op):
-    case = op.case(PLAIN, op.variants[0])
+def _without_sizes(op, **changes):
+    case = op.case(replace(PLAIN, **changes), op.variants[0])
     return replace(case, args={k: v for k, v in case.args.items() if k not in op.capacities})
 
 
@@ -95,12 +97,32 @@ def test_jit_asks_for_the_size(op):
 
 
 @every_op()
-def test_one_whole_torch_graph_with_sizes_left_out(op):
-    case = _without_sizes(op)
-    function = flattened(TORCH.function(op.name), case.args)
-    torch.compiler.reset()
-    compiled = torch.compile(function, fullgraph=True, backend="eager")
-    assert_right(TORCH, case, compiled(*TORCH.arrays(leaves(case.args))))
+def test_one_torch_graph_serves_every_size(op):
+    """With the sizes left out, as FBGEMM's callers mostly do."""
+    counter = CompileCounter()
+    compiled = torch.compile(TORCH.function(op.name), backend=counter, fullgraph=True, dynamic=True)
+    with shapes_config.patch(use_duck_shape=False):
+        for segments in (12, 21):
+            case = _without_sizes(op, segments=segments)
+            assert_right(TORCH, case, compiled(**TORCH.arrays(case.args)))
+    assert counter.frame_count == 1
+
+
+@every_op(lambda op: "regroup" not in op.name and "multi" not in op.name)
+def test_jax_traces_symbolic_sizes(op):
+    """Each axis that grows with the batch, and each int that does, is a multiple of a symbol."""
+    cases = [op.case(replace(PLAIN, segments=count), op.variants[0]) for count in (12, 24)]
+    (unit,) = jax.export.symbolic_shape("unit", constraints=["unit >= 1"])
+
+    def symbolic(first, second):
+        if isinstance(first, np.ndarray):
+            dtype = jax.dtypes.canonicalize_dtype(first.dtype)
+            return jax.ShapeDtypeStruct(tuple(map(symbolic, first.shape, second.shape)), dtype)
+        return first if first == second else abs(second - first) * (unit - 1) + first
+
+    args = jax.tree.map(symbolic, cases[0].args, cases[1].args)
+    results = jax.eval_shape(flattened(JAX.function(op.name), args), *leaves(args))
+    assert [y.ndim for y in results] == [y.ndim for y in leaves(op.reference(**cases[0].args))]
 
 
 @every_op(lambda op: short_name(op) != "kt_regroup_arguments")
