@@ -71,5 +71,11 @@ class Backend(Protocol[_In, _Out]):
 
     def stop_gradient(self, x: Tensor) -> Tensor: ...
 
+    def overwrite(self, out: Tensor, value: Tensor) -> Tensor:
+        """`value`, written to `out` if the framework's arrays can change."""
+
+    def unexpanded(self, x: Tensor, kept_axis: int) -> Tensor:
+        """`x` with extent 1 on the other axes along which it is known to be broadcast."""
+
 
 AnyBackend: TypeAlias = Backend[Any, Any]

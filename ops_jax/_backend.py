@@ -125,6 +125,12 @@ class JaxBackend:
     def stop_gradient(self, x: Any) -> Any:
         return jax.lax.stop_gradient(x)
 
+    def overwrite(self, out: Any, value: Any) -> Any:
+        return value
+
+    def unexpanded(self, x: Any, kept_axis: int) -> Any:
+        return x
+
 
 JAX = JaxBackend()
 _primitives.define_all(JAX)

@@ -134,6 +134,18 @@ class TorchBackend:
     def stop_gradient(self, x: Any) -> Any:
         return x.detach()
 
+    def overwrite(self, out: Any, value: Any) -> Any:
+        return out.copy_(value)
+
+    def unexpanded(self, x: Any, kept_axis: int) -> Any:
+        # A traced program may later meet other strides.
+        if is_compiling() or not _private.nothing_intercepts([x]):
+            return x
+        for axis, stride in enumerate(x.stride()):
+            if stride == 0 and axis != kept_axis and x.shape[axis] > 1:
+                x = x.narrow(axis, 0, 1)
+        return x
+
 
 TORCH = TorchBackend()
 _library.define_all(TORCH)
