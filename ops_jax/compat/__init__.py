@@ -1,5 +1,5 @@
 """Other libraries' interfaces, over our ops."""
 
-from ops_jax.compat import fbgemm
+from ops_jax.compat import fbgemm, torch_scatter
 
-__all__ = ["fbgemm"]
+__all__ = ["fbgemm", "torch_scatter"]

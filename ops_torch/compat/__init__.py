@@ -1,5 +1,8 @@
-"""Other libraries' interfaces, over our ops."""
+"""Other libraries' interfaces, over our ops.
 
-from ops_torch.compat import fbgemm
+The modules `pyg` and `torchrec` need those libraries, and so are imported only when asked for.
+"""
 
-__all__ = ["fbgemm"]
+from ops_torch.compat import fbgemm, torch_scatter
+
+__all__ = ["fbgemm", "torch_scatter"]

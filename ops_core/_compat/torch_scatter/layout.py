@@ -1,0 +1,176 @@
+"""Turns an index that broadcasts over an n-D array into the 1-D keys that kernels take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ops_core import _checks as check
+from ops_core._backend import AnyBackend, Size, Tensor
+from ops_core._keys import Keys
+from ops_core._primitives.labels import label_rows
+from ops_core._primitives.reduce import gather_rows
+from ops_core._sizes import check_result
+
+
+def product(extents: Sequence[Size]) -> Size:
+    total = 1
+    for extent in extents:
+        total = total * extent
+    return total
+
+
+def positions(xp: AnyBackend, op: str, count: Size, limit: Size, like: Tensor) -> Tensor:
+    """`range(count)`, in a dtype that can also hold `limit`."""
+    numbers = xp.arange(count, "int64", like)
+    if xp.dtype(numbers) == "int32" and xp.is_static(limit) and limit >= 2**31:
+        raise ValueError(f"{op}: {limit} elements need 64-bit indices, but jax_enable_x64 is off")
+    return numbers
+
+
+class Layout:
+    """Sees arrays as matrices. Axis `dim` has `rows` entries that fall into `groups` groups.
+
+    Other axes along which the index varies make up the lanes, and the rest make up the columns.
+    Lanes lie one after another in a matrix, and each has groups of its own.
+    """
+
+    keys: Keys
+    rows: Size
+    groups: Size
+
+    def __init__(
+        self, xp: AnyBackend, op: str, name: str, src: Tensor, index: Tensor, dim: int
+    ) -> None:
+        self.xp, self.op, self.dim, self.shape = xp, op, dim, tuple(src.shape)
+        self.name = f"{op}: {name}"
+        for axis in range(index.ndim):
+            if axis != dim and not self._is_one(index.shape[axis]):
+                self._check_extent(name, index, axis)
+        index = xp.unexpanded(index, dim)
+        varying = [a for a in range(index.ndim) if a != dim and not self._is_one(index.shape[a])]
+        self._front = [*varying, dim]
+        self.has_lanes = len(varying) > 0
+        self.lanes = product([self.shape[axis] for axis in varying])
+        self._columns = [self.shape[a] for a in range(src.ndim) if a not in self._front]
+        self.index = self._fronted(index).reshape(self.lanes, index.shape[dim])
+
+    def _is_one(self, extent: Size) -> bool:
+        return self.xp.is_static(extent) and extent == 1
+
+    def _check_extent(self, name: str, index: Tensor, axis: int) -> None:
+        if not self.xp.holds(index.shape[axis] == self.shape[axis]):
+            expected = f"broadcast to the shape {self.shape} of src"
+            raise ValueError(check.wrong(self.op, name, expected, f"shape {tuple(index.shape)}"))
+
+    def _fronted(self, x: Tensor) -> Tensor:
+        for place, axis in enumerate(self._front[:-1]):
+            x = self.xp.moveaxis(x, axis, place)
+        return self.xp.moveaxis(x, self._dim_behind_lanes(), len(self._front) - 1)
+
+    def _dim_behind_lanes(self) -> int:
+        """Where `dim` is once the lanes' axes have moved to the front."""
+        return self.dim + sum([axis > self.dim for axis in self._front])
+
+    def shape_with(self, extent: Size) -> tuple[Size, ...]:
+        return (*self.shape[: self.dim], extent, *self.shape[self.dim + 1 :])
+
+    def matrix(self, x: Tensor) -> Tensor:
+        if x.ndim == 2 and self._front == [0]:
+            return x
+        return self._fronted(x).reshape(self.lanes * x.shape[self.dim], product(self._columns))
+
+    def restored(self, matrix: Tensor, extent: Size) -> Tensor:
+        """The inverse of `matrix`, for an array with `extent` entries along `dim`."""
+        if len(self.shape) == 2 and self._front == [0]:
+            return matrix
+        varying = self._front[:-1]
+        x = matrix.reshape((*[self.shape[axis] for axis in varying], extent, *self._columns))
+        x = self.xp.moveaxis(x, len(varying), self._dim_behind_lanes())
+        for place in range(len(varying) - 1, -1, -1):
+            x = self.xp.moveaxis(x, place, varying[place])
+        return x
+
+    def group_by_ids(self, rows: Size, groups: Size) -> None:
+        """Takes the index as each row's group."""
+        xp = self.xp
+        self.rows, self.groups = rows, groups
+        ids = self.index
+        if self._is_one(ids.shape[1]):
+            ids = xp.broadcast_to(ids, (self.lanes, rows))
+        self.keys = Keys(ids.reshape(self.lanes * rows), "strict", self.name)
+        if self.has_lanes:
+            # An id out of range would pass for one of another lane, so look each one up first.
+            numbers = xp.arange(groups, ids.dtype, ids)[:, None] + 1
+            found = gather_rows(xp, numbers, self.keys, self.lanes * rows)
+            self._number_through_lanes(found.reshape(self.lanes, rows) - 1)
+
+    def group_by_offsets(self, rows: Size) -> None:
+        """Takes the index as the bounds of the groups."""
+        self.rows, self.groups = rows, self.index.shape[1] - 1
+        if self.has_lanes:
+            self._number_through_lanes(label_rows(self.xp, self.index, rows, self.name))
+        else:
+            self.keys = Keys(self.index[0], "offsets", self.name)
+
+    def _number_through_lanes(self, ids: Tensor) -> None:
+        lane = positions(self.xp, self.op, self.lanes, self.segments(), ids)[:, None]
+        ids = self.xp.where(ids < 0, -1, ids + lane * self.groups)
+        self.keys = Keys(ids.reshape(self.lanes * self.rows), "padded", self.name)
+
+    def segments(self) -> Size:
+        return self.lanes * self.groups
+
+    def checked_out(self, out: Any, src: Tensor, extent: Size) -> Tensor | None:
+        """The user's `out`, which has to be like `src` with `extent` entries along `dim`."""
+        if out is None:
+            return None
+        x = check.array(self.xp, self.op, "out", out, [self.xp.dtype(src)], src.ndim)
+        shape = self.shape_with(extent)
+        for actual, expected in zip(x.shape, shape):
+            if not self.xp.holds(actual == expected):
+                raise ValueError(check.wrong(self.op, "out", f"have shape {shape}", tuple(x.shape)))
+        return x
+
+    def finished(self, matrix: Tensor, extent: Size, src: Tensor, out: Tensor | None) -> Tensor:
+        result = self.restored(self.xp.cast(matrix, src.dtype), extent)
+        return result if out is None else self.xp.overwrite(out, result)
+
+
+def _with_rank(op: str, name: str, index: Tensor, first_axis: int, rank: int) -> Tensor:
+    if index.ndim > rank:
+        expected = f"have at most the {rank} axes of src"
+        raise ValueError(check.wrong(op, name, expected, f"shape {tuple(index.shape)}"))
+    return index.reshape((*[1] * first_axis, *index.shape, *[1] * (rank - first_axis - index.ndim)))
+
+
+def extent_of_out(xp: AnyBackend, op: str, out: Any, src: Tensor, dim: int) -> Size:
+    return None if out is None else check.array(xp, op, "out", out, rank=src.ndim).shape[dim]
+
+
+def by_index(
+    xp: AnyBackend, op: str, src: Tensor, index: Any, dim: Any, out: Any, dim_size: Any
+) -> Layout:
+    """For the rows of `src` along `dim`. `out`, if given, decides the number of groups."""
+    ids = check.array(xp, op, "index", index, check.INDICES)
+    # torch.compile may hold `dim` as a symbol, which it fails to find in lists. This is a plain int.
+    dim = list(range(src.ndim))[check.axis(op, "dim", dim, src.ndim)]
+    ids = _with_rank(op, "index", ids, dim if ids.ndim == 1 else 0, src.ndim)
+    layout = Layout(xp, op, "index", src, ids, dim)
+    given = ids.shape[dim]
+    if not (xp.is_static(given) and given == 1) and not xp.holds(given == src.shape[dim]):
+        expected = f"have {src.shape[dim]} entries along axis {dim}, as src has"
+        raise ValueError(check.wrong(op, "index", expected, given))
+    size = dim_size if out is None else extent_of_out(xp, op, out, src, dim)
+    groups = check.id_count(xp, op, "dim_size", size, layout.index.reshape(layout.lanes * given))
+    check_result(xp, op, "dim_size", layout.shape_with(groups), src)
+    layout.group_by_ids(src.shape[dim], groups)
+    return layout
+
+
+def along_last_axis(xp: AnyBackend, op: str, name: str, src: Tensor, index: Any) -> Layout:
+    """For the axis of `src` that lines up with the last one of `index`; not yet grouped."""
+    x = check.rows(xp, op, name, index, check.INDICES)
+    if name == "indptr" and xp.is_static(x.shape[-1]) and x.shape[-1] == 0:
+        x = xp.full((*x.shape[:-1], 1), 0, x.dtype, x)
+    return Layout(xp, op, name, src, _with_rank(op, name, x, 0, src.ndim), x.ndim - 1)

@@ -1,0 +1,98 @@
+"""The reductions that the scatter, COO and CSR forms share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ops_core import _checks as check
+from ops_core._arrays import widened
+from ops_core._backend import AnyBackend, Tensor
+from ops_core._compat.torch_scatter.layout import Layout, positions
+from ops_core._keys import Keys
+from ops_core._primitives import winners
+from ops_core._primitives.reduce import count_rows, gather_rows, reduce_rows, sum_rows
+
+_SMALL_INTEGERS = ("bool", "uint8", "int8", "int16")
+
+
+def checked_src(xp: AnyBackend, op: str, src: Any) -> Tensor:
+    return check.rows(xp, op, "src", src, (*check.NUMBERS, *_SMALL_INTEGERS))
+
+
+def counts_of(layout: Layout) -> Tensor:
+    """[segments, 1]."""
+    rows = layout.lanes * layout.rows
+    return count_rows(layout.xp, layout.keys, rows, layout.segments())[:, None]
+
+
+def reduced(
+    layout: Layout, src: Tensor, out: Any, reduce: str, *, floors: bool, reads_out: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The result, and for "min" and "max" the winning rows.
+
+    An integer mean rounds down if `floors`, and else toward zero. What `out` holds takes part in
+    the reduction if `reads_out`.
+    """
+    xp = layout.xp
+    target = layout.checked_out(out, src, layout.groups)
+    data = _for_kernels(layout, src)
+    start = _for_kernels(layout, target) if reads_out and target is not None else None
+    rows = None
+    if reduce in ("min", "max"):
+        result, rows = _extreme(layout, data, start, reduce == "max")
+    elif reduce == "mean" and xp.dtype(data) not in check.FLOATS:
+        result = _integer_mean(layout, data, start, floors)
+    elif start is None:
+        kernel, fill = ("prod", 1) if reduce == "mul" else (reduce, 0)
+        result = reduce_rows(xp, data, layout.keys, layout.segments(), kernel, fill)[0]
+    else:
+        result = _accumulated(layout, widened(xp, data), widened(xp, start), reduce)
+    return layout.finished(result, layout.groups, src, target), rows
+
+
+def _for_kernels(layout: Layout, x: Tensor) -> Tensor:
+    xp = layout.xp
+    return layout.matrix(xp.cast(x, "int32") if xp.dtype(x) in _SMALL_INTEGERS else x)
+
+
+def _accumulated(layout: Layout, data: Tensor, start: Tensor, reduce: str) -> Tensor:
+    xp, keys, segments = layout.xp, layout.keys, layout.segments()
+    if reduce == "mul":
+        # The gradient reads `start`, which is about to be overwritten, so multiply a copy.
+        return (start * 1) * reduce_rows(xp, data, keys, segments, "prod")[0]
+    total = start + sum_rows(xp, data, keys, segments)
+    if reduce == "sum":
+        return total
+    counts = counts_of(layout)
+    return total * (1 / xp.cast(xp.where(counts == 0, 1, counts), total.dtype))
+
+
+def _integer_mean(layout: Layout, data: Tensor, start: Tensor | None, floors: bool) -> Tensor:
+    xp = layout.xp
+    total = sum_rows(xp, xp.cast(data, "int64"), layout.keys, layout.segments())
+    total = total if start is None else total + start
+    counts = counts_of(layout)
+    counts = xp.where(counts == 0, 1, counts)
+    mean = total // counts
+    return mean if floors else xp.where((total < 0) & (total % counts != 0), mean + 1, mean)
+
+
+def _extreme(
+    layout: Layout, data: Tensor, start: Tensor | None, largest: bool
+) -> tuple[Tensor, Tensor]:
+    """Copies each first winner, so that it alone gets the gradient."""
+    xp, segments, width = layout.xp, layout.segments(), data.shape[1]
+    rows = xp.cast(winners.first(xp, data, layout.keys, segments, largest), "int64")
+    found, elements = rows >= 0, data.shape[0] * width
+    places = xp.where(found, rows * width + positions(xp, layout.op, width, elements, rows), -1)
+    keys = Keys(places.reshape(segments * width), "padded", layout.name)
+    best = gather_rows(xp, data.reshape(elements, 1), keys, segments * width)
+    best = best.reshape(segments, width)
+    if start is not None:
+        found = found & ((best > start if largest else best < start) | (best != best))
+        best = xp.where(found, best, start)
+    if layout.has_lanes:
+        firsts = xp.arange(layout.lanes, "int64", rows)[:, None, None] * layout.rows
+        rows = (rows.reshape(layout.lanes, layout.groups, width) - firsts).reshape(segments, width)
+    rows = xp.where(found, rows, xp.full((), layout.rows, "int64", rows))
+    return best, layout.restored(xp.cast(rows, layout.index.dtype), layout.groups)
