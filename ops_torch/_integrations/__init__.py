@@ -1,0 +1,1 @@
+"""Adaptors to libraries that exist only for torch."""

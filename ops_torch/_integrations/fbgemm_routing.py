@@ -1,0 +1,77 @@
+"""Registers `compat.fbgemm` in torch's dispatcher, over FBGEMM's own kernels."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ops_core import _checks as check
+from ops_torch.compat import fbgemm
+
+# Our functions bring their own derivatives, so they replace FBGEMM's autograd kernels too. The
+# plain keys serve inference mode.
+_DISPATCH_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA")
+
+
+def _permute_2d_with_flat_lengths(
+    permute: torch.Tensor, lengths: torch.Tensor, values: torch.Tensor, stride: int, *rest: Any
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    # An empty batch does not tell how many features it has, and any number will do.
+    by_feature = lengths.reshape(-1, stride) if stride else lengths.reshape(1, 0)
+    out = fbgemm.permute_2D_sparse_data(
+        permute if stride else permute * 0, by_feature, values, *rest
+    )
+    return out[0].flatten(), out[1], out[2]
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {name: getattr(fbgemm, name) for name in fbgemm.__all__}
+# The forms in which TorchRec calls two of them.
+_FUNCTIONS["permute_2D_sparse_data_input1D"] = _permute_2d_with_flat_lengths
+_FUNCTIONS["permute_pooled_embs_auto_grad"] = fbgemm.permute_pooled_embs
+
+# A library's kernels last as long as it does.
+_libraries: dict[Routing, torch.library.Library] = {}
+
+
+class Routing:
+    """What `route_fbgemm` returns. `ops` names the routed ops."""
+
+    def __init__(self, ops: Sequence[str]) -> None:
+        self.ops = tuple(ops)
+
+    def undo(self) -> None:
+        """Gives the ops back the kernels that they had. A second call does nothing."""
+        _libraries.pop(self, None)
+
+    def __enter__(self) -> Routing:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+
+def route_fbgemm(ops: Sequence[str] | None = None) -> Routing:
+    """Sends the `torch.ops.fbgemm` ops that we cover, or those named in `ops`, to our kernels.
+
+    This holds for the whole process, until `undo()` is called on the result or the `with` block
+    that it opens ends.
+    """
+    importlib.import_module("fbgemm_gpu")
+    if ops is None:
+        names = [name for name in _FUNCTIONS if hasattr(torch.ops.fbgemm, name)]
+    else:
+        given = check.sequence("route_fbgemm", "ops", ops)
+        names = [check.choice("route_fbgemm", "ops", name, list(_FUNCTIONS)) for name in given]
+    library = torch.library.Library("fbgemm", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name in dict.fromkeys(names):
+            for key in _DISPATCH_KEYS:
+                library.impl(name, _FUNCTIONS[name], key, allow_override=True)
+    routing = Routing(sorted(set(names)))
+    _libraries[routing] = library
+    return routing

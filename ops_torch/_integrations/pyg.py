@@ -1,0 +1,87 @@
+"""An aggregation for PyTorch Geometric's `aggr=`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch_geometric.nn.aggr import MultiAggregation
+
+from ops_core import _checks as check
+from ops_core._arrays import as_matrix, with_rows_like
+from ops_core._keys import Keys
+from ops_core._primitives.reduce import count_rows, reduce_rows
+from ops_torch._backend import TORCH
+
+_OP = "SegmentAggregation"
+_KERNELS = {name: name for name in ("sum", "mean", "min", "max", "var", "std")}
+_KERNELS |= {"add": "sum", "mul": "prod"}
+_FOR_FLOATS = ("mean", "var", "std")
+# PyG reports a standard deviation up to this as 0.
+_SMALLEST_STD = math.sqrt(1e-5)
+
+
+class SegmentAggregation(MultiAggregation):  # type: ignore[misc]
+    """One or several of PyG's basic aggregations, from one pass over the messages.
+
+    `aggrs` holds "sum" (or "add"), "mean", "min", "max", "mul", "var" or "std". `mode` and
+    `mode_kwargs` combine several results as in `MultiAggregation`, whose checkpoints load here.
+
+    >>> aggregate = SegmentAggregation(["mean", "max"])
+    >>> aggregate(array([[1.0], [3.0], [5.0]]), array([0, 0, 2])).tolist()
+    [[2.0, 3.0], [0.0, 0.0], [5.0, 5.0]]
+    """
+
+    # Pickled models name the class by this path.
+    __module__ = "ops_torch.compat.pyg"
+
+    def __init__(
+        self,
+        aggrs: str | Sequence[str] = "sum",
+        mode: str = "cat",
+        mode_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        given = [aggrs] if isinstance(aggrs, str) else check.sequence(_OP, "aggrs", aggrs)
+        names = [check.choice(_OP, "aggrs", name, list(_KERNELS)) for name in given]
+        super().__init__(names, mode=mode, mode_kwargs=mode_kwargs)
+        self._names = names
+        self._reduce = ",".join(_KERNELS[name] for name in names)
+        self._dtypes = check.FLOATS if set(names) & set(_FOR_FLOATS) else check.NUMBERS
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        index: torch.Tensor | None = None,
+        ptr: torch.Tensor | None = None,
+        dim_size: int | None = None,
+        dim: int = -2,
+    ) -> torch.Tensor:
+        data = check.rows(TORCH, _OP, "x", x, self._dtypes)
+        dim = check.axis(_OP, "dim", dim, data.ndim)
+        data = TORCH.moveaxis(data, dim, 0)
+        keys, groups = _groups(data, index, ptr, dim_size)
+        results = reduce_rows(TORCH, as_matrix(data), keys, groups, self._reduce, 0)
+        statistics = []
+        for name, result in zip(self._names, results):
+            if name == "std":
+                result = result.masked_fill(result <= _SMALLEST_STD, 0)
+            elif name == "mul":
+                counts = count_rows(TORCH, keys, data.shape[0], groups)
+                result = result.masked_fill(counts[:, None] == 0, 1)
+            statistics.append(TORCH.moveaxis(with_rows_like(result, data), 0, dim))
+        return self.combine(statistics)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._names}, mode={self.mode!r})"
+
+
+def _groups(data: torch.Tensor, index: Any, ptr: Any, dim_size: Any) -> tuple[Keys, Any]:
+    if index is None:
+        offsets = check.offsets(TORCH, _OP, "ptr", ptr)
+        return Keys(offsets, "offsets", f"{_OP}: ptr"), offsets.shape[0] - 1
+    ids = check.index(TORCH, _OP, "index", index)
+    check.length(TORCH, _OP, "index", ids, data.shape[0], "one for each slice of x")
+    groups = check.id_count(TORCH, _OP, "dim_size", dim_size, ids)
+    return Keys(ids, "strict", f"{_OP}: index"), groups

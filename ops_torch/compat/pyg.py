@@ -1,0 +1,5 @@
+"""An aggregation for PyTorch Geometric's `aggr=`."""
+
+from ops_torch._integrations.pyg import SegmentAggregation
+
+__all__ = ["SegmentAggregation"]
