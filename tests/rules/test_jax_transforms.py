@@ -19,7 +19,6 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
-from ops_core._primitive import PRIMITIVES
 from parity._tree import floats, is_float, leaves, with_floats, with_leaves
 
 
@@ -110,10 +109,7 @@ def test_one_export_serves_every_size(example):
         for same in zip(*calls)
     ]
     specs = jax.export.symbolic_args_specs(calls[0], shapes, constraints=["s >= 2"])
-    checks = [
-        jax.export.DisabledSafetyCheck.custom_call(f"jagged_ops_{p.kernel}")
-        for p in PRIMITIVES.values()
-    ]
+    checks = JAX.ops.disabled_export_checks()
     exported = jax.export.export(
         jax.jit(with_gradients(function, example)), disabled_checks=checks
     )(*specs)

@@ -1,0 +1,19 @@
+import jax
+
+from xla_ffi import _bindings
+
+
+def disabled_export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` with which `jax.export.export` accepts this library's custom calls.
+
+    JAX refuses custom calls for whose stability it cannot vouch. Ours carry a version in their
+    names, and later releases keep them.
+
+    >>> disabled_export_checks()[0].is_custom_call().startswith("jagged_ops_")
+    True
+    """
+    allow = jax.export.DisabledSafetyCheck.custom_call
+    return [allow(f"jagged_ops_{kernel}") for kernel in _bindings.cpu_kernels()]
+
+
+__all__ = ["disabled_export_checks"]
