@@ -7,7 +7,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 NATIVE_SOURCES = $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_OPTIONS = --quiet --no-build-isolation --no-deps --config-settings=build-dir=build/dev
 
-.PHONY: install wheel demo test test-long lint format bench
+.PHONY: install wheel demo test test-long test-versions lint format bench
 
 $(VENV)/requirements: requirements-dev.txt requirements-nodeps.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -29,9 +29,18 @@ demo: install
 test: install lint
 	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal
 
-test-long: install
+# torch-scatter comes only as source, which takes minutes to build against the installed torch.
+$(VENV)/torch-scatter: $(VENV)/requirements
+	$(VENV)/bin/python -m pip install --quiet --no-build-isolation torch-scatter==2.1.2
+	touch $@
+
+test-long: install $(VENV)/torch-scatter
 	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal -m slow
 	$(VENV)/bin/python -m parity --thorough
+
+# One wheel beside the oldest and the newest jax and torch. For ARGS, see tests/versions.py --help.
+test-versions:
+	$(PYTHON) tests/versions.py $(ARGS)
 
 lint: $(VENV)/requirements
 	ruff check .
