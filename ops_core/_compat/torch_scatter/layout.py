@@ -153,7 +153,7 @@ def by_index(
 ) -> Layout:
     """For the rows of `src` along `dim`. `out`, if given, decides the number of groups."""
     ids = check.array(xp, op, "index", index, check.INDICES)
-    # torch.compile may hold `dim` as a symbol, which it fails to find in lists. This is a plain int.
+    # torch.compile may hold `dim` as a symbol, which it fails to find in lists. This is an int.
     dim = list(range(src.ndim))[check.axis(op, "dim", dim, src.ndim)]
     ids = _with_rank(op, "index", ids, dim if ids.ndim == 1 else 0, src.ndim)
     layout = Layout(xp, op, "index", src, ids, dim)
