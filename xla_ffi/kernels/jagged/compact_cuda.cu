@@ -10,7 +10,7 @@ struct KeptRows {
   RowAddresses values;
 
   JO_DEVICE auto for_rows(int64_t, int64_t) const {
-    return [this](int64_t row) { return origins[row] < 0 ? nullptr : values[origins[row]]; };
+    return [*this](int64_t row) { return origins[row] < 0 ? nullptr : values[origins[row]]; };
   }
 };
 

@@ -17,18 +17,21 @@ struct Part {
   }
 };
 
+// The closures below copy `*this`: with `this` beside the window, nvcc 13.0 takes the window's
+// pointer for a local one too.
 struct JoinedRows {
   Index offsets;
-  const Part *first, *last;
+  const Part* parts;
+  int64_t count;
 
   JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
-    return [this, window = block_window(offsets, begin, end)](int64_t row) -> const void* {
+    return [*this, window = block_window(offsets, begin, end)](int64_t row) -> const void* {
       const int64_t segment = window.segment_of(row);
       if (segment < 0) return nullptr;
       int64_t position = row - offsets[segment];
-      for (const Part* part = first; part < last; position -= part++->length(segment)) {
-        if (position < part->length(segment))
-          return part->values[part->offsets[segment] + position];
+      for (int64_t k = 0; k < count; position -= parts[k++].length(segment)) {
+        const Part part = parts[k];
+        if (position < part.length(segment)) return part.values[part.offsets[segment] + position];
       }
       return nullptr;
     };
@@ -37,15 +40,16 @@ struct JoinedRows {
 
 struct RowsOfPart {
   Index offsets, joined_offsets;
-  const Part *first, *own;
+  const Part* parts;
+  int64_t own;
   RowAddresses joined;
 
   JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
-    return [this, window = block_window(offsets, begin, end)](int64_t row) -> const void* {
+    return [*this, window = block_window(offsets, begin, end)](int64_t row) -> const void* {
       const int64_t segment = window.segment_of(row);
       if (segment < 0) return nullptr;
       int64_t origin = joined_offsets[segment] + row - offsets[segment];
-      for (const Part* part = first; part < own; ++part) origin += part->length(segment);
+      for (int64_t k = 0; k < own; ++k) origin += parts[k].length(segment);
       return origin < joined_offsets[segment + 1] ? joined[origin] : nullptr;
     };
   }
@@ -83,11 +87,10 @@ JO_CUDA_KERNEL(join_segments_v1) {
   }
   if (args.joined.width == 0) return;
   if (!args.transposed) {
-    return move_rows(stream, JoinedRows{joined_offsets, parts, parts + count}, args.joined);
+    return move_rows(stream, JoinedRows{joined_offsets, parts, count}, args.joined);
   }
   for (int64_t k = 0; k < count; ++k) {
-    const RowsOfPart source{offsets[k], joined_offsets, parts, parts + k,
-                            RowAddresses(args.joined)};
+    const RowsOfPart source{offsets[k], joined_offsets, parts, k, RowAddresses(args.joined)};
     move_rows(stream, source, args.parts[k].values);
   }
 }

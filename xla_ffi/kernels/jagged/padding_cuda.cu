@@ -18,7 +18,7 @@ struct PaddedRows {
   RowAddresses values;
 
   JO_DEVICE auto for_rows(int64_t, int64_t) const {
-    return [this](int64_t row) {
+    return [*this](int64_t row) {
       const int64_t slot = row / args.length;
       return aligned_row(values, args.held_by(slot), row - slot * args.length, args.length,
                          args.right);
