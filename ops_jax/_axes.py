@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
 from ops_core._primitive import Spec
+from ops_jax import _sharding
 
 
 def varying_alike(operands: Sequence[Any]) -> Sequence[Any]:
@@ -25,15 +25,18 @@ def varying_alike(operands: Sequence[Any]) -> Sequence[Any]:
     ]
 
 
-def result_types(avals: Sequence[Any], batch_rank: int, specs: Sequence[Spec]) -> list[Any]:
+def result_types(
+    avals: Sequence[Any], batch_rank: int, specs: Sequence[Spec], inner_batch_rank: int = 0
+) -> list[Any]:
+    """`specs` lack the first `batch_rank` axes, and begin with `inner_batch_rank` more."""
     batch = jnp.broadcast_shapes(*(aval.shape[:batch_rank] for aval in avals))
-    like = avals[0]
+    like, sharding = avals[0], _sharding.batch_sharding(avals, batch_rank + inner_batch_rank)
     return [
         like.update(
             shape=(*batch, *spec.shape),
             dtype=jax.dtypes.canonicalize_dtype(spec.dtype),
             weak_type=False,
-            sharding=like.sharding.update(spec=PartitionSpec()),
+            sharding=sharding,
         )
         for spec in specs
     ]
@@ -59,6 +62,7 @@ def batching_rule(bind: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
 def fit_tangent(tangent: Any, aval: Any) -> Any:
     """Gives a rule's tangent the type of its result."""
     tangent = jnp.broadcast_to(tangent.astype(aval.dtype), aval.shape)
+    tangent = _sharding.sharded_as(tangent, aval.sharding)
     missing = aval.manual_axis_type.varying - jax.typeof(tangent).manual_axis_type.varying
     return jax.lax.pcast(tangent, tuple(sorted(missing)), to="varying") if missing else tangent
 

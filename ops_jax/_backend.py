@@ -14,7 +14,7 @@ import numpy as np
 from ops_core._backend import DType, Size
 from ops_core._checks import wrong
 from ops_core._primitive import Primitive
-from ops_jax import _primitives
+from ops_jax import _primitives, _sharding
 
 ArrayLike: TypeAlias = jax.Array | np.ndarray[Any, Any] | np.generic
 
@@ -60,7 +60,7 @@ class JaxBackend:
             raise TypeError(wrong(op, name, "be a JAX or NumPy array", type(value).__name__))
         if not _is_supported(value.dtype):
             raise TypeError(wrong(op, name, "hold bools or numbers of 8 bits or more", value.dtype))
-        return value if is_jax else _from_numpy(op, name, value)
+        return _sharding.gathered(value) if is_jax else _from_numpy(op, name, value)
 
     def size(self, op: str, name: str, value: Any) -> Size:
         if type(value) is int or jax.export.is_symbolic_dim(value):

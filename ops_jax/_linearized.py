@@ -90,7 +90,8 @@ def _abstract_eval(*avals: Any, point: _Point) -> list[Any]:
     new_rank = len(avals[0].shape) - len(first.shape)
     results = point.specs[len(point.wanted) :]
     specs = [spec for spec, has in zip(results, point.has_tangent()) if has]
-    return _axes.result_types(avals, new_rank, specs)
+    old_rank = len(point.specs[0].shape) - point.primitive.rank
+    return _axes.result_types(avals, new_rank, specs, old_rank)
 
 
 def _run(*args: Any, point: _Point) -> list[Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from ops_core._primitive import Param, Primitive
+from ops_jax import _sharding
 from xla_ffi import _bindings, _loader
 
 # On CUDA a kernel has two targets. The plain one asks XLA's allocator for scratch space. This one
@@ -28,6 +30,7 @@ def register_targets() -> None:
     """Registers every kernel, with the older versions that exported programs may call."""
     for kernel in _bindings.cpu_kernels():
         target = f"jagged_ops_{kernel}"
+        jax.ffi.register_ffi_target_as_batch_partitionable(target)
         _register_cuda_targets(target, "CUDA")
         if _loader.CUDA_EMULATOR:
             _register_cuda_targets(target, "cpu")
@@ -73,30 +76,43 @@ def _scratch_of(ctx: Any, attributes: dict[str, Any]) -> Any:
     return jax.core.ShapedArray((max(size, 1),), np.dtype(np.uint8))
 
 
+def _call(
+    primitive: Primitive,
+    on_device: bool,
+    params: dict[str, Any],
+    ctx: Any,
+    operands: Sequence[Any],
+    partitioning: dict[str, Any] | None = None,
+) -> Any:
+    symbolic = {k: v for k, v in params.items() if jax.export.is_symbolic_dim(v)}
+    attributes = {k: v for k, v in params.items() if k not in symbolic}
+    attributes |= {"kernel": primitive.kernel, "batch_rank": ctx.avals_in[0].ndim - primitive.rank}
+    if symbolic:
+        # An attribute cannot hold a symbolic size, but the shape of an empty operand can.
+        attributes["symbolic"] = ",".join(symbolic)
+        aval = jax.core.ShapedArray((0, *symbolic.values()), np.dtype(np.uint8))
+        make = mlir.lower_fun(lambda: jnp.zeros(aval.shape, aval.dtype), multiple_results=False)
+        operands = [*operands, *make(ctx.replace(avals_in=[], avals_out=[aval]))]
+        ctx = ctx.replace(avals_in=[*ctx.avals_in, aval])
+    attributes = {k: _attribute(v) for k, v in attributes.items()}
+    target, kept, count = target_of(primitive), _must_be_kept(ctx), len(ctx.avals_out)
+    # XLA would cut a scratch result up with the batch.
+    if on_device and not partitioning and (scratch := _scratch_of(ctx, attributes)) is not None:
+        target += _WITH_SCRATCH
+        ctx = ctx.replace(avals_out=[*ctx.avals_out, scratch])
+    call = jax.ffi.ffi_lowering(target, has_side_effect=kept, extra_attributes=partitioning)
+    return list(call(ctx, *operands, **attributes))[:count]
+
+
 def custom_call(primitive: Primitive, platform: str) -> Callable[..., Any]:
     on_device = platform == "cuda" or _loader.CUDA_EMULATOR
 
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
         params = {k: v for k, v in params.items() if primitive.params[k] is not Param.SIZES}
-        symbolic = {k: v for k, v in params.items() if jax.export.is_symbolic_dim(v)}
-        attributes = {k: v for k, v in params.items() if k not in symbolic}
-        attributes |= {
-            "kernel": primitive.kernel,
-            "batch_rank": ctx.avals_in[0].ndim - primitive.rank,
-        }
-        if symbolic:
-            # An attribute cannot hold a symbolic size, but the shape of an empty operand can.
-            attributes["symbolic"] = ",".join(symbolic)
-            aval = jax.core.ShapedArray((0, *symbolic.values()), np.dtype(np.uint8))
-            make = mlir.lower_fun(lambda: jnp.zeros(aval.shape, aval.dtype), multiple_results=False)
-            operands += tuple(make(ctx.replace(avals_in=[], avals_out=[aval])))
-            ctx = ctx.replace(avals_in=[*ctx.avals_in, aval])
-        attributes = {k: _attribute(v) for k, v in attributes.items()}
-        target, kept, count = target_of(primitive), _must_be_kept(ctx), len(ctx.avals_out)
-        if on_device and (scratch := _scratch_of(ctx, attributes)) is not None:
-            target += _WITH_SCRATCH
-            ctx = ctx.replace(avals_out=[*ctx.avals_out, scratch])
-        call = jax.ffi.ffi_lowering(target, has_side_effect=kept)
-        return list(call(ctx, *operands, **attributes))[:count]
+        call = partial(_call, primitive, on_device, params)
+        blocks = _sharding.batch_blocks(ctx, ctx.avals_in[0].ndim - primitive.rank)
+        if blocks is None or any(map(jax.export.is_symbolic_dim, params.values())):
+            return call(ctx, operands)
+        return _sharding.in_blocks(ctx, operands, blocks, call)
 
     return lower

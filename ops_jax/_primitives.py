@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir, xla
 import ops_core._primitives  # noqa: F401  Fills PRIMITIVES.
 from ops_core._backend import AnyBackend
 from ops_core._primitive import PRIMITIVES, Degree, Node, Primitive, Spec
-from ops_jax import _axes, _linearized, _lowering, _portable
+from ops_jax import _axes, _linearized, _lowering, _portable, _sharding
 
 _DEFINED: dict[Primitive, core.Primitive] = {}
 
@@ -90,8 +90,9 @@ def _define(xp: AnyBackend, primitive: Primitive) -> core.Primitive:
     batching.fancy_primitive_batchers[p] = _axes.batching_rule(p.bind)
     for platform in ("cpu", "cuda"):
         kernel = _lowering.custom_call(primitive, platform)
-        mlir.register_lowering(p, _portable.unless_selected(primitive, kernel), platform=platform)
-    mlir.register_lowering(p, _portable.rule(primitive))
+        rule = _portable.unless_selected(primitive, kernel)
+        mlir.register_lowering(p, _sharding.by_shard(p, primitive, rule), platform=platform)
+    mlir.register_lowering(p, _sharding.by_shard(p, primitive, _portable.rule(primitive)))
     return p
 
 
