@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
-from ops_core._backend import Array, ArrayLike, Backend
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._keys import Keys
 from ops_core._primitives import edges
 from ops_core._segments import checked_segments
@@ -33,15 +35,26 @@ def gather_reduce(
     >>> gather_reduce(table, indices, offsets=array([0, 2, 4]), reduce="mean").tolist()
     [[5.5, 11.0], [10.0, 20.0]]
     """
+    x, source, scales, fill = checked_gather(xp, table, indices, weights, reduce, fill_value)
+    target, segments = checked_segments(
+        xp, "gather_reduce", source.array.shape[0], "indices", segment_ids, num_segments, offsets
+    )
+    out = edges.gather_reduce(
+        xp, as_matrix(x), edges.Edges(source, target), segments, scales, reduce, fill
+    )
+    return with_rows_like(out, x)
+
+
+def checked_gather(
+    xp: AnyBackend, table: Any, indices: Any, weights: Any, reduce: Any, fill_value: Any
+) -> tuple[Tensor, Keys, Tensor | None, float | None]:
+    """The table, indices, [N, H] weights and fill of a `gather_reduce`."""
     op = "gather_reduce"
-    reduce = check.choice(op, "reduce", reduce, ("sum", "mean", "min", "max"))
+    check.choice(op, "reduce", reduce, ("sum", "mean", "min", "max"))
     dtypes = check.FLOATS if reduce == "mean" else check.NUMBERS
     x = check.rows(xp, op, "table", table, dtypes)
     source = Keys(check.index(xp, op, "indices", indices), "padded", f"{op}: indices")
     count = source.array.shape[0]
-    target, segments = checked_segments(
-        xp, op, count, "indices", segment_ids, num_segments, offsets
-    )
     scales = None
     if weights is not None:
         scales = check.rows(xp, op, "weights", weights, dtypes)
@@ -53,10 +66,7 @@ def gather_reduce(
             raise ValueError(check.wrong(op, "weights", expected, f"shape {tuple(scales.shape)}"))
         x, scales = check.promoted(xp, op, "table and weights", [x, as_matrix(scales)])
     fill = None if fill_value is None else check.fill(op, "fill_value", fill_value, xp.dtype(x))
-    out = edges.gather_reduce(
-        xp, as_matrix(x), edges.Edges(source, target), segments, scales, reduce, fill
-    )
-    return with_rows_like(out, x)
+    return x, source, scales, fill
 
 
 def gather_dot(
