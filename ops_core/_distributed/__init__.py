@@ -1,0 +1,1 @@
+"""Ops on rows that are split across devices, written over the few collectives in `group`."""

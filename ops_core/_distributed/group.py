@@ -1,0 +1,65 @@
+"""What an op may ask of the devices that it runs on."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from ops_core._backend import AnyBackend, Backend, Size, Tensor
+
+_In = TypeVar("_In", contravariant=True)
+_Out = TypeVar("_Out", covariant=True)
+
+
+class Group(Protocol):
+    """Every device makes the same calls, in the same order, with arrays of the same type."""
+
+    size: int
+    # Whether all devices run one program, so that a user's arrays have one shape on all of them.
+    shapes_agree: bool
+
+    def rank(self) -> Any:
+        """This device's number, as an int or a scalar array."""
+
+    def sum(self, x: Tensor) -> Tensor:
+        """The sum over devices. Differentiable."""
+
+    def max(self, x: Tensor) -> Tensor:
+        """The largest over devices. It has no derivative, and NaN gives anything."""
+
+    def exchange(self, x: Tensor) -> Tensor:
+        """Sends `x[d]` to device `d`. Entry `d` of the result came from `d`. Differentiable."""
+
+
+class GroupBackend(Backend[_In, _Out], Protocol[_In, _Out]):
+    def group(self, op: str, value: Any) -> Group:
+        """A user's argument as a group, or an error."""
+
+
+AnyGroupBackend: TypeAlias = GroupBackend[Any, Any]
+
+
+def largest(xp: AnyBackend, x: Tensor, least: int) -> Tensor:
+    """The largest of `least` and the 1-D `x`, as an array of one entry."""
+    return xp.concat([x, xp.full((1,), least, x.dtype, x)], 0).max()[None]
+
+
+def rows_before(xp: AnyBackend, group: Group, x: Tensor) -> tuple[Tensor, Tensor]:
+    """How many rows `x` has on the devices before this one, and on all of them."""
+    devices = xp.arange(group.size, "int64", x)
+    own = xp.full((group.size,), x.shape[0], "int64", x)
+    rows = own if group.shapes_agree else group.exchange(own)
+    return xp.where(devices < group.rank(), rows, 0).sum(0), rows.sum(0)
+
+
+def most_rows(xp: AnyBackend, group: Group, op: str, name: str, x: Tensor) -> Size:
+    """The most rows that `x` has on any device."""
+    if group.shapes_agree:
+        return x.shape[0]
+    return xp.read_size(op, name, group.max(xp.full((1,), x.shape[0], "int64", x))[0])
+
+
+def all_rows(xp: AnyBackend, group: Group, x: Tensor, rows: Size, fill: float) -> Tensor:
+    """Every device's `x`, padded to `rows` rows, one after another."""
+    x = xp.concat([x, xp.full((rows - x.shape[0], *x.shape[1:]), fill, x.dtype, x)], 0)
+    copies = xp.broadcast_to(x[None], (group.size, *x.shape))
+    return group.exchange(copies).reshape((group.size * rows, *x.shape[1:]))
