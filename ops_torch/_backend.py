@@ -53,6 +53,9 @@ class TorchBackend:
             raise TypeError(wrong(op, name, "be a dense tensor", "a sparse or nested one"))
         if value.dtype not in KERNEL_DTYPES:
             raise TypeError(wrong(op, name, "hold bools or numbers of 8 bits or more", value.dtype))
+        if not value.is_cpu and value.device.type not in ("cuda", "meta"):
+            expected = "be on the CPU or a CUDA device, the only ones with kernels"
+            raise NotImplementedError(wrong(op, name, expected, f"a tensor on {value.device}"))
         return value
 
     def size(self, op: str, name: str, value: Any) -> Size:
