@@ -1,7 +1,7 @@
 """Matrix products by segment, as one batched product of tiles.
 
 Each segment is padded to whole tiles of about the mean length. However the rows are shared out,
-that makes at most twice the rows, in at most twice as many tiles as there are segments.
+that makes about twice the rows, in about twice as many tiles as there are segments.
 """
 
 from __future__ import annotations

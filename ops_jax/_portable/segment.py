@@ -32,7 +32,8 @@ def _mean(groups: Groups, x: Array) -> Array:
 def _centered(groups: Groups, x: Array) -> Array:
     # About the first row, a large part that all rows share cancels exactly.
     x = x - groups.spread(groups.first(x))
-    return x - groups.spread(_mean(groups, x))
+    mean = _mean(groups, x)
+    return x - groups.spread(jnp.where(jnp.isinf(mean), jnp.nan, mean))
 
 
 def _variance(groups: Groups, x: Array, correction: float) -> Array:

@@ -1,0 +1,174 @@
+"""Every op through the lowering for platforms without kernels."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from examples_of_ops import (
+    EXAMPLES,
+    SIZES,
+    assert_close,
+    assert_right,
+    call_of,
+    resized_cases,
+    symbolic_extent,
+    varying_ints,
+)
+from frontends import JAX
+
+from ops_core._primitive import PRIMITIVES
+from ops_jax._portable import LOWERINGS
+from ops_jax.platforms import portable_lowering
+from parity import _compat, _frameworks
+from parity._ops import OPS
+from parity._runner import Tally, check_case
+from parity._tree import floats, leaves, with_floats, with_leaves
+
+# Between them, these and their gradients bind every primitive. Each has its own scenario.
+SAMPLE = {
+    "segment_sum": "bfloat16",
+    "segment_prod": "special",
+    "segment_max": "ties",
+    "segment_std": "float64",
+    "segment_logsumexp": "special",
+    "segment_argmin": "special",
+    "segment_log_softmax": "special",
+    "segment_cumsum": "threads-giant",
+    "gather_reduce": "ties",
+    "gather_dot": "float16",
+    "group_by": "plain",
+    "invert_permutation": "plain",
+    "segment_argsort": "special",
+    "segment_topk": "ties",
+    "jagged_unique": "int32",
+    "lengths_to_offsets": "plain",
+    "jagged_to_padded": "plain",
+    "jagged_select": "plain",
+    "jagged_slice": "uint8",
+    "jagged_mask": "bool",
+    "jagged_concat": "plain",
+    "keyed_jagged_index_select_dim1": "plain",
+    "permute_multi_embedding": "plain",
+    "jagged_matmul": "bfloat16",
+    "jagged_attention": "special",
+    "compat.fbgemm.asynchronous_exclusive_cumsum": "int64",
+    "compat.fbgemm.expand_into_jagged_permute": "plain",
+    "compat.fbgemm.block_bucketize_sparse_features": "plain",
+}
+ALL_OPS = [*OPS, *_compat.OPS]
+
+
+def examples(*quick):
+    """Every example, of which the first of each op in `quick` is not slow."""
+    firsts = [next(e for e in EXAMPLES if e.op.name == name) for name in quick]
+    params = [pytest.param(e, marks=[] if e in firsts else pytest.mark.slow) for e in EXAMPLES]
+    return pytest.mark.parametrize("example", params, ids=str)
+
+
+def quick_cases(name):
+    entries = [replace(op, peers=()) for op in ALL_OPS if op.name == name]
+    return [case for op in entries for case in op.cases("quick", 0)]
+
+
+def sampled_cases(name):
+    """One for each entry of the op."""
+    chosen = [case for case in quick_cases(name) if case.draw.scenario.name == SAMPLE[name]]
+    return list({id(case.op): case for case in chosen}.values())
+
+
+def assert_parity(cases):
+    tally = Tally()
+    for case in cases:
+        check_case(case, [_frameworks.load("jax", portable=True)], tally, every_mode=False)
+    assert tally.failures == []
+    assert tally.cases > 0
+
+
+def with_gradients(function, op):
+    def both(*arrays):
+        if not op.gradient or not floats(arrays):
+            return function(*arrays), []
+        moving = floats(arrays)
+        outputs, pull_back = jax.vjp(lambda *x: floats(function(*with_floats(arrays, x))), *moving)
+        return function(*arrays), pull_back([jnp.ones_like(y) for y in outputs])
+
+    return both
+
+
+def test_every_primitive_has_a_lowering():
+    assert set(PRIMITIVES.values()) - set(LOWERINGS) == set()
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_sample_of_parity(name):
+    assert_parity(sampled_cases(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", dict.fromkeys(op.name for op in ALL_OPS))
+def test_parity(name):
+    assert_parity(quick_cases(name))
+
+
+def test_every_primitive_lowers_for_tpu_without_a_custom_call():
+    bound = set()
+    for case in (case for name in SAMPLE for case in sampled_cases(name)):
+        function, arrays = call_of(JAX, case)
+        traced = jax.jit(with_gradients(function, case.op)).trace(*arrays)
+        program = str(traced.jaxpr)
+        bound |= {name for name in PRIMITIVES if f"jagged_ops_{name}[" in program}
+        assert "custom_call" not in traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert set(PRIMITIVES) - bound == set()
+
+
+@examples("segment_max", "jagged_matmul", "jagged_attention", "jagged_concat")
+def test_batch_axes_broadcast(example):
+    """The outer axis has two sets of indices, and the inner one two sets of floats."""
+    case = example.case()
+    function, arrays = call_of(JAX, case)
+    outer = [0 if x.dtype.kind == "i" else None for x in arrays]
+    inner = [0 if x.dtype.kind == "f" else None for x in arrays]
+    names = [name for name in ("offsets", "segment_ids") if name in case.args]
+    # All rows of the second element are slack, so its loops are shorter than the first's.
+    emptied = leaves(case.args | {n: jax.tree.map(lambda x: 0 * x, case.args[n]) for n in names})
+    if example.op.name.startswith("keyed"):
+        emptied = arrays
+    stacked = [
+        jnp.stack([other, x]) if o == 0 else jnp.stack([x, -2 * x]) if i == 0 else x
+        for x, other, o, i in zip(arrays, emptied, outer, inner)
+    ]
+    mapped = with_gradients(function, example.op)
+    for axes in (inner, outer):
+        mapped = jax.vmap(mapped, tuple(axes), axis_size=2)
+    mapped = jax.jit(mapped)
+    expected = mapped(*stacked)
+    with portable_lowering():
+        assert_close(JAX, mapped(*stacked), expected)
+
+
+@examples("segment_softmax", "jagged_matmul", "jagged_attention", "jagged_select")
+def test_one_export_serves_every_size(example):
+    cases = resized_cases(example)
+    ints, symbols = varying_ints(cases), {}
+
+    def function(_, *arrays):
+        sizes = {name: x.shape[0] for name, x in zip(ints, arrays)}
+        args = with_leaves(cases[0].args, arrays[len(ints) :]) | sizes
+        return leaves(JAX.function(example.op.name)(**args))
+
+    # Sizes ride in as the shapes of empty arrays.
+    calls = [
+        [np.zeros((n, 0), np.int8) for n in (count, *map(case.args.get, ints))] + leaves(case.args)
+        for case, count in zip(cases, SIZES)
+    ]
+    shapes = [
+        "".join(symbolic_extent(sizes, symbols) + "," for sizes in zip(*(x.shape for x in same)))
+        for same in zip(*calls)
+    ]
+    specs = jax.export.symbolic_args_specs(calls[0], shapes, constraints=["s >= 2"])
+    with portable_lowering():
+        jitted = jax.jit(with_gradients(function, example.op))
+        exported = jax.export.export(jitted, platforms=["cpu", "tpu"])(*specs)
+    assert_right(JAX, cases[2], exported.call(*calls[2])[0])
