@@ -50,6 +50,7 @@ def _matmul_race(data: Data, lengths: NDArray, train: bool = False) -> Race:
     def with_fbgemm(x: Any, offsets: Any, w: Any) -> Any:
         return fbgemm().jagged_dense_bmm(x, offsets, w, padding.longest)[0]
 
+    is_light = lengths.sum() * width**2 <= _MOST_PADDED
     in_jax: dict[str, Any] = {OURS: ops_jax.jagged_matmul}
     if padding.size * width <= _MOST_PADDED:
         in_jax["padded matmul"] = lambda x, offsets, w: padding.unpad(padding.pad(x) @ w)
@@ -57,10 +58,11 @@ def _matmul_race(data: Data, lengths: NDArray, train: bool = False) -> Race:
         in_jax["loop of matmul"] = lambda x, offsets, w: jnp.concatenate(
             [own @ w[s] for s, own in enumerate(jax.lax.split(x, split))]
         )
-    if len(lengths) * lengths.sum() * width**2 <= 128 * _MOST_PADDED:
+    # On CPU, ragged_dot holds segments by rows by columns.
+    if not train and is_light and len(lengths) * lengths.sum() * width <= 2 * _MOST_PADDED:
         in_jax["ragged_dot"] = lambda x, offsets, w: jax.lax.ragged_dot(x, w, jnp.diff(offsets))
     in_torch: dict[str, Any] = {OURS: ops_torch.jagged_matmul, "loop of mm": loop}
-    if lengths.sum() * width**2 <= _MOST_PADDED:
+    if is_light:
         in_torch["FBGEMM"] = with_fbgemm
     x, w = data.normal(lengths.sum(), width), data.normal(len(lengths), width, width, stream=3)
     return Race((x, padding.offsets, w), in_torch, in_jax, train=(0, 2) if train else ())

@@ -92,7 +92,7 @@ class Meeting {
       shared.factors[factors.row(i)][factors.column(i)] = narrow<T>(factors[i]);
     }
     __syncthreads();
-    sums.add(shared.factors, tile, depth);
+    add_product<T>(sums, shared.factors, tile, depth);
   }
 
   template <class Block>

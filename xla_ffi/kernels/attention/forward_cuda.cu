@@ -100,7 +100,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1) attend(Attention args, Atten
     JO_UNROLL
     for (int i = 0; i < sums.kCount; ++i) sums[i] *= shared.factors[sums.row(i)];
     JO_NO_UNROLL
-    for (const auto& weights : shared.weights) sums.add(weights, values.tile, key_count);
+    for (const auto& weights : shared.weights)
+      add_product<T>(sums, weights, values.tile, key_count);
   }
   __syncthreads();
   if (softmax.leads()) shared.factors[query] = args.silu ? 1 : softmax.inverse_total();

@@ -114,6 +114,20 @@ class HeadCache {
   int slice_ = 0;
 };
 
+// sums += left * right. Without tensor cores, a tile's terms are first summed apart, or a long
+// segment would add them one at a time to a total that dwarfs them.
+template <class T, class Block, class Left, class Right>
+JO_DEVICE void add_product(Block& sums, const Left& left, const Right& right, int depth) {
+  if constexpr (kIsHalf<T>) {
+    sums.add(left, right, depth);
+  } else {
+    Block own(FragmentLayout<T>{});
+    own.add(left, right, depth);
+    JO_UNROLL
+    for (int i = 0; i < Block::kCount; ++i) sums[i] += own[i];
+  }
+}
+
 // Rounds `sums`, each times `factor(row)`, and writes them by way of `tile`. It is a barrier.
 template <class T, int kWidth, class Block, class Factor>
 JO_DEVICE void write_heads(const Window<Heads<T>>& to, HeadTile<T, kWidth>& tile, Block& sums,
