@@ -51,6 +51,9 @@ inline void run_pass(Pool& pool, const Grouping& grouping, int64_t row_bytes,
 //   fold(begin, end, states)        sets the states from those positions;
 //   finish(segment, count, states)  writes the segment's result, or readies the states for
 //   spread(begin, end, states)      which, if there is one, writes the rows of a row-shaped result.
+// It may also have a quicker way to the same bits for tiny segments, which returns where it
+// stopped:
+//   run_tiny(offsets, first, last)
 template <class Body>
 class FoldPass final : public Pass {
   using State = typename Body::State;
@@ -66,7 +69,11 @@ class FoldPass final : public Pass {
     const Scratch<State> states(vectors_);
     const Body body = body_;  // Local copies, which the compiler knows that no store can change.
     const Index offsets = offsets_;
+    [[maybe_unused]] const bool mostly_tiny = offsets[last] - offsets[first] <= 2 * (last - first);
     for (int64_t segment = first; segment < last; ++segment) {
+      if constexpr (requires { &Body::run_tiny; }) {
+        if (mostly_tiny && (segment = body.run_tiny(offsets, segment, last)) == last) break;
+      }
       const int64_t begin = offsets[segment], end = offsets[segment + 1];
       if (end - begin > kPieceRows) continue;
       if (begin < end) body.fold(begin, end, states.data());

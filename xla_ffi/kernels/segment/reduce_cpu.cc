@@ -27,6 +27,35 @@ struct Reduction {
     fold_rows(reader, columns(), begin, end, states);
   }
 
+  // Lengths of 0 to 2 cannot be predicted, so this loop has no branch on them: it reads two rows
+  // and masks them. It stores whole vectors too, and the segments after write over the excess.
+  __attribute__((noinline)) int64_t run_tiny(const Index offsets, int64_t segment,
+                                             int64_t last) const {
+    if constexpr (sizeof(State) == kVectorBytes) {
+      const RowReader<T> rows = reader;
+      if (rows.width > kLanes<T>) return segment;
+      const int64_t stop = last - ceil_div<int64_t>(kLanes<T>, rows.width),
+                    end = offsets[offsets.size - 1];
+      const Vec<T> fill = splat<T>(widen(statistic.fill.as<T>())), none = State{}.value;
+      [[maybe_unused]] const bool is_mean = statistic.reduce == Reduce::kMean;
+      T* const out = statistic.out.as<T>();
+      for (; segment < stop; ++segment) {
+        const int64_t begin = offsets[segment], count = offsets[segment + 1] - begin;
+        if (count > 2 || begin + 2 > end) break;
+        if (rows.order.data) rows.prefetch(begin, 0, 1);
+        const Vec<T> counts = constant<Vec<T>>(static_cast<int>(count));
+        State state;
+        state.push(rows.read(rows.row(begin), 0));
+        state.push(counts > 1 ? rows.read(rows.row(begin + 1), 0) : none);
+        if constexpr (std::is_floating_point_v<Accum<T>>) {
+          if (is_mean) state.value /= counts;
+        }
+        store(out + segment * rows.width, counts > 0 ? state.value : fill);
+      }
+    }
+    return segment;
+  }
+
   JO_SHARED void finish(int64_t segment, int64_t count, const State* states) const {
     T* to = statistic.out.as<T>() + segment * reader.width;
     write_statistic(statistic, columns(), to, count, states);
