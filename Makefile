@@ -54,4 +54,4 @@ format: $(VENV)/requirements
 	@clang-format -i $(NATIVE_SOURCES)
 
 bench: install
-	$(VENV)/bin/python -m benchmarks
+	$(VENV)/bin/python -m benchmarks --sweep --seconds 0.7 --write-docs

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import benchmarks.workloads  # noqa: F401
-from benchmarks import measure
+from benchmarks import measure, report
 from benchmarks.data import DISTRIBUTIONS, Data
 from benchmarks.run import Row, run_race
 from benchmarks.workload import OURS, WORKLOADS, Workload
@@ -29,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--compile", action="store_true", help="torch.compile of each torch peer too")
     add("--seconds", type=float, default=2.0, help="spent timing each row (default: 2)")
     add("--json", type=Path, metavar="FILE")
+    add("--write-docs", action="store_true", help="rewrite docs/performance.md from this run")
     add("--verbose", action="store_true", help="every peer's time")
     return parser
 
@@ -37,7 +38,7 @@ def _inputs(workload: Workload, options: argparse.Namespace) -> Iterator[Data]:
     given = {k: v for k in vars(Data()) if (v := getattr(options, k)) is not None}
     data = replace(workload.data, **given)
     yield data
-    if options.sweep and workload.sweeps:
+    if options.sweep and workload.sweeps and workload.has_aim:
         for width in (1, 3, 16, 100):
             yield replace(data, width=width)
         yield replace(data, width=512, scale=data.scale / 8)
@@ -46,8 +47,7 @@ def _inputs(workload: Workload, options: argparse.Namespace) -> Iterator[Data]:
 
 
 def _describe(row: Row, verbose: bool) -> str:
-    name = f"{row.workload} [{row.data}]" if row.data else row.workload
-    text = f"{name:52} {row.framework:5} {row.seconds[OURS] * 1e3:8.3f} ms"
+    text = f"{row.title:52} {row.framework:5} {row.seconds[OURS] * 1e3:8.3f} ms"
     if row.peer is not None and row.ratio is not None:
         verdict = "" if row.ratio >= row.target else " MISSED"
         text += f" {row.ratio:6.2f}x (aim {row.target:g}{verdict})"
@@ -78,16 +78,14 @@ def main() -> None:
             race = workload.make(data)
             for framework in (name for name in frameworks if getattr(race, name)):
                 is_default = data == workload.data
-                target = (
-                    workload.targets[framework]
-                    if is_default
-                    else min(1, workload.targets[framework])
-                )
+                target = workload.targets[framework] if is_default else 1
                 row = Row(workload.name, "" if is_default else str(data), framework, target)
                 row.least_seconds = limits.least_seconds(race.read, race.written)
                 run_race(row, race, options.device, options.seconds, options.compile)
                 print(_describe(row, options.verbose), flush=True)
                 rows.append(row)
+    if options.write_docs:
+        report.write(rows, limits)
     if options.json:
         options.json.write_text(json.dumps([asdict(row) for row in rows], indent=1))
 

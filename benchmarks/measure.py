@@ -23,7 +23,7 @@ def _seconds(step: Callable[[], Any], repeats: int = 1) -> float:
 def median_times(
     steps: Mapping[str, Callable[[], Any]], budget: float = 2.0, least_rounds: int = 5
 ) -> dict[str, float]:
-    """Times warmed-up steps in turns, so that noise falls on all alike. Results are freed inside."""
+    """Times warmed-up steps in turns, so that noise falls on all alike."""
     first = {name: _seconds(step) for name, step in steps.items()}
     # Very quick steps run in bursts, and one far behind the rest is not worth more rounds.
     repeats = {name: max(1, min(200, int(2e-3 / seconds))) for name, seconds in first.items()}

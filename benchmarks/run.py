@@ -26,6 +26,10 @@ class Row:
     absent: dict[str, str] = field(default_factory=dict)
 
     @property
+    def title(self) -> str:
+        return f"{self.workload} [{self.data}]" if self.data else self.workload
+
+    @property
     def peer(self) -> str | None:
         peers = [name for name in self.seconds if name != OURS]
         return min(peers, key=self.seconds.__getitem__, default=None)
@@ -47,7 +51,9 @@ def _agree(ours: NDArray, theirs: NDArray) -> bool:
     half = ours.dtype.itemsize == 2
     ours, theirs = (np.nan_to_num(x.astype(np.float32), posinf=0, neginf=0) for x in (ours, theirs))
     allowed = (0.1 if half else 1e-3) * (np.abs(ours) + np.abs(ours).sum() / max(ours.size, 1))
-    return np.count_nonzero(np.abs(ours - theirs) > allowed) <= ours.size * (0.02 if half else 1e-4)
+    return int(np.count_nonzero(np.abs(ours - theirs) > allowed)) <= ours.size * (
+        0.02 if half else 1e-4
+    )
 
 
 def run_race(row: Row, race: Race, device: str, budget: float, compile_peers: bool) -> None:

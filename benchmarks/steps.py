@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +14,20 @@ from parity._tree import NDArray, floats, leaves, map_leaves
 Step = Callable[[], Any]
 
 
-class _Steps:
+class _Steps(ABC):
     def __init__(self, race: Race, device: str) -> None:
         self.race, self.device = race, device
         self.args = map_leaves(self.place, race.args)
         self._cotangents: list[Any] = []
 
-    def place(self, x: NDArray) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def place(self, x: NDArray) -> Any: ...
+
+    @abstractmethod
+    def numpy(self, x: Any) -> NDArray: ...
+
+    @abstractmethod
+    def step(self, function: Callable[..., Any]) -> Step: ...
 
     def cotangents(self, outputs: list[Any], dtype: Any) -> list[Any]:
         """Dense and random, as they are inside a model."""
@@ -94,4 +101,4 @@ class JaxSteps(_Steps):
         return lambda: jax.block_until_ready(compiled(*inputs))
 
 
-STEPS = {"torch": TorchSteps, "jax": JaxSteps}
+STEPS: dict[str, Callable[[Race, str], _Steps]] = {"torch": TorchSteps, "jax": JaxSteps}

@@ -48,6 +48,11 @@ class Workload:
     # Whether other widths, dtypes and distributions of lengths make sense.
     sweeps: bool
 
+    @property
+    def has_aim(self) -> bool:
+        """Whether it is to do something other than tie its peers."""
+        return any(target != 1 for target in self.targets.values())
+
 
 WORKLOADS: list[Workload] = []
 

@@ -14,7 +14,7 @@ SECTIONS = {
     "Segment ops": ("reductions", "rowwise", "gathered"),
     "Sorting": ("sorting",),
     "Jagged ops": ("offsets", "padding", "selection", "joining"),
-    "Matrix products and attention": ("matrix", "attention"),
+    "Matrix products and attention": ("matrix",),
 }
 
 INTRODUCTION = """\
@@ -36,7 +36,7 @@ def _origin(function: Any) -> tuple[str, int]:
 def _entry(function: Any) -> str:
     signature = inspect.signature(function)
     bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    call = f"{function.__name__}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
+    call = function.__name__ + str(inspect.Signature(bare))
     text, prompt, example = (inspect.getdoc(function) or "").partition(">>>")
     example = f"\n```pycon\n{prompt}{example}\n```\n" if prompt else ""
     return f"### {function.__name__}\n\n`{call}`\n\n{text.strip()}\n{example}"

@@ -1,29 +1,113 @@
 """Fast jagged and segment ops for JAX."""
 
-# ruff: noqa: F403
-from ops_jax._api import cuda as _cuda
-from ops_jax._api import devices as _devices
-from ops_jax._api import export as _export
-from ops_jax._api import founding as _founding
-from ops_jax._api import jagged as _jagged
-from ops_jax._api import matrix as _matrix
-from ops_jax._api import segment as _segment
-from ops_jax._api import sorting as _sorting
-from ops_jax._api.cuda import *
-from ops_jax._api.devices import *
-from ops_jax._api.export import *
-from ops_jax._api.founding import *
-from ops_jax._api.jagged import *
-from ops_jax._api.matrix import *
-from ops_jax._api.segment import *
-from ops_jax._api.sorting import *
+from ops_core._info import build_info
+from ops_core._ops import gathered as _gathered
+from ops_core._ops import indexing as _indexing
+from ops_core._ops import joining as _joining
+from ops_core._ops import keyed_select as _keyed_select
+from ops_core._ops import matrix as _matrix
+from ops_core._ops import offsets as _offsets
+from ops_core._ops import padding as _padding
+from ops_core._ops import reductions as _reductions
+from ops_core._ops import regroup as _regroup
+from ops_core._ops import rowwise as _rowwise
+from ops_core._ops import selection as _selection
+from ops_core._ops import sorting as _sorting
+from ops_jax._errors import check_errors
+from ops_jax._export_checks import disabled_export_checks
+from ops_jax._public import public as _make_public
+from ops_jax.distributed import jagged_all_to_all
 
-__all__ = []
-__all__ += _founding.__all__
-__all__ += _segment.__all__
-__all__ += _sorting.__all__
-__all__ += _jagged.__all__
-__all__ += _matrix.__all__
-__all__ += _cuda.__all__
-__all__ += _devices.__all__
-__all__ += _export.__all__
+scatter = _make_public(_indexing.scatter)
+index_select = _make_public(_indexing.index_select)
+keyed_jagged_index_select_dim1 = _make_public(_keyed_select.keyed_jagged_index_select_dim1)
+permute_multi_embedding = _make_public(_regroup.permute_multi_embedding)
+kt_regroup_arguments = _make_public(_regroup.kt_regroup_arguments)
+regroup_keyed_tensor = _make_public(_regroup.regroup_keyed_tensor)
+
+segment_sum = _make_public(_reductions.segment_sum)
+segment_prod = _make_public(_reductions.segment_prod)
+segment_mean = _make_public(_reductions.segment_mean)
+segment_min = _make_public(_reductions.segment_min)
+segment_max = _make_public(_reductions.segment_max)
+segment_var = _make_public(_reductions.segment_var)
+segment_std = _make_public(_reductions.segment_std)
+segment_logsumexp = _make_public(_reductions.segment_logsumexp)
+segment_reduce = _make_public(_reductions.segment_reduce)
+segment_argmin = _make_public(_reductions.segment_argmin)
+segment_argmax = _make_public(_reductions.segment_argmax)
+segment_softmax = _make_public(_rowwise.segment_softmax)
+segment_log_softmax = _make_public(_rowwise.segment_log_softmax)
+segment_cumsum = _make_public(_rowwise.segment_cumsum)
+segment_broadcast = _make_public(_rowwise.segment_broadcast)
+gather_reduce = _make_public(_gathered.gather_reduce)
+gather_dot = _make_public(_gathered.gather_dot)
+
+group_by = _make_public(_sorting.group_by)
+invert_permutation = _make_public(_sorting.invert_permutation)
+segment_argsort = _make_public(_sorting.segment_argsort)
+segment_topk = _make_public(_sorting.segment_topk)
+jagged_unique = _make_public(_sorting.jagged_unique)
+
+lengths_to_offsets = _make_public(_offsets.lengths_to_offsets)
+offsets_to_segment_ids = _make_public(_offsets.offsets_to_segment_ids)
+offsets_to_positions = _make_public(_offsets.offsets_to_positions)
+jagged_to_padded = _make_public(_padding.jagged_to_padded)
+padded_to_jagged = _make_public(_padding.padded_to_jagged)
+jagged_select = _make_public(_selection.jagged_select)
+jagged_slice = _make_public(_selection.jagged_slice)
+jagged_mask = _make_public(_selection.jagged_mask)
+jagged_concat = _make_public(_joining.jagged_concat)
+jagged_split = _make_public(_joining.jagged_split)
+
+jagged_matmul = _make_public(_matrix.jagged_matmul)
+jagged_outer = _make_public(_matrix.jagged_outer)
+jagged_attention = _make_public(_matrix.jagged_attention)
+
+__all__ = [
+    "build_info",
+    "check_errors",
+    "disabled_export_checks",
+    "gather_dot",
+    "gather_reduce",
+    "group_by",
+    "index_select",
+    "invert_permutation",
+    "jagged_all_to_all",
+    "jagged_attention",
+    "jagged_concat",
+    "jagged_mask",
+    "jagged_matmul",
+    "jagged_outer",
+    "jagged_select",
+    "jagged_slice",
+    "jagged_split",
+    "jagged_to_padded",
+    "jagged_unique",
+    "keyed_jagged_index_select_dim1",
+    "kt_regroup_arguments",
+    "lengths_to_offsets",
+    "offsets_to_positions",
+    "offsets_to_segment_ids",
+    "padded_to_jagged",
+    "permute_multi_embedding",
+    "regroup_keyed_tensor",
+    "scatter",
+    "segment_argmax",
+    "segment_argmin",
+    "segment_argsort",
+    "segment_broadcast",
+    "segment_cumsum",
+    "segment_log_softmax",
+    "segment_logsumexp",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_prod",
+    "segment_reduce",
+    "segment_softmax",
+    "segment_std",
+    "segment_sum",
+    "segment_topk",
+    "segment_var",
+]

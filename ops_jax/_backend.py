@@ -26,9 +26,9 @@ def _name_of(dtype: Any) -> str:
 
 @functools.cache
 def _is_supported(dtype: Any) -> bool:
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended) or dtype == jax.dtypes.float0:
+    if jnp.issubdtype(dtype, jax.dtypes.extended) or dtype == jax.dtypes.float0:
         return False
-    is_number = jax.dtypes.issubdtype(dtype, np.number) and jax.dtypes.itemsize_bits(dtype) >= 8
+    is_number = jnp.issubdtype(dtype, np.number) and jax.dtypes.itemsize_bits(dtype) >= 8
     return dtype == np.bool_ or is_number
 
 

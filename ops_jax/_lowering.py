@@ -69,7 +69,9 @@ def _scratch_of(ctx: Any, attributes: dict[str, Any]) -> Any:
         [(_DTYPE_CODES[aval.dtype.name.partition("_")[0]], aval.shape) for aval in side]
         for side in (ctx.avals_in, ctx.avals_out)
     )
-    params = {k: v if isinstance(v, str) else v.item() for k, v in attributes.items()}
+    params: dict[str, Any] = {
+        k: v if isinstance(v, str) else v.item() for k, v in attributes.items()
+    }
     size = _bindings.cuda_scratch_bytes(
         params["kernel"], params["batch_rank"], inputs, outputs, params
     )
@@ -105,7 +107,7 @@ def _call(
 
 
 def custom_call(primitive: Primitive, platform: str) -> Callable[..., Any]:
-    on_device = platform == "cuda" or _loader.CUDA_EMULATOR
+    on_device = platform == "cuda" or bool(_loader.CUDA_EMULATOR)
 
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
         params = {k: v for k, v in params.items() if primitive.params[k] is not Param.SIZES}

@@ -35,26 +35,27 @@ def allocate(
     primitive: Primitive, operands: Sequence[torch.Tensor], params: Mapping[str, Any]
 ) -> list[torch.Tensor]:
     first = operands[0]
-    device = first.device
+    on_cpu = first.is_cpu
     for x in operands:
-        if x.device != device:
+        if not (on_cpu and x.is_cpu) and x.device != first.device:
             raise ValueError(
                 f"{primitive.name}: expected all tensors to be on one device, "
-                f"but got {device} and {x.device}"
+                f"but got {first.device} and {x.device}"
             )
     batch_rank = first.ndim - primitive.rank
-    batch = torch.broadcast_shapes(*(x.shape[:batch_rank] for x in operands)) if batch_rank else ()
-    return [
-        torch.empty((*batch, *shape), dtype=DTYPES[dtype], device=device)
-        for shape, dtype in primitive.results(operands, params)
-    ]
+    batch = torch.broadcast_shapes(*[x.shape[:batch_rank] for x in operands]) if batch_rank else ()
+    results = []
+    for shape, dtype in primitive.results(operands, params):
+        # torch parses sizes faster one by one than as a tuple.
+        results.append(first.new_empty(*batch, *shape, dtype=DTYPES[dtype]))
+    return results
 
 
 def launch(
     primitive: Primitive, operands: Sequence[torch.Tensor], params: dict[str, Any]
 ) -> list[torch.Tensor]:
     results = allocate(primitive, operands, params)
-    inputs = [x.contiguous() for x in operands]
+    inputs = list(map(torch.Tensor.contiguous, operands))
     first = inputs[0]
     batch_rank = first.ndim - primitive.rank
     if first.is_cuda:

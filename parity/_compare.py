@@ -24,7 +24,7 @@ def epsilon(dtype: Any) -> float:
 def tolerance(
     dtype: Any, expected: NDArray, scale: NDArray, terms: int, rounds: int = 1
 ) -> NDArray:
-    """One rounding to `dtype`, plus the error of adding `terms` terms whose magnitudes sum to `scale`.
+    """One rounding to `dtype`, plus the error of a sum of `terms` terms of total size `scale`.
 
     Sums run in float32 or wider, and pairwise past a few hundred terms, so the second part stops
     growing at 6e-5 for float32. Each of the other `rounds` is charged on the magnitudes.

@@ -36,7 +36,7 @@ class Peer:
 
 @dataclass(frozen=True)
 class Op:
-    """One entry for each form of an op that has its own dtypes or rules; entries may share a name."""
+    """One form of an op. Forms with their own dtypes or rules are entries that share a name."""
 
     # The public function, such as "scatter" or "compat.fbgemm.invert_permute".
     name: str

@@ -42,7 +42,7 @@ class Runner:
         moving = [x.requires_grad_(request.cotangents is not None) for x in floats(arrays)]
         if request.compiled:
             # Otherwise every function run here would count against one limit on recompilations.
-            torch._dynamo.reset_code(function.__code__)
+            torch._dynamo.eval_frame.remove_from_cache(function.__code__)
         results = (torch.compile(function, dynamic=False) if request.compiled else function)(
             *arrays
         )

@@ -38,7 +38,7 @@ def every_example(condition=lambda op: True):
 
 
 def one_example_each(condition=lambda op: True, turn=0):
-    """For costly tests: one variant of each op, a different one for each `turn`; the rest are slow."""
+    """For costly tests: one variant of each op, which `turn` picks. The rest are slow."""
     by_name = {}
     for example in EXAMPLES:
         if condition(example.op):

@@ -98,7 +98,8 @@ def test_installing_from_a_git_url(tmp_path):
 
 
 def test_the_shared_layers_load_no_framework(tmp_path):
-    code = "import sys, ops_core._primitives, xla_ffi._loader, parity; print(sorted({'jax', 'torch'} & set(sys.modules)))"
+    code = "import sys, ops_core._primitives, xla_ffi._loader, parity\n"
+    code += "print(sorted({'jax', 'torch'} & set(sys.modules)))"
     assert run(sys.executable, "-c", code, cwd=tmp_path).strip() == "[]"
 
 

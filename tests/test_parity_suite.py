@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
@@ -82,8 +83,7 @@ def test_a_zero_tangent():
 def test_a_narrow_accumulator():
     def adds_in_bfloat16(data, offsets):
         sums = [
-            sum(data[a:b].unbind(), data.new_zeros(data.shape[1:]))
-            for a, b in zip(offsets, offsets[1:])
+            sum(data[a:b].unbind(), data.new_zeros(data.shape[1:])) for a, b in pairwise(offsets)
         ]
         return torch.stack(sums)
 
@@ -127,7 +127,8 @@ def test_a_run_of_nothing_is_an_error(options):
 
 
 def test_with_one_framework_it_says_what_it_skipped(tmp_path):
-    code = "import sys, runpy; sys.modules['torch'] = None; runpy.run_module('parity', run_name='__main__')"
+    code = "import sys, runpy; sys.modules['torch'] = None\n"
+    code += "runpy.run_module('parity', run_name='__main__')"
     options = ["--op", "index_select", "--case", "plain/dim=0", "--json"]
     run = subprocess.run(
         [sys.executable, "-c", code, *options],

@@ -328,7 +328,7 @@ def _empty_op(x: torch.Tensor, offsets: torch.Tensor, answer: torch.Tensor) -> t
 
 @workload("small call, 100 rows", sweeps=False)
 def small_call(data: Data) -> Race:
-    """The peer does no work: it hands back a copy of the answer, which is the least an op can do."""
+    """The peer does no work: it hands back a copy of the answer."""
     values = data.normal(100, data.width)
     return Race(
         (values, np.arange(0, 101, 10), values.reshape(10, 10, -1).sum(1)),

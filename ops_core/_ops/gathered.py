@@ -95,7 +95,7 @@ def gather_dot(
             check.wrong(op, "a", "have at least two axes", f"shape {tuple(left.shape)}")
         )
     if right.ndim != left.ndim or not all(
-        [xp.holds(m == n) for m, n in zip(left.shape[1:], right.shape[1:])]
+        xp.holds(m == n) for m, n in zip(left.shape[1:], right.shape[1:])
     ):
         expected = f"have rows of shape {tuple(left.shape[1:])}, as a"
         raise ValueError(check.wrong(op, "b", expected, f"shape {tuple(right.shape)}"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
-from ops_core._backend import Array, ArrayLike, Backend
+from ops_core._backend import Array, ArrayLike, Backend, Tensor
 from ops_core._keys import Keys
 from ops_core._primitives.reduce import gather_rows, reduce_rows
 
@@ -42,10 +42,10 @@ def scatter(
     op = "scatter"
     reduce = check.choice(op, "reduce", reduce, _SCATTER_NAMES)
     dtypes = None if reduce == "any" else check.FLOATS if reduce == "mean" else check.NUMBERS
-    data = check.rows(xp, op, "src", src, dtypes)
+    given = check.rows(xp, op, "src", src, dtypes)
     ids = check.index(xp, op, "index", index)
-    dim = check.axis(op, "dim", dim, data.ndim)
-    data = xp.moveaxis(data, dim, 0)
+    dim = check.axis(op, "dim", dim, given.ndim)
+    data: Tensor = xp.moveaxis(given, dim, 0)
     check.length(xp, op, "index", ids, data.shape[0], "one for each slice of src")
     groups = check.id_count(xp, op, "dim_size", dim_size, ids)
     keys = Keys(ids, "strict", "scatter: index")

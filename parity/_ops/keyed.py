@@ -111,7 +111,7 @@ def _build_permute(draw: Draw) -> Args:
         widths.append(end)
     return {
         "pooled_embs": args["pooled_embs"],
-        "permutes": draw.index(draw.rng.permutation(rows)),
+        "permutes": draw.index(draw.rng.permutation(np.array(rows))),
         "in_shapes": draw.index([sum(own) for own in args["lengths"]]),
         "out_shapes": draw.index(widths),
         "out_lengths": widths,

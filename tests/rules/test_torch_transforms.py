@@ -1,7 +1,6 @@
 import pytest
 import torch
 from examples_of_ops import (
-    EXAMPLES,
     assert_close,
     assert_right,
     assert_same,
@@ -16,30 +15,11 @@ from frontends import TORCH
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import _config as shapes_config
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch_calls import recorded_calls, train
 
 from ops_core._primitive import PRIMITIVES
 from parity._runner import flattened
 from parity._tree import floats, leaves, with_floats
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.calls.append((func, args))
-        return func(*args, **(kwargs or {}))
-
-
-def train(function, arrays, differentiable=True):
-    """The results, and the gradients of their squares."""
-    moving = [x.detach().requires_grad_(differentiable) for x in floats(arrays)]
-    results = function(*with_floats(arrays, moving))
-    outputs = [y for y in leaves(results) if y.requires_grad]
-    cotangents = [y.detach().nan_to_num(0, 0, 0) for y in outputs]
-    return results, torch.autograd.grad(outputs, moving, cotangents) if outputs else []
 
 
 @pytest.fixture(autouse=True)
@@ -47,20 +27,9 @@ def fresh_dynamo():
     torch._dynamo.reset()
 
 
-@pytest.fixture(scope="module")
-def recorded_calls():
-    """A call of each custom op, from running every op forward and backward."""
-    with Recorder() as recorder:
-        for example in EXAMPLES:
-            dtype = {"dtype": "float64"} if "float64" in example.op.dtypes else {}
-            case = example.case(slack=False, **dtype)
-            train(*call_of(TORCH, case), has_gradient(example.op))
-    return {func.name(): (func, args) for func, args in reversed(recorder.calls)}
-
-
 @pytest.mark.parametrize("name", PRIMITIVES)
-def test_opcheck(name, recorded_calls):
-    op, (operands, *params) = recorded_calls[f"jagged_ops::{name}"]
+def test_opcheck(name):
+    op, (operands, *params) = getattr(torch.ops.jagged_ops, name).default, recorded_calls()[name][0]
     differentiable = "vjp" in vars(type(PRIMITIVES[name]))
     fresh = [x.detach().clone() for x in operands]
     for x in floats(fresh) if differentiable else []:

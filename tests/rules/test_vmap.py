@@ -7,7 +7,7 @@ from parity._tree import floats, is_float, leaves, with_floats
 
 
 def _second_call(example, case):
-    """Other arrays of the same shapes, for which every mixture with the first is valid, if there are."""
+    """Other arrays of the same shapes, of which every mixture with the first is valid."""
     arrays = leaves(case.args)
     other = leaves(example.case(1).args)
     fits = not example.op.capacities and all(a.shape == b.shape for a, b in zip(arrays, other))

@@ -10,6 +10,3 @@ def check_errors() -> None:
     >>> check_errors()
     """
     _bindings.check_cuda_errors()
-
-
-__all__ = ["check_errors"]

@@ -19,6 +19,3 @@ def check_errors() -> None:
         _bindings.check_cuda_errors()
     except ValueError as fault:
         raise jax.errors.JaxRuntimeError(str(fault)) from None
-
-
-__all__ = ["check_errors"]

@@ -14,6 +14,3 @@ def disabled_export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """
     allow = jax.export.DisabledSafetyCheck.custom_call
     return [allow(f"jagged_ops_{kernel}") for kernel in _bindings.cpu_kernels()]
-
-
-__all__ = ["disabled_export_checks"]

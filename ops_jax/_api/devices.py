@@ -1,3 +1,0 @@
-from ops_jax.distributed import jagged_all_to_all
-
-__all__ = ["jagged_all_to_all"]

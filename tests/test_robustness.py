@@ -1,0 +1,165 @@
+"""Kernels under arbitrary indices, many callers, a fork, and a lack of memory."""
+
+import gc
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch_calls import recorded_calls
+
+import ops_jax
+import ops_torch
+from ops_core._primitive import PRIMITIVES
+from ops_torch._launch import allocate
+from xla_ffi import _bindings
+
+GUARD = 256
+
+
+def _guarded(like, byte):
+    """A tensor like `like` in the middle of a buffer of `byte`, and that buffer."""
+    buffer = torch.full((like.nbytes + 2 * GUARD,), byte, dtype=torch.uint8)
+    return buffer[GUARD : GUARD + like.nbytes].view(like.dtype).reshape(like.shape), buffer
+
+
+def _mutated(x, rng):
+    if x.dtype not in (torch.int32, torch.int64) or x.numel() == 0 or rng.random() < 0.4:
+        return x
+    x = x.clone()
+    flat, limits = x.view(-1).numpy(), torch.iinfo(x.dtype)
+    for at in rng.integers(0, len(flat), rng.integers(1, 3)):
+        wild = [-1, 0, -2, flat[at - 1], rng.integers(0, 40), 2**30, limits.max, limits.min]
+        flat[at] = rng.choice([*wild, int(flat[at]) // 2 + 1])
+    return x
+
+
+def _outcome(primitive, operands, params, byte):
+    """The results' bytes, or the error, with all the memory around and under them set to `byte`."""
+    inputs = [_guarded(x, byte)[0].copy_(x) for x in operands]
+    outputs, buffers = zip(*(_guarded(y, byte) for y in allocate(primitive, operands, params)))
+    try:
+        _bindings.run_torch(primitive.kernel, 0, inputs, list(outputs), params)
+        outcome = [buffer[GUARD:-GUARD].numpy().tobytes() for buffer in buffers]
+    except ValueError as error:
+        outcome = str(error)
+    assert all(
+        (buffer[:GUARD] == byte).all() and (buffer[-GUARD:] == byte).all() for buffer in buffers
+    )
+    return outcome
+
+
+@pytest.mark.parametrize("rounds", [60, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_arbitrary_indices(name, rounds):
+    """A stray read or an unwritten element would make the outcome depend on the memory around."""
+    primitive, calls, rng = PRIMITIVES[name], recorded_calls()[name], np.random.default_rng(0)
+    before = _bindings.set_poison(False)
+    try:
+        for turn in range(rounds):
+            operands, *values = calls[turn % len(calls)]
+            operands, params = (
+                [_mutated(x.detach(), rng) for x in operands],
+                dict(zip(primitive.params, values)),
+            )
+            assert _outcome(primitive, operands, params, 0x11) == _outcome(
+                primitive, operands, params, 0xEE
+            )
+    finally:
+        _bindings.set_poison(before)
+
+
+RNG = np.random.default_rng(0)
+DATA, IDS = RNG.standard_normal((40_000, 24), np.float32), RNG.integers(0, 50, 40_000, np.int32)
+
+
+def _softmax(fw):
+    return fw.numpy(fw.ops.segment_softmax(fw.array(DATA), fw.array(IDS), 50))
+
+
+def test_many_python_threads_get_the_same_bits(fw):
+    expected = _softmax(fw)
+    with ThreadPoolExecutor(8) as threads:
+        assert all(np.array_equal(y, expected) for y in threads.map(_softmax, [fw] * 32))
+
+
+def test_calls_from_inside_xlas_busy_pool():
+    """Independent calls in one program run at once, on the pool that they also schedule on."""
+    arrays = [jax.numpy.asarray(DATA + i) for i in range(16)]
+    expected = [ops_jax.segment_sum(x, IDS, 50) for x in arrays]
+    together = jax.jit(lambda arrays: [ops_jax.segment_sum(x, IDS, 50) for x in arrays])
+    for sums in [together(arrays) for _ in range(10)]:
+        assert all(map(np.array_equal, sums, expected))
+
+
+def _run(program):
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_forked_workers_and_running_out_of_memory():
+    # In a process of its own: this one has JAX's threads, and its memory must not be limited.
+    program = """
+import resource, psutil, torch, ops_torch
+x, ids = torch.randn(40_000, 24), torch.randint(50, (40_000,))
+expected = ops_torch.segment_sum(x, ids, 50)
+loader = torch.utils.data.DataLoader(
+    range(4), num_workers=2, multiprocessing_context="fork",
+    collate_fn=lambda _: ops_torch.segment_sum(x, ids, 50),
+)
+print(sum(torch.equal(sums, expected) for sums in loader))
+
+limit = psutil.Process().memory_info().vms + 2**30
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+try:
+    ops_torch.segment_softmax(x, ids, 2**30)
+except MemoryError as error:
+    print(error)
+print(torch.equal(ops_torch.segment_sum(x, ids, 50), expected))
+"""
+    assert _run(program).splitlines() == [
+        "4",
+        "jagged-ops: out of memory for a kernel's scratch space",
+        "True",
+    ]
+
+
+@pytest.mark.parametrize("calls", [10_000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_memory_does_not_grow(calls):
+    x, ids = torch.ones(500, 20), torch.arange(500).flip(0)
+
+    def resident_after(count):
+        for _ in range(count // 2):
+            ops_torch.scatter(x, ids, 0, 500, "max")
+            with pytest.raises(ValueError):
+                ops_torch.scatter(x, ids, 0, 499, "max")
+        gc.collect()
+        return psutil.Process(os.getpid()).memory_info().rss
+
+    before = resident_after(2000)
+    assert resident_after(calls) - before < 2**20
+
+
+@pytest.mark.slow
+def test_more_than_2_to_the_31_elements():
+    rows, width = 2**21 + 8, 1024
+    index = torch.arange(rows) % 3
+    index[-1] = 3
+    gathered = ops_torch.index_select(
+        torch.arange(4.0, dtype=torch.bfloat16)[:, None].expand(4, width), 0, index
+    )
+    assert gathered.numel() > 2**31 and (gathered[-1] == 3).all()
+    assert ops_torch.segment_max(gathered, index, 4)[:, -1].tolist() == [0, 1, 2, 3]
+    assert ops_torch.segment_sum(gathered, offsets=torch.tensor([0, rows - 1, rows]))[1, -1] == 3
+    last, _ = ops_torch.jagged_select(
+        gathered, torch.tensor([0, rows - 1, rows]), torch.tensor([1])
+    )
+    assert last.tolist() == [[3] * width]

@@ -1,0 +1,44 @@
+"""Runs ops forward and backward in torch, and records the custom ops that this reaches."""
+
+import functools
+from collections import defaultdict
+
+import torch
+from examples_of_ops import EXAMPLES, Example, call_of, has_gradient
+from frontends import TORCH
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from parity._compat import fbgemm
+from parity._tree import floats, leaves, with_floats
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = defaultdict(list)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "jagged_ops":
+            self.calls[func.name().partition("::")[2]].append(args)
+        return func(*args, **(kwargs or {}))
+
+
+def train(function, arrays, differentiable=True):
+    """The results, and the gradients of their squares."""
+    moving = [x.detach().requires_grad_(differentiable) for x in floats(arrays)]
+    results = function(*with_floats(arrays, moving))
+    outputs = [y for y in leaves(results) if y.requires_grad]
+    cotangents = [y.detach().nan_to_num(0, 0, 0) for y in outputs]
+    return results, torch.autograd.grad(outputs, moving, cotangents) if outputs else []
+
+
+@functools.cache
+def recorded_calls():
+    """For each primitive, the arguments of its calls."""
+    compat = [Example(op, variant) for op in fbgemm.OPS for variant in op.variants]
+    with Recorder() as recorder:
+        for example in EXAMPLES + compat:
+            dtype = {"dtype": "float64"} if "float64" in example.op.dtypes else {}
+            if case := example.case(slack=False, **dtype):
+                train(*call_of(TORCH, case), has_gradient(example.op))
+    return dict(recorder.calls)
