@@ -219,6 +219,13 @@ def test_export(kind):
     assert_close(JAX, actual, jax.jit(BATCHED)(*arrays))
 
 
+def test_a_partitioned_cuda_call_has_no_scratch_result():
+    mesh = mesh_of(AUTO)
+    placed = place(mesh, TABLE), place(mesh, INDICES[:, 0], "x"), place(mesh, OFFSETS[:, 0], "x")
+    text = jax.jit(BATCHED).trace(*placed).lower(lowering_platforms=("cuda",)).as_text()
+    assert "num_batch_dims" in text and "_with_scratch" not in text
+
+
 @both_kinds
 def test_portable_lowering(kind):
     mesh, arrays = mesh_of(kind), (TABLE, INDICES[:, 0], OFFSETS[:, 0])
