@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 import pytest
+from frontends import JAX
 
 from parity._compare import first_bit_difference
 from parity._expectation import Expectation
@@ -12,7 +14,7 @@ from parity._op import Op
 from parity._ops import OPS
 from parity._runner import flattened
 from parity._scenarios import PLAIN
-from parity._tree import leaves
+from parity._tree import leaves, with_leaves
 
 
 @dataclass(frozen=True)
@@ -102,3 +104,29 @@ def symbolic_extent(extents, symbols):
     if slope > 0 and len(set(rest)) == 1:
         return f"{slope}*s{rest[0]:+d}"
     return symbols.setdefault(tuple(extents), f"n{len(symbols)}")
+
+
+def symbolic_call(example):
+    """The op in JAX, symbolic shapes for its arrays, and a case with its arrays for each size."""
+    cases = resized_cases(example)
+    ints, symbols = varying_ints(cases), {}
+
+    def inputs(case, count):
+        """Sizes ride in as the shapes of empty arrays."""
+        sizes = [count, *(case.args[name] for name in ints)]
+        return [*(np.zeros((size, 0), np.int8) for size in sizes), *leaves(case.args)]
+
+    def function(_, *arrays):
+        sizes = {name: x.shape[0] for name, x in zip(ints, arrays)}
+        args = with_leaves(cases[0].args, arrays[len(ints) :]) | sizes
+        return leaves(JAX.function(example.op.name)(**args))
+
+    calls = [inputs(case, count) for case, count in zip(cases, SIZES)]
+    shapes = [
+        "".join(
+            symbolic_extent(extents, symbols) + "," for extents in zip(*(x.shape for x in same))
+        )
+        for same in zip(*calls)
+    ]
+    specs = jax.export.symbolic_args_specs(calls[0], shapes, constraints=["s >= 2"])
+    return function, specs, list(zip(cases, calls))

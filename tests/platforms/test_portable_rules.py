@@ -4,17 +4,13 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from examples_of_ops import (
     EXAMPLES,
-    SIZES,
     assert_close,
     assert_right,
     call_of,
-    resized_cases,
-    symbolic_extent,
-    varying_ints,
+    symbolic_call,
 )
 from frontends import JAX
 
@@ -24,7 +20,7 @@ from ops_jax.platforms import portable_lowering
 from parity import _compat, _frameworks
 from parity._ops import OPS
 from parity._runner import Tally, check_case
-from parity._tree import floats, leaves, with_floats, with_leaves
+from parity._tree import floats, leaves, with_floats
 
 # Between them, these and their gradients bind every primitive. Each has its own scenario.
 SAMPLE = {
@@ -150,25 +146,9 @@ def test_batch_axes_broadcast(example):
 
 @examples("segment_softmax", "jagged_matmul", "jagged_attention", "jagged_select")
 def test_one_export_serves_every_size(example):
-    cases = resized_cases(example)
-    ints, symbols = varying_ints(cases), {}
-
-    def function(_, *arrays):
-        sizes = {name: x.shape[0] for name, x in zip(ints, arrays)}
-        args = with_leaves(cases[0].args, arrays[len(ints) :]) | sizes
-        return leaves(JAX.function(example.op.name)(**args))
-
-    # Sizes ride in as the shapes of empty arrays.
-    calls = [
-        [np.zeros((n, 0), np.int8) for n in (count, *map(case.args.get, ints))] + leaves(case.args)
-        for case, count in zip(cases, SIZES)
-    ]
-    shapes = [
-        "".join(symbolic_extent(sizes, symbols) + "," for sizes in zip(*(x.shape for x in same)))
-        for same in zip(*calls)
-    ]
-    specs = jax.export.symbolic_args_specs(calls[0], shapes, constraints=["s >= 2"])
+    function, specs, calls = symbolic_call(example)
     with portable_lowering():
         jitted = jax.jit(with_gradients(function, example.op))
         exported = jax.export.export(jitted, platforms=["cpu", "tpu"])(*specs)
-    assert_right(JAX, cases[2], exported.call(*calls[2])[0])
+    case, arrays = calls[-1]
+    assert_right(JAX, case, exported.call(*arrays)[0])

@@ -4,15 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from examples_of_ops import (
-    SIZES,
     assert_close,
     assert_right,
     call_of,
     has_gradient,
     one_example_each,
-    resized_cases,
-    symbolic_extent,
-    varying_ints,
+    symbolic_call,
 )
 from frontends import JAX
 from jax.sharding import Mesh
@@ -88,32 +85,12 @@ def test_scan_checkpoint_and_shard_map(example):
 
 @one_example_each(turn=2)
 def test_one_export_serves_every_size(example):
-    cases = resized_cases(example)
-    ints, symbols = varying_ints(cases), {}
-
-    def inputs(case, count):
-        """Sizes ride in as the shapes of empty arrays."""
-        sizes = [count, *(case.args[name] for name in ints)]
-        return [*(np.zeros((size, 0), np.int8) for size in sizes), *leaves(case.args)]
-
-    def function(_, *arrays):
-        sizes = {name: x.shape[0] for name, x in zip(ints, arrays)}
-        args = with_leaves(cases[0].args, arrays[len(ints) :]) | sizes
-        return leaves(JAX.function(example.op.name)(**args))
-
-    calls = [inputs(case, count) for case, count in zip(cases, SIZES)]
-    shapes = [
-        "".join(
-            symbolic_extent(extents, symbols) + "," for extents in zip(*(x.shape for x in same))
-        )
-        for same in zip(*calls)
-    ]
-    specs = jax.export.symbolic_args_specs(calls[0], shapes, constraints=["s >= 2"])
+    function, specs, calls = symbolic_call(example)
     checks = JAX.ops.disabled_export_checks()
     exported = jax.export.export(
         jax.jit(with_gradients(function, example)), disabled_checks=checks
     )(*specs)
-    for case, arrays in list(zip(cases, calls))[1:]:
+    for case, arrays in calls[1:]:
         assert_right(JAX, case, exported.call(*arrays)[0])
 
 
