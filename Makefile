@@ -7,7 +7,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 NATIVE_SOURCES = $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_OPTIONS = --quiet --no-build-isolation --no-deps --config-settings=build-dir=build/dev
 
-.PHONY: install wheel demo test test-long test-versions lint format bench
+.PHONY: install wheel demo test test-long test-versions lint format bench gpu-check
 
 $(VENV)/requirements: requirements-dev.txt requirements-nodeps.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -55,3 +55,7 @@ format: $(VENV)/requirements
 
 bench: install
 	$(VENV)/bin/python -m benchmarks --sweep --seconds 0.7 --write-docs
+
+# For a machine with a GPU. It uses $(PYTHON) and the frameworks that it has, and no network.
+gpu-check:
+	$(PYTHON) tests/cuda/gpu_check.py

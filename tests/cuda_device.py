@@ -1,19 +1,31 @@
-"""The device that these tests run on: the emulator, or a GPU."""
+"""The device that CUDA tests run on: the emulator, or a GPU."""
 
 import ctypes
 from contextlib import contextmanager
 
 import pytest
+import torch
+from examples_of_ops import EXAMPLES, Example
 
+from parity import _compat
+from parity._frameworks import public_function
+from parity._runner import flattened
 from parity._torch import to_tensor
+from parity._tree import floats, leaves
 from xla_ffi import _loader
 
 EMULATED = bool(_loader.CUDA_EMULATOR)
 DEVICE = "cpu" if EMULATED else "cuda"
 _emulator = ctypes.CDLL(_loader.CUDA_EMULATOR) if EMULATED else None
 
-only_emulated = pytest.mark.skipif(not EMULATED, reason="needs the emulator")
 only_on_gpu = pytest.mark.skipif(EMULATED, reason="needs a GPU")
+needs_cuda_library = pytest.mark.skipif(not _loader.cuda_archs(), reason="built without CUDA")
+
+# Some of these have kernels of their own. Their references need another library.
+COMPAT_EXAMPLES = [
+    Example(op, variant) for op in _compat.OPS if "fbgemm" in op.name for variant in op.variants
+]
+every_example_with_compat = pytest.mark.parametrize("example", EXAMPLES + COMPAT_EXAMPLES, ids=str)
 
 
 def place(x):
@@ -27,10 +39,41 @@ def set_schedule(seed):
 
 
 @contextmanager
-def emulated_capture():
-    """As in a CUDA graph: waiting is an error, and kernels go on running after a fault."""
-    _emulator.emulator_set_capturing(True)
-    try:
+def cpu_kernels():
+    """Gives torch's CPU tensors back to the CPU kernels."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_loader, "CUDA_EMULATOR", "")
         yield
-    finally:
-        _emulator.emulator_set_capturing(False)
+
+
+def in_a_graph(step):
+    """Runs `step()` as a CUDA graph: it must not wait, and its kernels go on after a fault."""
+    if EMULATED:
+        _emulator.emulator_set_capturing(True)
+        try:
+            return step()
+        finally:
+            _emulator.emulator_set_capturing(False)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step()
+    graph.replay()
+    torch.cuda.synchronize()
+    return results
+
+
+def training_step(case, args=None, device=DEVICE):
+    """A call without arguments, in torch, that gives the op's results and then its gradients."""
+    args = case.args if args is None else args
+    function = flattened(public_function("torch", case.op.name), args)
+    placed = [to_tensor(x, device) for x in leaves(args)]
+
+    def step():
+        arrays = [x.detach() for x in placed]
+        moving = [x.requires_grad_() for x in floats(arrays)] if case.op.gradient else []
+        results = function(*arrays)
+        outputs = [y for y in results if y.requires_grad]
+        gradients = torch.autograd.grad(outputs, moving, outputs) if outputs else []
+        return [y.detach() for y in (*results, *gradients)]
+
+    return step

@@ -12,6 +12,8 @@ objects = $(patsubst %,$(OUT)/%.o,$(1))
 RUNTIME := $(call objects,$(wildcard tests/emulator/*.cc xla_ffi/runtime/*.cc xla_ffi/runtime/cuda/*.cu))
 KERNELS := $(call objects,$(sort $(shell find xla_ffi/kernels -name '*_cuda.cu')))
 
+all: $(OUT)/libjagged_emulated.so $(OUT)/planted
+
 $(OUT)/libjagged_emulated.so: $(RUNTIME) $(KERNELS)
 	$(CXX) -shared $(SANITIZE) -Wl,--no-undefined -Wl,-Bsymbolic $^ -o $@
 

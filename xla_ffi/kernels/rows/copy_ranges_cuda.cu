@@ -12,7 +12,7 @@ struct RangeRows {
   Faults faults;
 
   JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
-    return [this, window = block_window(offsets, begin, end)](int64_t row) -> const void* {
+    return [*this, window = block_window(offsets, begin, end)](int64_t row) -> const void* {
       const int64_t range = window.segment_of(row);
       if (range < 0) return nullptr;
       const int64_t first = offsets[range], start = args.starts[range];

@@ -10,7 +10,7 @@ struct TableRows {
   RowAddresses table;
 
   JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
-    return [this, segment_of = segments.for_rows(begin, end)](int64_t row) {
+    return [*this, segment_of = segments.for_rows(begin, end)](int64_t row) {
       const int64_t segment = segment_of(row);
       return segment < 0 ? nullptr : table[segment];
     };

@@ -1,0 +1,81 @@
+"""Runs the CUDA kernels under the emulator, and shows that it catches mistakes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from xla_ffi import _loader
+
+ROOT = Path(__file__).parents[2]
+RUN = ROOT / "tests/emulator/run"
+ON_DEVICE = sorted((ROOT / "tests/cuda/on_device").glob("test_*.py"))
+
+pytestmark = pytest.mark.skipif(bool(_loader.CUDA_EMULATOR), reason="starts the emulator itself")
+
+
+def _emulate(*python_args):
+    done = subprocess.run(
+        [RUN, sys.executable, *python_args], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[:8000]
+
+
+@pytest.mark.parametrize("file", ON_DEVICE, ids=lambda file: file.stem)
+def test_on_the_emulator(file):
+    _emulate("-m", "pytest", "-q", "--tb=short", file)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rules", ["bad_input", "vmap"])
+def test_shared_rules_on_the_emulator(rules):
+    _emulate("-m", "pytest", "-q", "--tb=short", f"tests/rules/test_{rules}.py")
+
+
+@pytest.mark.slow
+def test_thorough_parity_on_the_emulator():
+    _emulate("-m", "parity", "--thorough", "--framework", "torch")
+
+
+MISTAKES = {
+    "read_before_write": "wrong result",
+    "write_before_read": "wrong result",
+    "lockstep": "wrong result",
+    "stray_read": "AddressSanitizer: heap-buffer-overflow",
+    "stray_shared": "AddressSanitizer: global-buffer-overflow",
+    "stray_dynamic_shared": "AddressSanitizer: heap-buffer-overflow",
+    "stray_scratch": "ERROR: AddressSanitizer",
+    "misaligned_load": "misaligned address",
+    "divergent_shuffle": "divergent warp",
+    "divergent_barrier": "divergent barrier",
+    "large_block": "illegal launch",
+    "tall_grid": "illegal launch",
+    "much_shared": "illegal launch",
+    "empty_grid": "illegal launch",
+}
+
+
+@pytest.fixture(scope="module")
+def planted():
+    subprocess.run([RUN, "true"], check=True)
+
+    def run(name, version, seed):
+        settings = {
+            "JAGGED_OPS_EMULATOR_SEED": str(seed),
+            "ASAN_OPTIONS": "detect_leaks=0:symbolize=0",
+        }
+        command = [ROOT / "build/emulator/planted", name, version]
+        return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+
+    return run
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_the_emulator_catches(planted, name):
+    for seed in range(5 if MISTAKES[name] == "wrong result" else 1):
+        right, wrong = (planted(name, version, seed) for version in ("right", "wrong"))
+        assert (right.returncode, right.stderr) == (0, "")
+        assert wrong.returncode != 0
+        assert MISTAKES[name] in wrong.stderr

@@ -1,0 +1,16 @@
+// What the checks in test_build.py have to notice.
+
+// A block of 1024 threads has 64 registers for each.
+__global__ void __launch_bounds__(1024) spills(volatile float* data) {
+  float held[128];
+#pragma unroll
+  for (int i = 0; i < 128; ++i) held[i] = data[i];
+#pragma unroll
+  for (int i = 0; i < 128; ++i) data[i] = held[127 - i];
+}
+
+void waits(void** data) {
+  cudaMalloc(data, 4);
+  cudaMemcpyAsync(data, *data, 4, cudaMemcpyDeviceToHost);
+  cudaDeviceSynchronize();
+}

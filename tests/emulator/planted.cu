@@ -1,0 +1,112 @@
+// Kernels with one mistake each, which the emulator has to catch, and their correct twins.
+// Usage: planted NAME wrong|right. Prints what it found, and exits with 1 if anything.
+#include <cstdio>
+#include <map>
+#include <vector>
+
+#include "runtime/cuda/kernel.cuh"
+
+namespace jagged::cuda {
+namespace {
+
+constexpr int kSize = 128;
+
+// Each gives out[i] = in[i] when it is right.
+
+__global__ void read_before_write(const int* in, int* out, bool wrong) {
+  __shared__ int values[kSize];
+  values[kSize - 1 - threadIdx.x] = in[kSize - 1 - threadIdx.x];
+  if (!wrong) __syncthreads();
+  out[threadIdx.x] = values[threadIdx.x];
+}
+
+__global__ void write_before_read(const int* in, int* out, bool wrong) {
+  __shared__ int values[kSize];
+  values[kSize - 1 - threadIdx.x] = in[kSize - 1 - threadIdx.x];
+  __syncthreads();
+  out[threadIdx.x] = __shfl_sync(kWholeWarp, values[threadIdx.x], lane_index());
+  if (!wrong) __syncthreads();
+  values[kSize - 1 - threadIdx.x] = -1;
+}
+
+__global__ void lockstep(const int* in, int* out, bool wrong) {
+  __shared__ int values[kSize];
+  values[threadIdx.x ^ 1] = in[threadIdx.x ^ 1];
+  if (!wrong) __syncwarp();
+  out[threadIdx.x] = values[threadIdx.x];
+}
+
+__global__ void stray_read(const int* in, int* out, bool wrong) {
+  out[threadIdx.x] = in[threadIdx.x + wrong];
+}
+
+__global__ void stray_shared(const int* in, int* out, bool wrong) {
+  __shared__ Uninitialized<int, kSize> values;
+  out[threadIdx.x] = values[threadIdx.x + wrong] = in[threadIdx.x];
+}
+
+__global__ void stray_dynamic_shared(const int* in, int* out, bool wrong) {
+  out[threadIdx.x] = dynamic_shared<int>()[threadIdx.x + wrong] = in[threadIdx.x];
+}
+
+__global__ void misaligned_load(const int* in, int* out, bool wrong) {
+  const int first = threadIdx.x / 4 * 4 + (wrong && threadIdx.x == 1);
+  out[threadIdx.x] = load<4>(in + first)[threadIdx.x - first];
+}
+
+__global__ void divergent_shuffle(const int* in, int* out, bool wrong) {
+  out[threadIdx.x] = in[threadIdx.x];
+  if (lane_index() < 16) __shfl_xor_sync(wrong ? kWholeWarp : 0xffffu, 0, 1);
+}
+
+__global__ void divergent_barrier(const int* in, int* out, bool wrong) {
+  out[threadIdx.x] = in[threadIdx.x];
+  if (!wrong || warp_index() > 0) __syncthreads();
+}
+
+__global__ void copy(const int* in, int* out, bool) { out[threadIdx.x] = in[threadIdx.x]; }
+
+void launch(const std::string& name, bool wrong, const int* in, int* out) {
+  std::vector<char> scratch(4096);
+  Stream stream({.scratch = scratch.data(), .scratch_bytes = std::ssize(scratch)}, -1);
+  if (name == "stray_scratch") {
+    int* first = stream.scratch<int>(kSize - wrong);
+    stream.scratch<int>(kSize);
+    stream.launch(copy, {1, kSize}, in, first, false);
+    return stream.launch(copy, {1, kSize}, first, out, false);
+  }
+  if (name == "large_block") return stream.launch(copy, {1, wrong ? 2048 : kSize}, in, out, false);
+  if (name == "tall_grid") {
+    return stream.launch(copy, {1, kSize, 0, wrong ? 65536 : 2}, in, out, false);
+  }
+  if (name == "much_shared") {
+    return stream.launch(copy, {1, kSize, kMaxSharedBytes + wrong}, in, out, false);
+  }
+  if (name == "empty_grid") {
+    void* args[] = {&in, &out, &wrong};
+    return check_cuda(cudaLaunchKernel(copy, !wrong, kSize, args, 0, nullptr), "launch");
+  }
+#define ENTRY(kernel) \
+  {                   \
+    #kernel, kernel   \
+  }
+  const std::map<std::string, decltype(&copy)> kernels = {
+      ENTRY(read_before_write), ENTRY(write_before_read), ENTRY(lockstep),
+      ENTRY(stray_read),        ENTRY(stray_shared),      ENTRY(stray_dynamic_shared),
+      ENTRY(misaligned_load),   ENTRY(divergent_shuffle), ENTRY(divergent_barrier)};
+  stream.launch(kernels.at(name), {1, kSize, kSize * sizeof(int)}, in, out, wrong);
+}
+
+}  // namespace
+}  // namespace jagged::cuda
+
+int main(int, char** args) {
+  std::vector<int> in(jagged::cuda::kSize), out(in.size());
+  for (size_t i = 0; i < in.size(); ++i) in[i] = i + 1;
+  const jagged::Status status = jagged::status_of([&] {
+    jagged::cuda::launch(args[1], args[2] == std::string("wrong"), in.data(), out.data());
+    if (out != in) throw std::runtime_error("wrong result");
+  });
+  fputs(status.message.c_str(), stderr);
+  return !status.ok();
+}
