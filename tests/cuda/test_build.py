@@ -120,7 +120,7 @@ def test_atomics_are_on_integers_only(ptx):
 
 @needs_build_folder
 def test_no_kernel_uses_local_memory(ptx):
-    """It is slow, and may be a fault: nvcc 13.0 has taken a pointer that may be null for local."""
+    """It is slow, and may be a fault: nvcc 13.0 has read global arrays as local memory."""
     assert _having(r"\.local\b", ptx) == []
 
 

@@ -25,8 +25,8 @@ struct RowSegments {
       low = window.low;
       high = window.high;
     }
-    // Only numbers are chosen above: nvcc 13.0 takes a pointer that may be null for a local one.
-    return [this, low, high](int64_t row) {
+    // By value: through a captured `this`, nvcc 13.0 has read global arrays as local memory.
+    return [*this, low, high](int64_t row) {
       return keys.is_offsets() ? SegmentWindow{keys.array, low, high}.segment_of(row) : of_id(row);
     };
   }
