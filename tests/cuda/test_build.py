@@ -119,9 +119,10 @@ def test_atomics_are_on_integers_only(ptx):
 
 
 @needs_build_folder
-def test_no_kernel_uses_local_memory(ptx):
-    """It is slow, and may be a fault: nvcc 13.0 has read global arrays as local memory."""
-    assert _having(r"\.local\b", ptx) == []
+def test_no_pointer_is_taken_for_local(ptx):
+    """nvcc 13.0 has read global arrays as local memory, through a lambda that captured `this`."""
+    assert _having(r"cvta\.to\.local", ptx) == []
+    assert _having(r"\.local\b", ptx) == _having("__local_depot", ptx)
 
 
 def test_without_the_library_the_error_says_how_to_rebuild():

@@ -36,7 +36,8 @@ JO_DEVICE void write_empty_segments(const Grouping& grouping, const Tiling& tili
 // Left to choose, ptxas spills a few registers to fit one more block.
 template <int kCount, class State, class Reader>
 inline constexpr int kResidentBlocks =
-    sizeof(State) == sizeof(Accum<typename Reader::Element>) && sizeof(Loaded<kCount, Reader>) <= 16
+    sizeof(State) == sizeof(Accum<typename Reader::Element>) &&
+            std::is_same_v<Reader, RowReader<typename Reader::Element>>
         ? 3
         : 2;
 
