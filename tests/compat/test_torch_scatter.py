@@ -290,11 +290,22 @@ def test_parameters_and_broadcasting_are_the_originals(name):
     for dtype in ("float64", "int64")[: 1 + (name not in COMPOSITES)]:
         for args in itertools.chain(*forms(name, dtype)):
             if _suits_the_original(name, args):
-                args.pop("capacity", None)
-                # It gives `out` no gradient, and a standard deviation of 0 a NaN one.
-                moving = [] if "out" in args else ["src"]
-                expected = [np.nan_to_num(y) for y in run_in_torch(theirs, args, moving)]
-                assert_agree(run_in_torch(getattr(ours, name), args, moving), expected)
+                _compare_with_the_original(name, theirs, args)
+
+
+def _compare_with_the_original(name, theirs, args):
+    args.pop("capacity", None)
+    is_coo, has_out = name.endswith("coo"), "out" in args
+    if name.startswith("segment") and not is_coo:
+        args["indptr"][..., -1] = 7  # It leaves the gradient of slack unwritten.
+    # It gives `out` no gradient, and has none for a COO index that broadcasts.
+    moving = [] if has_out or (is_coo and 1 in args["index"].shape) else ["src"]
+    # A standard deviation of 0 gets a NaN gradient there.
+    expected = [np.nan_to_num(y) for y in run_in_torch(theirs, args, moving)]
+    actual = run_in_torch(getattr(ours, name), args, moving)
+    # Where `out` wins, its COO positions are left over from another group.
+    compared = slice(1 if is_coo and has_out else None)
+    assert_agree(actual[compared], expected[compared])
 
 
 def _suits_the_original(name, args):

@@ -30,7 +30,8 @@ def _reduce(name, kind, x, start, args):
     assert kind == "logsumexp"
     if len(both) == 0:
         return both.sum()
-    return (both.exp().sum() + (args.get("eps", 1e-12) * x.max().exp() if len(x) else 0)).log()
+    scale = x[x.argmax()].exp() if len(x) else 0
+    return (both.exp().sum() + args.get("eps", 1e-12) * scale).log()
 
 
 def _members(index, is_csr, group):

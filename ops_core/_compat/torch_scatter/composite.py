@@ -10,7 +10,7 @@ from ops_core import _checks as check
 from ops_core._arrays import widened
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._compat.torch_scatter.layout import Layout, by_index
-from ops_core._compat.torch_scatter.reduction import checked_src, counts_of
+from ops_core._compat.torch_scatter.reduction import checked_src, counts_of, first_extreme
 from ops_core._keys import Keys
 from ops_core._primitives.reduce import reduce_rows
 from ops_core._primitives.softmax import softmax
@@ -116,7 +116,8 @@ def _eps_entries(layout: Layout, data: Tensor, eps: Any) -> list[Tensor]:
         raise ValueError(check.wrong(layout.op, "eps", "be 0 or more", eps))
     if eps < (2.0**-53 if xp.dtype(data) == "float64" else 2.0**-24):
         return []
-    largest = reduce_rows(xp, data, layout.keys, layout.segments(), "max")[0]
+    lowest = xp.full((), -math.inf, data.dtype, data)
+    largest = first_extreme(layout, data, lowest, largest=True)[0]
     return [widened(xp, largest) + math.log(eps)]
 
 

@@ -39,7 +39,7 @@ def reduced(
     start = _for_kernels(layout, target) if reads_out and target is not None else None
     rows = None
     if reduce in ("min", "max"):
-        result, rows = _extreme(layout, data, start, reduce == "max")
+        result, rows = first_extreme(layout, data, start, reduce == "max")
     elif reduce == "mean" and xp.dtype(data) not in check.FLOATS:
         result = _integer_mean(layout, data, start, floors)
     elif start is None:
@@ -77,7 +77,7 @@ def _integer_mean(layout: Layout, data: Tensor, start: Tensor | None, floors: bo
     return mean if floors else xp.where((total < 0) & (total % counts != 0), mean + 1, mean)
 
 
-def _extreme(
+def first_extreme(
     layout: Layout, data: Tensor, start: Tensor | None, largest: bool
 ) -> tuple[Tensor, Tensor]:
     """Copies each first winner, so that it alone gets the gradient."""
