@@ -1,0 +1,68 @@
+"""Exported programs run in a fresh process: those made now, and those that releases have kept."""
+
+import json
+import re
+import subprocess
+import sys
+
+import jax
+import pytest
+from fixtures import make, run
+
+import ops_jax
+from ops_core._primitive import PRIMITIVES
+from parity import _cli
+
+SUFFIXES = {"jax": "jax", "torch": "pt2"}
+
+
+@pytest.fixture(scope="module")
+def made_now(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("now")
+    make.write_model(folder)
+    return folder
+
+
+@pytest.mark.parametrize("framework", SUFFIXES)
+def test_a_fresh_process_runs_them(framework, made_now):
+    command = [sys.executable, run.__file__, framework, made_now, *run.RELEASES]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count(": ok\n") == 2 + 3 * len(run.RELEASES)
+
+
+def test_the_kept_programs_call_every_kernel():
+    """After adding a kernel, run tests/fixtures/make.py."""
+    in_jax, in_torch = set(), set()
+    for folder in run.RELEASES:
+        program = jax.export.deserialize(bytearray((folder / "kernels.jax").read_bytes()))
+        in_jax.update(re.findall(r"custom_call @jagged_ops_(\w+)", program.mlir_module()))
+        saved = (folder / "kernels.pt2").read_bytes().decode("latin-1")
+        in_torch.update(re.findall(r"torch\.ops\.jagged_ops\.(\w+)", saved))
+    assert {primitive.kernel for primitive in PRIMITIVES.values()} - in_jax == set()
+    assert set(PRIMITIVES) - in_torch == set()
+
+
+def test_the_kept_files_name_no_source_file():
+    for path in (path for folder in run.RELEASES for path in folder.iterdir()):
+        assert not re.search(rb"/\w+\.py\b", path.read_bytes()), path.name
+
+
+def test_jax_refuses_to_export_without_the_checks():
+    function, lengths = jax.jit(ops_jax.lengths_to_offsets), jax.ShapeDtypeStruct((3,), "int32")
+    with pytest.raises(ValueError, match="jagged_ops_lengths_to_offsets"):
+        jax.export.export(function)(lengths)
+
+
+def test_reports_keep_their_fields(tmp_path):
+    path = tmp_path / "parity.json"
+    options = ["--op", "index_select", "--case", "plain/dim=0", "--framework", "jax"]
+    assert _cli.main([*options, "--json", str(path)]) == 0
+
+    def fields(report):
+        parts = {"": report, "build": report["build"], "op": report["ops"]["index_select"]}
+        return {(part, key, type(x)) for part, own in parts.items() for key, x in own.items()}
+
+    for folder in run.RELEASES:
+        kept = json.loads((folder / "parity.json").read_text())
+        assert fields(kept) <= fields(json.loads(path.read_text()))
