@@ -118,7 +118,9 @@ def _composite(kind: str, variants: Sequence[Args]) -> Op:
         own = np.abs(_gradient(name, cotangents, **args)["src"])
         return {"src": own + cotangents[0].max() * np.abs(args["src"]).max()}
 
-    entry = _entry(name, partial(_scatter, kind), variants, dtypes=_FLOATS)
+    # The framework adds the gradient through `eps` to a product, and may fuse the two.
+    options = {"dtypes": _FLOATS, "same_gradient_bits": kind != "logsumexp"}
+    entry = _entry(name, partial(_scatter, kind), variants, **options)
     return replace(entry, result_scale=result_scale, gradient_scale=gradient_scale)
 
 
