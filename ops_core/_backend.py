@@ -34,8 +34,8 @@ class Backend(Protocol[_In, _Out]):
     def size(self, op: str, name: str, value: Any) -> Size:
         """A user's argument as a size, or a TypeError."""
 
-    def read_size(self, op: str, name: str, scalar: Tensor) -> Size:
-        """The value of `scalar`, or a ValueError that asks for the argument `name`."""
+    def read_size(self, op: str, name: str, scalar: Tensor, plus: int = 0) -> Size:
+        """`scalar + plus` and at least 0, or a ValueError that asks for the argument `name`."""
 
     def holds(self, condition: Any) -> bool:
         """Whether a condition on sizes is true. One that cannot be known yet is checked later."""

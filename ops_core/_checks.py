@@ -78,6 +78,13 @@ def size(xp: AnyBackend, op: str, name: str, value: Any) -> Size:
     return value
 
 
+def addressable(op: str, name: str, value: int) -> int:
+    """A size that was read from the data, in place of the argument `name`."""
+    if value > LARGEST_SIZE:
+        raise ValueError(f"{op}: the data asks for {name} = {value}, more than {LARGEST_SIZE}")
+    return value
+
+
 def size_or_read(xp: AnyBackend, op: str, name: str, value: Any, exact: Any) -> Size:
     """The size that the user gave, or else that in the scalar array `exact()`."""
     return xp.read_size(op, name, exact()) if value is None else size(xp, op, name, value)
@@ -89,7 +96,7 @@ def id_count(xp: AnyBackend, op: str, name: str, value: Any, ids: Tensor) -> Siz
         return size(xp, op, name, value)
     # The extra entry covers empty ids, without a branch on a size that may be symbolic.
     largest = xp.concat([ids, xp.full((1,), -1, ids.dtype, ids)], 0).max()
-    return xp.read_size(op, name, largest + 1)
+    return xp.read_size(op, name, largest, plus=1)
 
 
 def integer(op: str, name: str, value: Any) -> int:
@@ -133,6 +140,8 @@ def real(op: str, name: str, value: Any) -> float:
 def fill(op: str, name: str, value: Any, dtype: str) -> float:
     """A Python scalar that `dtype` can hold."""
     number = real(op, name, value)
+    if number != 0 and (dtype.startswith("float8") or dtype == "complex32"):
+        raise ValueError(wrong(op, name, f"be 0, the only fill offered for {dtype}", value))
     if is_inexact(dtype):
         return number
     if dtype == "bool":

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ops_core._backend import DType, Size
-from ops_core._checks import wrong
+from ops_core._checks import addressable, wrong
 from ops_core._primitive import Primitive
 from ops_jax import _primitives, _sharding
 
@@ -72,9 +72,9 @@ class JaxBackend:
             got = "a traced value" if traced else type(value).__name__
             raise TypeError(wrong(op, name, "be a static int", got)) from None
 
-    def read_size(self, op: str, name: str, scalar: Any) -> Size:
+    def read_size(self, op: str, name: str, scalar: Any, plus: int = 0) -> Size:
         try:
-            return max(int(scalar), 0)
+            return addressable(op, name, max(int(scalar) + plus, 0))
         except jax.errors.ConcretizationTypeError:
             raise ValueError(
                 f"{op}: pass {name}=, as the size of the result depends on values that cannot be "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,13 +13,33 @@ from jax.interpreters import ad, batching, mlir, xla
 
 import ops_core._primitives  # noqa: F401  Fills PRIMITIVES.
 from ops_core._backend import AnyBackend
+from ops_core._checks import LARGEST_SIZE
 from ops_core._primitive import PRIMITIVES, Degree, Node, Primitive, Spec
 from ops_jax import _axes, _linearized, _lowering, _portable, _sharding
 
 _DEFINED: dict[Primitive, core.Primitive] = {}
 
 
+class _NegativeZero(float):
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+_NEGATIVE_ZERO = _NegativeZero(-0.0)
+
+
+def _distinct(value: Any) -> Any:
+    """JAX caches programs by their parameters, so those that compare equal have to be the same."""
+    if type(value) is not float or not value.is_integer() or abs(value) >= 2**31:
+        return value
+    return _NEGATIVE_ZERO if value == 0 and math.copysign(1, value) < 0 else int(value)
+
+
 def bind(primitive: Primitive, operands: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any]:
+    params = {name: _distinct(value) for name, value in params.items()}
     return _DEFINED[primitive].bind(*_axes.varying_alike(operands), **params)
 
 
@@ -35,7 +56,12 @@ def _run_eagerly(p: core.Primitive, *operands: Any, **params: Any) -> Any:
 
 def _abstract_eval(primitive: Primitive, *avals: Any, **params: Any) -> list[Any]:
     batch_rank = len(avals[0].shape) - primitive.rank
-    return _axes.result_types(avals, batch_rank, primitive.results(avals, params))
+    results = _axes.result_types(avals, batch_rank, primitive.results(avals, params))
+    for aval in results:
+        # XLA aborts on a size that overflows.
+        if math.prod(n for n in aval.shape if isinstance(n, int)) > LARGEST_SIZE:
+            raise ValueError(f"{primitive.name}: a result of shape {aval.shape} is too large")
+    return results
 
 
 def _jvp(

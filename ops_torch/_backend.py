@@ -12,7 +12,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import guard_or_true, has_static_value
 
 from ops_core._backend import DType, Size
-from ops_core._checks import wrong
+from ops_core._checks import LARGEST_SIZE, addressable, wrong
 from ops_core._primitive import Primitive
 from ops_torch import _autograd, _library, _private
 from ops_torch._launch import DTYPE_NAMES, DTYPES, KERNEL_DTYPES, launch
@@ -68,7 +68,7 @@ class TorchBackend:
         except TypeError:
             raise TypeError(wrong(op, name, "be an int", type(value).__name__)) from None
 
-    def read_size(self, op: str, name: str, scalar: Any) -> Size:
+    def read_size(self, op: str, name: str, scalar: Any, plus: int = 0) -> Size:
         unreadable = (
             f"{op}: pass {name}=, as the size of the result depends on values that cannot be read "
             "under vmap, or from meta or fake tensors"
@@ -76,7 +76,9 @@ class TorchBackend:
         if scalar.is_meta or (not is_dynamo_compiling() and _private.is_vmapped(scalar)):
             raise ValueError(unreadable)
         try:
-            size = scalar.clamp(min=0).item()
+            if not is_compiling() and _private.nothing_intercepts([scalar]):
+                return addressable(op, name, max(scalar.item() + plus, 0))
+            size = (scalar.long().clamp(-plus, LARGEST_SIZE) + plus).item()
         except _private.DataDependentOutputException:
             raise ValueError(unreadable) from None
         _private.check(size >= 0)

@@ -4,10 +4,16 @@ from functools import partial
 
 import numpy as np
 import pytest
-from frontends import TORCH
+import torch
+from frontends import JAX, TORCH
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from torch._dynamo.testing import CompileCounter
+
+from ops_core._checks import id_count
+from ops_jax._backend import JAX as JAX_BACKEND
+from ops_torch._backend import TORCH as TORCH_BACKEND
 
 V, IDS = [1.0, 2, 3, 4, 5], [0, 0, 2, 2, 2]
 INF, NAN = np.inf, np.nan
@@ -194,3 +200,56 @@ def test_any_ids_give_what_a_loop_gives(ids, width, ordered):
     )
     TORCH.assert_equal(sums, [data[ids == s].sum(0) for s in range(13)])
     TORCH.assert_equal(maxima, [data[ids == s].max(0, initial=0) for s in range(13)])
+
+
+def test_equal_fills_of_different_kinds_are_kept_apart(fw):
+    ids = fw.array([0])
+    for dtype, fill in [("float32", 0), ("int32", 0), ("float32", -0.0), ("float32", 0.0)]:
+        filled = fw.numpy(fw.ops.segment_max(fw.array([1], dtype), ids, 2, fill_value=fill))
+        assert filled.tolist() == [1, 0] and np.signbit(filled[1]) == np.signbit(fill)
+
+
+def test_a_size_read_from_wild_ids_is_refused(fw):
+    with fw.x64():
+        x = fw.array([1.0, 2.0])
+        for wild in (2**62, 2**63 - 1):
+            with pytest.raises(ValueError, match=f"the data asks for num_segments = {wild + 1}"):
+                fw.ops.segment_sum(x, fw.array([0, wild], "int64"))
+        with pytest.raises(ValueError, match="segment_broadcast: the data asks for capacity"):
+            fw.ops.segment_broadcast(x[:1], offsets=fw.array([0, 2**62], "int64"))
+
+
+def test_the_largest_int32_id_does_not_wrap():
+    assert id_count(TORCH_BACKEND, "op", "num_segments", None, TORCH.array([2**31 - 1])) == 2**31
+    assert id_count(JAX_BACKEND, "op", "num_segments", None, JAX.array([2**31 - 1])) == 2**31
+
+
+def test_a_short_product_is_taken_in_row_order(fw, op):
+    fw.assert_equal(op("prod", [0, 500])(fw.array([2.0, 0.5] * 250)), [1])
+
+
+@pytest.mark.parametrize("name", ["logsumexp", "softmax", "log_softmax"])
+def test_an_infinite_cotangent_does_not_reach_a_masked_segment(fw, op, name):
+    function, x = op(name, [0, 2]), fw.array([-INF, -INF])
+    fw.assert_equal(fw.grad(function, x, fw.lib.full_like(function(x), INF)), [0, 0])
+
+
+def test_the_gradient_of_a_mean_of_halves_rounds_once(fw):
+    def mean(table):
+        return fw.ops.gather_reduce(
+            table, fw.array([0] * 4000), offsets=fw.array([0, 4000]), reduce="mean"
+        )
+
+    cotangent = fw.array([1e-4], "float16")
+    fw.assert_equal(fw.grad(mean, fw.array([1], "float16"), cotangent), fw.numpy(cotangent))
+
+
+def test_broadcast_pads_ids_to_a_capacity_in_one_graph():
+    counter = CompileCounter()
+    broadcast = torch.compile(
+        TORCH.ops.segment_broadcast, backend=counter, fullgraph=True, dynamic=True
+    )
+    for count in (6, 7, 8, 9):
+        rows = broadcast(torch.tensor([4, 5]), torch.ones(count, dtype=torch.int64), capacity=9)
+        assert rows.tolist() == [5] * count + [0] * (9 - count)
+    assert counter.frame_count == 1

@@ -38,7 +38,9 @@ def recorded_calls():
     compat = [Example(op, variant) for op in fbgemm.OPS for variant in op.variants]
     with Recorder() as recorder:
         for example in EXAMPLES + compat:
-            dtype = {"dtype": "float64"} if "float64" in example.op.dtypes else {}
-            if case := example.case(slack=False, **dtype):
-                train(*call_of(TORCH, case), has_gradient(example.op))
+            dtypes = [d for d in ("float64", "float32", "int32") if d in example.op.dtypes]
+            for dtype in dict.fromkeys(dtypes[:1] + dtypes[-1:]):
+                if case := example.case(slack=False, dtype=dtype):
+                    function, arrays = call_of(TORCH, case)
+                    train(function, arrays, has_gradient(example.op))
     return dict(recorder.calls)

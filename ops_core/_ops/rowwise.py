@@ -119,6 +119,7 @@ def segment_broadcast(
         rows = check.size(xp, op, "capacity", capacity)
         if not xp.holds(rows >= given):
             raise ValueError(check.wrong(op, "capacity", f"hold the {given} segment_ids", rows))
-        slack = xp.full((rows - given,), -1, keys.array.dtype, keys.array)
-        keys = Keys(xp.concat([keys.array, slack], 0), keys.kind, keys.name)
+        # Cut to size afterwards, as the difference of two sizes would be guarded at 0 and 1.
+        slack = xp.full((rows,), -1, keys.array.dtype, keys.array)
+        keys = Keys(xp.concat([keys.array, slack], 0)[:rows], keys.kind, keys.name)
     return with_rows_like(gather_rows(xp, as_matrix(x), keys, rows), x)

@@ -81,7 +81,10 @@ class _GatherReduce(Primitive):
         else:
             sources = table.shape[-2]
             if node.params["reduce"] == "mean":
-                g = _over_counts(xp, g, edges, sources)
+                # In a half type, each edge's share would be rounded, perhaps to 0, before the sum.
+                g = _over_counts(xp, widened(xp, g), edges, sources)
+                weights = widened(xp, weights) if weights is not None and wanted[0] else weights
+                table = widened(xp, table) if wants_weights else table
             by_table = (
                 gather_reduce(xp, g, edges.reversed(), sources, weights) if wanted[0] else None
             )
@@ -104,10 +107,9 @@ class _GatherReduce(Primitive):
 
 def _over_counts(xp: AnyBackend, x: Tensor, edges: Edges, sources: Size) -> Tensor:
     """Each target's row of `x`, over its number of live edges."""
-    wide = widened(xp, x)
-    ones = xp.full((*[1] * (x.ndim - 2), sources, 1), 1, wide.dtype, x)
+    ones = xp.full((*[1] * (x.ndim - 2), sources, 1), 1, x.dtype, x)
     counts = gather_reduce(xp, ones, edges, x.shape[-2])
-    return xp.cast(wide * xp.where(counts > 0, 1 / counts, 0), x.dtype)
+    return x * xp.where(counts > 0, 1 / counts, 0)
 
 
 class _GatherDot(Primitive):

@@ -31,7 +31,7 @@ class _Reduction:
             return center.center_and_scale(
                 xp, self.data, wide * self._spread_slopes(wide), self.keys
             )
-        return self._row_slopes() * self._gather(wide)
+        return self._times_row_slopes(self._gather(wide))
 
     def jvp(self, tangent: Tensor) -> Tensor:
         xp, name, keys, segments = self.xp, self.name, self.keys, self.segments
@@ -43,12 +43,16 @@ class _Reduction:
             products = center.covary(xp, self.data, tangent, keys, segments)
             slopes = self._spread_slopes(products)
             return xp.where(slopes == 0, 0, products) * slopes
-        return reduce.sum_rows(xp, self._row_slopes() * tangent, keys, segments)
+        return reduce.sum_rows(xp, self._times_row_slopes(widened(xp, tangent)), keys, segments)
 
-    def _row_slopes(self) -> Tensor:
-        """The derivative of a product or logsumexp by each row, in float32 or wider."""
-        slopes = scan.product_of_others if self.name == "prod" else softmax.softmax
-        return slopes(self.xp, widened(self.xp, self.data), self.keys, self.segments)
+    def _times_row_slopes(self, x: Tensor) -> Tensor:
+        """`x` times the derivative of a product or logsumexp by each row."""
+        xp, data = self.xp, widened(self.xp, self.data)
+        if self.name == "prod":
+            return scan.product_of_others(xp, data, self.keys, self.segments) * x
+        # A result of -inf often gets an infinite cotangent, and its gradient is still 0.
+        shares = softmax.softmax(xp, data, self.keys, self.segments)
+        return shares * xp.where(shares == 0, 0, x)
 
     def _spread_slopes(self, like: Tensor) -> Tensor:
         """The derivative of var or std by a row, over that row's distance from the mean."""

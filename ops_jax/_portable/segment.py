@@ -139,6 +139,7 @@ def _segment_softmax_gradient(
     groups = group(array, keys, result.shape[0], segments)
     y, g = widened(result), widened(cotangent)
     if not log:
+        g = jnp.where(y == 0, 0, g)
         return [groups.without_slack(y * (g - groups.spread(groups.sum(y * g))))]
     has_weight = groups.spread(groups.reduce(lax.bitwise_or, y != -jnp.inf, False))
     return [jnp.where(has_weight, g - jnp.exp(y) * groups.spread(groups.sum(g)), 0)]

@@ -88,7 +88,7 @@ def _suits_embedding_bag(args: Args) -> bool:
     return plain and in_range and table.ndim == 2 and table.size > 0 and is_float(table.dtype)
 
 
-def _gather_reduce(dtypes: Any, *variants: Args, rounds_twice: bool = False) -> Op:
+def _gather_reduce(dtypes: Any, *variants: Args) -> Op:
     return Op(
         "gather_reduce",
         _build_reduce,
@@ -99,7 +99,6 @@ def _gather_reduce(dtypes: Any, *variants: Args, rounds_twice: bool = False) -> 
         sizes=["num_segments"],
         checked=["offsets", "indices"],
         gradient_scale=lambda gs, **args: _Gathered(**args).gradients(gs[0], sizes=True),
-        gradient_rounds_twice=rounds_twice,
         peers=[Peer("torch.embedding_bag", "torch", _embedding_bag, _suits_embedding_bag)],
     )
 
@@ -154,7 +153,6 @@ OPS = [
         FLOATS,
         {"route": "ids", "reduce": "mean", "weights": "rows", "fill_value": -1},
         {"route": "offsets", "reduce": "mean", "weights": "none"},
-        rounds_twice=True,
     ),
     Op(
         "gather_dot",

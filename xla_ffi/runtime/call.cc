@@ -1,6 +1,7 @@
 #include "runtime/call.h"
 
 #include <algorithm>
+#include <cmath>
 #include <complex>
 
 namespace jagged {
@@ -62,6 +63,10 @@ const Param& Call::param(std::string_view name) const {
 
 int64_t Call::integer(std::string_view name) const {
   const Param& found = param(name);
+  // JAX may hand over a program that it has cached for the equal float.
+  const bool is_whole = found.kind == Param::kReal && std::abs(found.real) < 0x1p63 &&
+                        found.real == std::trunc(found.real);
+  if (is_whole) return static_cast<int64_t>(found.real);
   expect(found.kind == Param::kInteger, "an integer parameter");
   return found.integer;
 }

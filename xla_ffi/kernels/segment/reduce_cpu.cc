@@ -16,7 +16,8 @@ struct Reduction {
   int64_t vectors() const { return columns().vectors(); }
 
   JO_SHARED void fold(int64_t begin, int64_t end, State* states) const {
-    if constexpr (Packable<State>) {
+    // Every other factor of a product may overflow where all of them, in order, do not.
+    if constexpr (Packable<State> && !std::is_same_v<State, Prod<Vec<T>>>) {
       if (packs && end - begin >= kLeastPackedRows) {
         const T* rows = reader.row(begin);
         *states = fold_packed<State, T>((end - begin) * reader.width, reader.width,

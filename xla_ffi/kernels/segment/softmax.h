@@ -59,11 +59,14 @@ template <class V>
 struct SoftmaxPullBack<V, false> {
   V total = V{};
 
-  JO_SHARED void push(ResultAndCotangent<V> row) { total += row.result * row.cotangent; }
+  // A row that got no share has no effect, even if a logarithm made its cotangent infinite.
+  JO_SHARED void push(ResultAndCotangent<V> row) {
+    total += row.result == 0 ? V{} : row.result * row.cotangent;
+  }
   JO_SHARED void merge(const SoftmaxPullBack& later) { total += later.total; }
   JO_SHARED void prepare() {}
   JO_SHARED V apply(ResultAndCotangent<V> row) const {
-    return row.result * (row.cotangent - total);
+    return row.result == 0 ? V{} : row.result * (row.cotangent - total);
   }
 };
 
