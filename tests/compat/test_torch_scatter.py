@@ -9,6 +9,7 @@ import pytest
 import torch
 from compat.torch_scatter_reference import calls, reference
 from frontends import JAX, TORCH
+from torch._dynamo import config as dynamo_config
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental import _config as shapes_config
 
@@ -110,7 +111,8 @@ def test_one_full_graph_serves_every_size(name):
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(getattr(ours, name), backend=counter, fullgraph=True, dynamic=True)
-    with shapes_config.patch(use_duck_shape=False):
+    # A symbolic `eps` would make dynamo trace once more, to fix its value.
+    with shapes_config.patch(use_duck_shape=False), dynamo_config.patch(specialize_float=True):
         for rows, groups in [(7, 4), (9, 5)]:
             args = forms(name, rows=rows, groups=groups)[-1][1]
             assert_agree(run_in_torch(compiled, args), expected_of(name, args))
