@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from ops_core._checks import wrong
 from ops_core._distributed.group import Group, GroupBackend
 from ops_core._export import export
+from ops_torch import _private
 from ops_torch._backend import TorchBackend
 
 _P = ParamSpec("_P")
@@ -37,36 +38,45 @@ def _run(x: torch.Tensor, kind: str, group: Any) -> torch.Tensor:
     return (out != 0 if x.dtype == torch.bool else out.view(x.dtype)).reshape(x.shape)
 
 
+# Ranks whose shapes differ compile different graphs, in which torch's own collectives may be moved
+# or dropped differently. An op with an ordered effect is neither.
+@torch.library.custom_op("jagged_ops::collective", mutates_args=())
+def _in_order(x: torch.Tensor, kind: str, group_name: str) -> torch.Tensor:
+    return _run(x, kind, _private.process_group_named(group_name))
+
+
+def _keep_arguments(ctx: Any, inputs: Any, output: Any) -> None:
+    _, ctx.kind, ctx.group = inputs
+
+
+_in_order.register_fake(lambda x, kind, group_name: x.new_empty(x.shape))
+_in_order.register_autograd(
+    lambda ctx, cotangent: (_in_order(cotangent, ctx.kind, ctx.group), None, None),
+    setup_context=_keep_arguments,
+)
+_private.keep_in_order(_in_order)
+
+
 class _Collective(torch.autograd.Function):
     """A sum over ranks and an exchange are both linear, and their own transposes."""
+
+    setup_context = staticmethod(_keep_arguments)
 
     @staticmethod
     def forward(x: torch.Tensor, kind: str, group: Any) -> torch.Tensor:
         return _run(x, kind, group)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        _, ctx.kind, ctx.group = inputs
-
-    @staticmethod
     def backward(ctx: Any, cotangent: torch.Tensor) -> Any:
-        return _run(cotangent, ctx.kind, ctx.group), None, None
-
-
-class _EagerCollective(_Collective):
-    """Adds the rules that `torch.compile` refuses to trace."""
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: torch.Tensor) -> Any:
-        return _EagerCollective.apply(cotangent, ctx.kind, ctx.group), None, None
+        return _Collective.apply(cotangent, ctx.kind, ctx.group), None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: torch.Tensor, *_: Any) -> Any:
-        return _EagerCollective.apply(tangent, ctx.kind, ctx.group)
+        return _Collective.apply(tangent, ctx.kind, ctx.group)
 
     @staticmethod
     def vmap(info: Any, axes: Any, x: torch.Tensor, kind: str, group: Any) -> Any:
-        return _EagerCollective.apply(x.movedim(axes[0], -1), kind, group), x.ndim - 1
+        return _Collective.apply(x.movedim(axes[0], -1), kind, group), x.ndim - 1
 
 
 class _Ranks:
@@ -88,7 +98,9 @@ class _Ranks:
         return self._apply(x, "exchange")
 
     def _apply(self, x: torch.Tensor, kind: str) -> torch.Tensor:
-        return (_Collective if is_compiling() else _EagerCollective).apply(x, kind, self.group)
+        if is_compiling():
+            return _in_order(x, kind, self.group.group_name)
+        return _Collective.apply(x, kind, self.group)
 
 
 class _Backend(TorchBackend):
@@ -98,7 +110,7 @@ class _Backend(TorchBackend):
         if value is not None and not isinstance(value, dist.ProcessGroup):
             expected = "be a ProcessGroup that this rank belongs to"
             raise TypeError(wrong(op, "group", expected, type(value).__name__))
-        return _Ranks(value)
+        return _Ranks(dist.group.WORLD if value is None else value)
 
 
 def public(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import _SingleLevelFunction
@@ -47,6 +48,15 @@ def nothing_intercepts(tensors: Sequence[torch.Tensor]) -> bool:
         if type(x) not in _PLAIN_TYPES or _C._dispatch_keys(x).raw_repr() & _UNUSUAL_FOR_TENSOR:
             return False
     return True
+
+
+def keep_in_order(op: Any) -> None:
+    """Compilers neither drop calls of this custom op, nor change their order."""
+    op.register_effect(EffectType.ORDERED)
+
+
+def process_group_named(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
 def in_forward_mode() -> bool:

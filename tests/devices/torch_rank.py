@@ -77,7 +77,7 @@ def main():
         ]
     got["compiled"] = {}
     for name in compiled:
-        function, arrays = prepared(good[name], dist.group.WORLD)
+        function, arrays = prepared(good[name], None if name == "exchange" else dist.group.WORLD)
         function = torch.compile(function, fullgraph=True, backend=BACKEND)
         got["compiled"][name] = outcome(function, arrays)
     (FOLDER / f"{RANK}.pickle").write_bytes(pickle.dumps(got))
