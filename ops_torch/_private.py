@@ -56,7 +56,8 @@ def keep_in_order(op: Any) -> None:
 
 
 def process_group_named(name: Any) -> Any:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)
+    c10d: Any = torch.distributed.distributed_c10d
+    return c10d._resolve_process_group(name)
 
 
 def in_forward_mode() -> bool:
