@@ -37,7 +37,9 @@ struct Cell {
                           narrow<T>(states[0].finish(statistic.totals(count)))};
       *to = values[count > 0];
     } else {
-      write_statistic(statistic, Columns<T>{statistic.out.width}, to, count, states);
+      // The bound only tells the compiler that no vector past the cell is read.
+      const Columns<T> columns{lesser<int64_t>(statistic.out.width, kVectors * kLanes<T>)};
+      write_statistic(statistic, columns, to, count, states);
     }
   }
 };
