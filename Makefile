@@ -54,7 +54,7 @@ format: $(VENV)/requirements
 	@clang-format -i $(NATIVE_SOURCES)
 
 bench: install
-	$(VENV)/bin/python -m benchmarks --sweep --seconds 0.7 --write-docs
+	$(VENV)/bin/python -m benchmarks --seconds 0.5 --write-docs $(ARGS)
 
 # For a machine with a GPU. It uses $(PYTHON) and the frameworks that it has, and no network.
 gpu-check:

@@ -215,7 +215,7 @@ def test_results_whose_offsets_overflow():
 def test_absurd_sizes_are_refused_before_allocating(fw):
     with fw.x64():
         x, offsets, ops = fw.array(V), fw.array(OFFSETS), fw.ops
-        far, outer = fw.array(np.array([0, 2**62])), fw.array([0, 3])
+        far, outer = fw.array(np.array([0, 2**45])), fw.array([0, 3])
         for name, call in [
             ("max_length", lambda: ops.jagged_to_padded(x, offsets, 2**40)),
             ("max_length", lambda: ops.jagged_to_padded(x, [outer, offsets], [2**32, 2**32])),

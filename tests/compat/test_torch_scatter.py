@@ -50,7 +50,7 @@ def run_in_torch(call, args, moving=("out", "src")):
     results = leaves(call(**tensors))
     gradients = []
     if inputs:
-        loss = (results[0] * torch.from_numpy(weights(results[0]))).sum()
+        loss = (results[0] * torch.as_tensor(weights(results[0]))).sum()
         gradients = torch.autograd.grad(loss, inputs, materialize_grads=True)
     return [TORCH.numpy(y) for y in (*results, *gradients)]
 

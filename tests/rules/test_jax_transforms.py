@@ -39,7 +39,7 @@ def with_gradients(function, example):
 @one_example_each()
 def test_new_data_does_not_retrace(example):
     cases = [example.case(seed) for seed in (0, 1)]
-    for name in example.op.capacities:  # One capacity that holds both.
+    for name in set(example.op.capacities) & set(cases[0].args):  # One that holds both.
         for case in cases:
             case.args[name] = jax.tree.map(max, *(c.args[name] for c in cases))
     if jax.tree.map(np.shape, cases[0].args) != jax.tree.map(np.shape, cases[1].args):
