@@ -17,7 +17,11 @@ def _seconds(step: Callable[[], Any], repeats: int = 1) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         step()
-    return (time.perf_counter() - start) / repeats
+    seconds = (time.perf_counter() - start) / repeats
+    # XLA frees a step's temporaries after it reports the result, at the next step's expense.
+    if seconds > 0.03:
+        time.sleep(min(0.3 * seconds, 0.5))
+    return seconds
 
 
 def median_times(

@@ -19,7 +19,7 @@ _Arguments = Callable[[Data], tuple[Any, ...]]
 
 
 def _against_fbgemm(
-    *names: str, train: tuple[int, ...] = (), theirs: str | None = None, **data: Any
+    *names: str, train: tuple[int, ...] = (), theirs: str | None = None, note: str = "", **data: Any
 ) -> Callable[[_Arguments], _Arguments]:
     """Makes a workload for each name from a function that gives its arguments."""
 
@@ -27,7 +27,7 @@ def _against_fbgemm(
         def peer(*args: Any) -> Any:
             return getattr(fbgemm(), theirs or name)(*args)
 
-        @workload(f"fbgemm.{name}{', train' if train else ''}", sweeps=False, **data)
+        @workload(f"fbgemm.{name}{', train' if train else ''}{note}", sweeps=False, **data)
         def race(data: Data) -> Race:
             contenders = {OURS: getattr(compat.fbgemm, name), "FBGEMM": peer}
             return Race(arguments(data), torch=contenders, train=train)
@@ -64,7 +64,7 @@ def _cumsum(data: Data) -> tuple[Any, ...]:
     return (_keyed_lengths(data).ravel(),)
 
 
-@_against_fbgemm("asynchronous_complete_cumsum", scale=1 / 16)
+@_against_fbgemm("asynchronous_complete_cumsum", note=", 16,384 lengths", scale=1 / 16)
 def _short_cumsum(data: Data) -> tuple[Any, ...]:
     """16,384 lengths, where the cost of the call itself shows."""
     return _cumsum(data)

@@ -1,5 +1,6 @@
 #include "kernels/regroup/signatures.h"
 #include "runtime/cpu/kernel.h"
+#include "runtime/cpu/streaming.h"
 
 namespace jagged::cpu {
 namespace {
@@ -106,6 +107,7 @@ JO_CPU_KERNEL(regroup_v1) {
                                    : nullptr;
   int64_t row_bytes = 0;
   for (const Matrix& target : args.targets) row_bytes += target.row_bytes();
+  const bool streams = args.sources[0].rows * row_bytes >= kLeastStreamedBytes;
   parallel_for(pool, args.sources[0].rows, grain_for(row_bytes), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       for (const Run& run : schedule.runs) {
@@ -113,7 +115,12 @@ JO_CPU_KERNEL(regroup_v1) {
         if (run.count == 1) {
           // The blocks of a row come in no order that the processor could foresee.
           prefetch_element(terms->row(row), terms->row_bytes, lesser(run.bytes, 16 * kCacheLine));
-          copy_bytes(run.target.row(row), terms->row(row), run.bytes);
+          char* to = run.target.row(row);
+          if (streams && is_whole_lines(to, run.bytes)) {
+            stream_lines(to, terms->row(row), run.bytes);
+          } else {
+            copy_bytes(to, terms->row(row), run.bytes);
+          }
         } else if (run.count == 0) {
           memset(run.target.row(row), 0, run.bytes);
         } else {
@@ -121,6 +128,7 @@ JO_CPU_KERNEL(regroup_v1) {
         }
       }
     }
+    finish_streaming();
   });
 }
 

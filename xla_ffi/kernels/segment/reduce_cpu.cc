@@ -5,6 +5,25 @@
 namespace jagged::cpu {
 namespace {
 
+// `RowReader` for wide rows in a given order, with nothing left to decide in the loop. Rows of a
+// large table miss the TLB, and the shorter the loop, the more of those misses overlap.
+template <class T, class I>
+struct GatheringReader {
+  static constexpr int64_t kRowsAhead = 16;
+  const T* data;
+  const I* order;
+  int64_t width;
+
+  JO_SHARED const T* row(int64_t position) const { return data + order[position] * width; }
+  template <bool>
+  JO_SHARED Vec<T> read(const T* row, int64_t column) const {
+    return load(row + column);
+  }
+  JO_SHARED void prefetch(int64_t position, int64_t column, int64_t columns) const {
+    prefetch_element(data, order[position + kRowsAhead] * width + column, columns * sizeof(T));
+  }
+};
+
 template <class T, class R>
 struct Reduction {
   using State = R;
@@ -23,6 +42,16 @@ struct Reduction {
         *states = fold_packed<State, T>((end - begin) * reader.width, reader.width,
                                         [&](int64_t at) { return reader.read(rows, at); });
         return;
+      }
+    }
+    if constexpr (std::is_same_v<State, Sum<Vec<T>>> && std::is_same_v<Accum<T>, float>) {
+      const bool has_rows_ahead =
+          end + GatheringReader<T, int32_t>::kRowsAhead <= reader.order.size;
+      if (has_rows_ahead && reader.width > kLanes<T>) {
+        return reader.order.visit([&]<class I>(const I* order) {
+          fold_wide(GatheringReader<T, I>{reader.data, order, reader.width}, columns(), begin, end,
+                    states);
+        });
       }
     }
     fold_rows(reader, columns(), begin, end, states);
