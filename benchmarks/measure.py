@@ -7,6 +7,7 @@ import gc
 import re
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,5 +84,6 @@ def bandwidth(device: str) -> Bandwidth:
         )
         return fresh.fill_(1)[-1].item()
 
-    times = median_times({"read": lambda: x.sum().item(), "write": write}, 0.5)
-    return Bandwidth(x.nbytes / times["read"], x.nbytes / times["write"])
+    # The best of many, as a limit should be: a virtual machine is at times slow to supply pages.
+    steps = (lambda: x.sum().item()), write
+    return Bandwidth(*(x.nbytes / min(timeit.repeat(step, number=1, repeat=25)) for step in steps))
