@@ -1,4 +1,11 @@
 # One library for each instruction set, from the same sources.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(default_isas baseline avx2 avx512)
+else()
+  set(default_isas neon)
+endif()
+set(JAGGED_OPS_CPU_ISAS "${default_isas}" CACHE STRING "Instruction sets to build CPU kernels for")
+
 set(isa_flags_baseline -DJO_VECTOR_BYTES=16)
 set(isa_flags_neon -DJO_VECTOR_BYTES=16)
 set(avx2 -mavx2 -mfma -mf16c -mbmi2)

@@ -94,9 +94,14 @@ def id_count(xp: AnyBackend, op: str, name: str, value: Any, ids: Tensor) -> Siz
     """The number of segments that the user gave, or else `max(ids) + 1`."""
     if value is not None:
         return size(xp, op, name, value)
-    # The extra entry covers empty ids, without a branch on a size that may be symbolic.
-    largest = xp.concat([ids, xp.full((1,), -1, ids.dtype, ids)], 0).max()
-    return xp.read_size(op, name, largest, plus=1)
+    return xp.read_size(op, name, largest(xp, ids, if_empty=-1), plus=1)
+
+
+def largest(xp: AnyBackend, x: Tensor, if_empty: int) -> Tensor:
+    """Of 1-D `x`, without a branch on a size that may be symbolic."""
+    if xp.is_static(x.shape[0]) and x.shape[0] > 0:
+        return x.max()
+    return xp.concat([x, xp.full((1,), if_empty, x.dtype, x)], 0).max()
 
 
 def integer(op: str, name: str, value: Any) -> int:

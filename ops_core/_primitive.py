@@ -111,17 +111,20 @@ class Primitive:
         ]
         return [add(*parts) for parts in zip(*terms)]
 
-    def kept(self, xp: AnyBackend, node: Node, wanted: Wanted) -> tuple[list[bool], list[bool]]:
-        """For each operand and each result, whether the rules need its values."""
-        degree = self.degree(node.params)
-        if degree is Degree.NONLINEAR:
-            reads = self.reads(node.params)
-            floats = [reads.operands] * len(wanted)
-        else:
-            reads = Reads()
-            floats = [degree is Degree.MULTILINEAR and sum(wanted) > own for own in wanted]
-        operands = [keep or not is_inexact(xp.dtype(x)) for keep, x in zip(floats, node.operands)]
-        return operands, [reads.results] * len(node.results)
+    def kept(
+        self, xp: AnyBackend, operands: Operands, results: int, params: Params, wanted: Wanted
+    ) -> list[bool]:
+        """For each operand and then each result, whether the rules need its values."""
+        degree = self.degree(params)
+        floats, keeps_results = (
+            self.reads(params) if degree is Degree.NONLINEAR else (False, False)
+        )
+        factors = sum(wanted) if degree is Degree.MULTILINEAR else 0
+        kept = [
+            floats or factors > own or not is_inexact(xp.dtype(x))
+            for x, own in zip(operands, wanted)
+        ]
+        return kept + [keeps_results] * results
 
 
 def is_inexact(dtype: str) -> bool:

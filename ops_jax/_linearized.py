@@ -73,8 +73,8 @@ def tangents_of(
     xp: AnyBackend, primitive: Primitive, node: Node, tangents: Derivatives
 ) -> Derivatives:
     wanted = tuple(t is not None for t in tangents)
-    kept_operands, kept_results = primitive.kept(xp, node, wanted)
-    kept, arrays = (*kept_operands, *kept_results), (*node.operands, *node.results)
+    kept = tuple(primitive.kept(xp, node.operands, len(node.results), node.params, wanted))
+    arrays = (*node.operands, *node.results)
     specs = tuple(Spec(x.shape, x.dtype) for x in arrays)
     point = _Point(xp, primitive, tuple(node.params.items()), specs, kept, wanted)
     if not any(point.has_tangent()):

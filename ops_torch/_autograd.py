@@ -63,12 +63,12 @@ class JaggedOp(_private.SingleLevelFunction):  # type: ignore[misc]
     def forward(ctx: Any, call: Call, run: Any, forward: bool, *operands: torch.Tensor) -> Any:
         results = run(operands)
         arrays = (*operands, *results)
-        node = Node(operands, results, call.params)
-        kept = call.primitive.kept(call.xp, node, ctx.needs_input_grad[3:])
-        ctx.save_for_backward(*(x if keep else None for x, keep in zip(arrays, kept[0] + kept[1])))
+        xp, primitive, params = ctx.call = call
+        kept = primitive.kept(xp, operands, len(results), params, ctx.needs_input_grad[3:])
+        ctx.save_for_backward(*[x if keep else None for x, keep in zip(arrays, kept)])
         if forward:
             ctx.save_for_forward(*arrays)
-        ctx.call, ctx.specs = call, [Spec(x.shape, x.dtype) for x in arrays]
+        ctx.specs = [None if keep else Spec(x.shape, x.dtype) for x, keep in zip(arrays, kept)]
         ctx.set_materialize_grads(False)
         return tuple(results)
 

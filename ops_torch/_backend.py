@@ -69,6 +69,8 @@ class TorchBackend:
             raise TypeError(wrong(op, name, "be an int", type(value).__name__)) from None
 
     def read_size(self, op: str, name: str, scalar: Any, plus: int = 0) -> Size:
+        if not is_compiling() and _private.nothing_intercepts([scalar]):
+            return addressable(op, name, max(scalar.item() + plus, 0))
         unreadable = (
             f"{op}: pass {name}=, as the size of the result depends on values that cannot be read "
             "under vmap, or from meta or fake tensors"
@@ -76,8 +78,6 @@ class TorchBackend:
         if scalar.is_meta or (not is_dynamo_compiling() and _private.is_vmapped(scalar)):
             raise ValueError(unreadable)
         try:
-            if not is_compiling() and _private.nothing_intercepts([scalar]):
-                return addressable(op, name, max(scalar.item() + plus, 0))
             size = (scalar.long().clamp(-plus, LARGEST_SIZE) + plus).item()
         except _private.DataDependentOutputException:
             raise ValueError(unreadable) from None

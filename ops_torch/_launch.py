@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ops_core._primitive import Primitive
+from ops_torch import _private
 from xla_ffi import _bindings, _loader
 
 DTYPE_NAMES = {
@@ -28,7 +29,8 @@ KERNEL_DTYPES = {
     if name.partition("_")[0] == known
 }
 
-_bindings.attach_torch(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"), KERNEL_DTYPES)
+_LIBRARY = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"
+_bindings.attach_torch(str(_LIBRARY), KERNEL_DTYPES, DTYPES, _private.empty_on_cpu)
 
 
 def allocate(
@@ -44,20 +46,21 @@ def allocate(
             )
     batch_rank = first.ndim - primitive.rank
     batch = torch.broadcast_shapes(*[x.shape[:batch_rank] for x in operands]) if batch_rank else ()
-    results = []
-    for shape, dtype in primitive.results(operands, params):
-        # torch parses sizes faster one by one than as a tuple.
-        results.append(first.new_empty(*batch, *shape, dtype=DTYPES[dtype]))
-    return results
+    specs = primitive.results(operands, params)
+    return [first.new_empty((*batch, *shape), dtype=DTYPES[dtype]) for shape, dtype in specs]
 
 
 def launch(
     primitive: Primitive, operands: Sequence[torch.Tensor], params: dict[str, Any]
 ) -> list[torch.Tensor]:
+    first = operands[0]
+    batch_rank = first.ndim - primitive.rank
+    if not batch_rank and first.is_cpu and not _loader.CUDA_EMULATOR:
+        specs = primitive.results(operands, params)
+        if results := _bindings.launch_torch(primitive.kernel, operands, specs, params):
+            return results
     results = allocate(primitive, operands, params)
     inputs = list(map(torch.Tensor.contiguous, operands))
-    first = inputs[0]
-    batch_rank = first.ndim - primitive.rank
     if first.is_cuda:
         with torch.cuda.device(first.device.index):
             stream = torch.cuda.current_stream(first.device.index).cuda_stream

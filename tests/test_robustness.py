@@ -1,4 +1,4 @@
-"""Kernels under arbitrary indices, many callers, a fork, and a lack of memory."""
+"""Ops under many callers, a fork, huge arrays and a lack of memory."""
 
 import gc
 import os
@@ -11,68 +11,9 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from torch_calls import recorded_calls
 
 import ops_jax
 import ops_torch
-from ops_core._primitive import PRIMITIVES
-from ops_torch._launch import allocate
-from xla_ffi import _bindings
-
-GUARD = 256
-
-
-def _guarded(like, byte):
-    """A tensor like `like` in the middle of a buffer of `byte`, and that buffer."""
-    buffer = torch.full((like.nbytes + 2 * GUARD,), byte, dtype=torch.uint8)
-    return buffer[GUARD : GUARD + like.nbytes].view(like.dtype).reshape(like.shape), buffer
-
-
-def _mutated(x, rng):
-    if x.dtype not in (torch.int32, torch.int64) or x.numel() == 0 or rng.random() < 0.4:
-        return x
-    x = x.clone()
-    flat, limits = x.view(-1).numpy(), torch.iinfo(x.dtype)
-    for at in rng.integers(0, len(flat), rng.integers(1, 3)):
-        wild = [-1, 0, -2, flat[at - 1], rng.integers(0, 40), 2**30, limits.max, limits.min]
-        flat[at] = rng.choice([*wild, int(flat[at]) // 2 + 1])
-    return x
-
-
-def _outcome(primitive, operands, params, byte):
-    """The results' bytes, or the error, with all the memory around and under them set to `byte`."""
-    inputs = [_guarded(x, byte)[0].copy_(x) for x in operands]
-    outputs, buffers = zip(*(_guarded(y, byte) for y in allocate(primitive, operands, params)))
-    try:
-        _bindings.run_torch(primitive.kernel, 0, inputs, list(outputs), params)
-        outcome = [buffer[GUARD:-GUARD].numpy().tobytes() for buffer in buffers]
-    except ValueError as error:
-        outcome = str(error)
-    assert all(
-        (buffer[:GUARD] == byte).all() and (buffer[-GUARD:] == byte).all() for buffer in buffers
-    )
-    return outcome
-
-
-@pytest.mark.parametrize("rounds", [60, pytest.param(5000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", PRIMITIVES)
-def test_arbitrary_indices(name, rounds):
-    """A stray read or an unwritten element would make the outcome depend on the memory around."""
-    primitive, calls, rng = PRIMITIVES[name], recorded_calls()[name], np.random.default_rng(0)
-    before = _bindings.set_poison(False)
-    try:
-        for turn in range(rounds):
-            operands, *values = calls[turn % len(calls)]
-            operands, params = (
-                [_mutated(x.detach(), rng) for x in operands],
-                dict(zip(primitive.params, values)),
-            )
-            assert _outcome(primitive, operands, params, 0x11) == _outcome(
-                primitive, operands, params, 0xEE
-            )
-    finally:
-        _bindings.set_poison(before)
-
 
 RNG = np.random.default_rng(0)
 DATA, IDS = RNG.standard_normal((40_000, 24), np.float32), RNG.integers(0, 50, 40_000, np.int32)

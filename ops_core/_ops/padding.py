@@ -152,7 +152,7 @@ def _longest(xp: AnyBackend, levels: Sequence[Keys], level: int, rows: Size) -> 
         for above in range(level):
             is_live = gather_rows(xp, is_live, levels[above], counts[above + 1])
         lengths = lengths * is_live[:, 0]
-    return xp.concat([lengths, xp.full((1,), 0, lengths.dtype, lengths)], 0).max()
+    return check.largest(xp, lengths, if_empty=0)
 
 
 def _layout(

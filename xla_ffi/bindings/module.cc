@@ -115,6 +115,7 @@ PyMethodDef methods[] = {
     {"set_poison", set_poison, METH_O, nullptr},
     {"xla_cpu_handler", cpu_handler, METH_NOARGS, nullptr},
     {"attach_torch", attach_torch, METH_VARARGS, nullptr},
+    {"launch_torch", fast_call(launch_torch), METH_FASTCALL, nullptr},
     {"run_torch", fast_call(run_torch), METH_FASTCALL, nullptr},
     {"set_cuda_library", name_cuda_library, METH_O, nullptr},
     {"cuda_kernels", cuda_list<&DeviceBackend::kernels>, METH_NOARGS, nullptr},

@@ -12,6 +12,8 @@ std::vector<Array> arrays_of(PyObject* list, Array (*array_of)(PyObject*)) {
   return arrays;
 }
 
+}  // namespace
+
 // A tuple, such as the widths of several results, shapes the outputs and is of no use to a kernel.
 std::vector<Param> params_of(PyObject* dict) {
   std::vector<Param> params;
@@ -33,8 +35,6 @@ std::vector<Param> params_of(PyObject* dict) {
   }
   return params;
 }
-
-}  // namespace
 
 Array array_like(PyObject* code, PyObject* shape) {
   Array array;

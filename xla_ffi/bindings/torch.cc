@@ -52,15 +52,47 @@ class TorchPool final : public Pool {
 };
 
 TorchPool pool;
-PyObject *dtype_codes, *data_ptr_name, *dtype_name, *shape_name;
+PyObject *dtype_codes, *dtypes_by_name, *new_tensor;
+PyObject *data_ptr_name, *dtype_name, *shape_name, *is_cpu_name, *contiguous_name;
 
-Array array_of(PyObject* tensor) {
-  PyObject* code = PyDict_GetItem(dtype_codes, Owned(PyObject_GetAttr(tensor, dtype_name)));
+PyObject* call_method(PyObject* object, PyObject* name) {
+  return PyObject_CallMethodObjArgs(object, name, nullptr);
+}
+
+Array array_without_data(PyObject* dtype, PyObject* shape) {
+  PyObject* code = PyDict_GetItem(dtype_codes, dtype);
   if (!code) throw InvalidArgument("jagged-ops: a tensor has an unsupported dtype");
-  Array array = array_like(code, Owned(PyObject_GetAttr(tensor, shape_name)));
-  array.data = PyLong_AsVoidPtr(Owned(PyObject_CallMethodObjArgs(tensor, data_ptr_name, nullptr)));
+  return array_like(code, shape);
+}
+
+Array with_data_of(PyObject* tensor, Array array) {
+  array.data = PyLong_AsVoidPtr(Owned(call_method(tensor, data_ptr_name)));
   if (!array.data && array.bytes() > 0) throw InvalidArgument("jagged-ops: a tensor has no data");
   return array;
+}
+
+Array array_of(PyObject* tensor) {
+  return with_data_of(tensor, array_without_data(Owned(PyObject_GetAttr(tensor, dtype_name)),
+                                                 Owned(PyObject_GetAttr(tensor, shape_name))));
+}
+
+// Appends a new tensor to `tensors`, from a shape and a dtype or its name.
+Array new_result(PyObject* spec, PyObject* tensors) {
+  PyObject *shape, *given_dtype;
+  if (!PyArg_UnpackTuple(spec, "spec", 2, 2, &shape, &given_dtype)) throw PythonError();
+  const Owned dtype(PyObject_GetItem(dtypes_by_name, given_dtype));
+  const Array array = array_without_data(dtype, shape);
+  const Owned sizes(PySequence_Tuple(shape)), strides(PyTuple_New(array.rank));
+  for (int64_t axis = array.rank - 1, stride = 1; axis >= 0; --axis) {
+    PyTuple_SetItem(strides, axis, Owned(PyLong_FromLongLong(stride)).release());
+    if (array.shape[axis] < 0 ||
+        __builtin_mul_overflow(stride, greater<int64_t>(array.shape[axis], 1), &stride)) {
+      throw InvalidArgument("jagged-ops: a result's size is negative, or overflows");
+    }
+  }
+  const Owned tensor(PyObject_CallFunctionObjArgs(new_tensor, +sizes, +strides, +dtype, nullptr));
+  if (PyList_Append(tensors, tensor) != 0) throw PythonError();
+  return with_data_of(tensor, array);
 }
 
 Call tensor_call(PyObject* const* args, Py_ssize_t count, Py_ssize_t expected) {
@@ -79,15 +111,48 @@ Status run_without_gil(const Backend& backend, const Call& call, const Host& hos
 
 PyObject* attach_torch(PyObject*, PyObject* args) {
   const char* library_path;
-  PyObject* codes;
-  if (!PyArg_ParseTuple(args, "sO!", &library_path, &PyDict_Type, &codes)) return nullptr;
+  PyObject *codes, *dtypes, *allocator;
+  if (!PyArg_ParseTuple(args, "sO!OO", &library_path, &PyDict_Type, &codes, &dtypes, &allocator)) {
+    return nullptr;
+  }
   return python_result(status_of([&] {
     pool.attach(library_path);
-    data_ptr_name = Owned(PyUnicode_InternFromString("data_ptr")).release();
-    dtype_name = Owned(PyUnicode_InternFromString("dtype")).release();
-    shape_name = Owned(PyUnicode_InternFromString("shape")).release();
+    const auto name = [](const char* text) {
+      return Owned(PyUnicode_InternFromString(text)).release();
+    };
+    data_ptr_name = name("data_ptr");
+    dtype_name = name("dtype");
+    shape_name = name("shape");
+    is_cpu_name = name("is_cpu");
+    contiguous_name = name("contiguous");
+    dtypes_by_name = Py_NewRef(dtypes);
+    new_tensor = Py_NewRef(allocator);
     dtype_codes = Py_NewRef(codes);
   }));
+}
+
+PyObject* launch_torch(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  PyObject* results = nullptr;
+  Status ran;
+  const Status decoded = status_of([&] {
+    if (count != 4 || !dtype_codes) throw std::runtime_error("launch_torch: called wrongly");
+    const Owned inputs(PySequence_List(args[1])), specs(PySequence_Tuple(args[2]));
+    Call call{text_of(args[0]), 0, {}, {}, params_of(args[3])};
+    call.inputs.reserve(PyList_Size(inputs));
+    for (Py_ssize_t i = 0; i < PyList_Size(inputs); ++i) {
+      PyObject* operand = PyList_GetItem(inputs, i);
+      if (Owned(PyObject_GetAttr(operand, is_cpu_name)) != Py_True) return;
+      PyList_SetItem(inputs, i, Owned(call_method(operand, contiguous_name)).release());
+      call.inputs.push_back(array_of(PyList_GetItem(inputs, i)));
+    }
+    Owned outputs(PyList_New(0));
+    for (Py_ssize_t i = 0; i < PyTuple_Size(specs); ++i) {
+      call.outputs.push_back(new_result(PyTuple_GetItem(specs, i), outputs));
+    }
+    ran = run_without_gil(*cpu_backend, call, {&pool, poison_outputs});
+    if (ran.ok()) results = outputs.release();
+  });
+  return results ? results : python_result(decoded.ok() ? ran : decoded);
 }
 
 PyObject* run_torch(PyObject*, PyObject* const* args, Py_ssize_t count) {

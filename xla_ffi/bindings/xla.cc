@@ -1,72 +1,13 @@
 #include "bindings/xla.h"
 
-#include <condition_variable>
-#include <memory>
-#include <mutex>
-#include <thread>
-
 #include "bindings/backends.h"
+#include "runtime/borrowed_pool.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jagged {
 namespace {
 
 namespace ffi = xla::ffi;
-
-// A handler may be running on the very pool that it schedules on, and the pool may be busy. So the
-// caller claims tasks too, and waits only for tasks that some thread has begun. A helper that
-// starts late finds nothing left, and touches only the shared state.
-class XlaPool final : public Pool {
- public:
-  explicit XlaPool(ffi::ThreadPool& pool) : pool_(pool) {}
-
-  int threads() const override {
-    return static_cast<int>(greater<int64_t>(1, pool_.num_threads()));
-  }
-
-  void run(int64_t count, Task task, void* closure) override {
-    const auto job = std::make_shared<Job>(count, task, closure);
-    for (int64_t helper = lesser<int64_t>(count, threads()) - 1; helper > 0; --helper) {
-      pool_.Schedule([job] { job->work(); });
-    }
-    job->work();
-    job->wait();
-  }
-
- private:
-  class Job {
-   public:
-    Job(int64_t count, Task task, void* closure) : count_(count), task_(task), closure_(closure) {}
-
-    void work() {
-      for (int64_t index; (index = next_++) < count_;) {
-        task_(closure_, index);
-        if (++done_ == count_) {
-          const std::lock_guard lock(mutex_);
-          finished_.notify_one();
-        }
-      }
-    }
-
-    void wait() {
-      // What is left is usually shorter than going to sleep and being woken.
-      constexpr int kSpins = 200;
-      for (int spin = 0; spin < kSpins && done_ < count_; ++spin) std::this_thread::yield();
-      std::unique_lock lock(mutex_);
-      finished_.wait(lock, [&] { return done_ == count_; });
-    }
-
-   private:
-    const int64_t count_;
-    const Task task_;
-    void* const closure_;
-    std::atomic<int64_t> next_{0}, done_{0};
-    std::mutex mutex_;
-    std::condition_variable finished_;
-  };
-
-  ffi::ThreadPool& pool_;
-};
 
 DType dtype_of(ffi::DataType type) {
   switch (type) {
@@ -189,7 +130,7 @@ ffi::Error run_on_cpu(ffi::ThreadPool threads, ffi::RemainingArgs operands,
   Call call;
   const Status decoded = status_of([&] { call = call_of(operands, results, attributes); });
   if (!decoded.ok()) return error_of(decoded);
-  XlaPool pool(threads);
+  BorrowedPool pool(threads);
   return error_of(cpu_backend.load()->run(call, {&pool, poison_outputs}));
 }
 

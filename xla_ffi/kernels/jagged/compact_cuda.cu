@@ -22,7 +22,14 @@ JO_CUDA_KERNEL(compact_rows_v1) {
   const Index origins = stream.scratch_index(args.out.rows, args.values.rows);
   stream.set_bytes(origins.data, 0xff, origins.size * (origins.wide ? 8 : 4));
   for_each(stream, args.values.rows, [=] __device__(int64_t row) {
-    if (is_within(args.places[row], origins.size)) origins.set(args.places[row], row);
+    const int64_t place = args.places[row];
+    if (!is_within(place, origins.size)) return;
+    // No mask gives two rows one place, but a caller of the raw op can.
+    if (origins.wide) {
+      atomicMax(static_cast<long long*>(origins.data) + place, static_cast<long long>(row));
+    } else {
+      atomicMax(static_cast<int*>(origins.data) + place, static_cast<int>(row));
+    }
   });
   move_rows(stream, KeptRows{origins, RowAddresses(args.values)}, args.out);
 }

@@ -1,0 +1,26 @@
+# Settings for all native code, and the runtime that every library shares.
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+cmake_path(SET native NORMALIZE ${CMAKE_CURRENT_LIST_DIR}/../xla_ffi)
+include_directories(${native})
+set(warnings -Wall -Wextra)
+if(JAGGED_OPS_WERROR)
+  list(APPEND warnings -Werror)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+
+file(GLOB runtime_sources CONFIGURE_DEPENDS ${native}/runtime/*.cc)
+add_library(runtime OBJECT ${runtime_sources})
+
+# Gives `target` the shared runtime, and hides every symbol but the entry point.
+function(make_backend target)
+  target_link_libraries(${target} PRIVATE runtime)
+  target_link_options(${target} PRIVATE
+    "LINKER:--version-script=${native}/runtime/exports.map" "LINKER:--no-undefined")
+endfunction()

@@ -1,0 +1,37 @@
+// A back end of kernels with known mistakes, each in a copy of table[ids].
+#include "runtime/cpu/kernel.h"
+
+namespace jagged::cpu {
+namespace {
+
+enum class Mistake { kNone, kStrayRead, kUnwritten, kUnsetScratch, kByThreads, kOverflow, kRace };
+
+void gather(const Call& call, Pool& pool, Mistake mistake) {
+  const Index table = call.input(0).index(), ids = call.input(1).index();
+  const Index out = call.output(0).index();
+  expect(out.size == ids.size, "a result for each id");
+  const Scratch<int64_t> unset(1);
+  static volatile int64_t shared;
+  parallel_for(pool, ids.size, 1, [&](int64_t i, int64_t) {
+    const bool is_valid = is_within(ids[i], table.size + (mistake == Mistake::kStrayRead));
+    if (mistake == Mistake::kOverflow) shared = ids[i] + 1;
+    if (mistake == Mistake::kRace) shared = i;
+    if (is_valid) return out.set(i, table[ids[i]]);
+    if (mistake == Mistake::kUnwritten) return;
+    out.set(i, mistake == Mistake::kUnsetScratch ? unset[0]
+               : mistake == Mistake::kByThreads  ? pool.threads()
+                                                 : 0);
+  });
+}
+
+}  // namespace
+
+JO_CPU_KERNEL(right) { gather(call, pool, Mistake::kNone); }
+JO_CPU_KERNEL(stray_read) { gather(call, pool, Mistake::kStrayRead); }
+JO_CPU_KERNEL(unwritten) { gather(call, pool, Mistake::kUnwritten); }
+JO_CPU_KERNEL(unset_scratch) { gather(call, pool, Mistake::kUnsetScratch); }
+JO_CPU_KERNEL(by_threads) { gather(call, pool, Mistake::kByThreads); }
+JO_CPU_KERNEL(overflow) { gather(call, pool, Mistake::kOverflow); }
+JO_CPU_KERNEL(race) { gather(call, pool, Mistake::kRace); }
+
+}  // namespace jagged::cpu
