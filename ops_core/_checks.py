@@ -57,7 +57,7 @@ def index(xp: AnyBackend, op: str, name: str, value: Any) -> Tensor:
 
 
 def offsets(xp: AnyBackend, op: str, name: str, value: Any) -> Tensor:
-    x = index(xp, op, name, value)
+    x = array(xp, op, name, value, INDICES, 1)
     if not xp.holds(x.shape[0] != 0):
         raise ValueError(wrong(op, name, "have at least one entry", "none"))
     return x

@@ -116,9 +116,7 @@ class Primitive:
     ) -> list[bool]:
         """For each operand and then each result, whether the rules need its values."""
         degree = self.degree(params)
-        floats, keeps_results = (
-            self.reads(params) if degree is Degree.NONLINEAR else (False, False)
-        )
+        floats, keeps_results = self.reads(params) if degree is Degree.NONLINEAR else (False, False)
         factors = sum(wanted) if degree is Degree.MULTILINEAR else 0
         kept = [
             floats or factors > own or not is_inexact(xp.dtype(x))

@@ -46,8 +46,9 @@ def segmented(
 ) -> tuple[Tensor, Keys, Size]:
     """Checked data, its keys and the number of segments."""
     # Kernels see for themselves whether ids are sorted, so a false hint does no harm.
-    check.flag(op, "indices_are_sorted", indices_are_sorted)
-    check.flag(op, "unique_indices", unique_indices)
+    if indices_are_sorted is not False or unique_indices is not False:
+        check.flag(op, "indices_are_sorted", indices_are_sorted)
+        check.flag(op, "unique_indices", unique_indices)
     x = check.rows(xp, op, "data", data, dtypes)
     keys, count = checked_segments(xp, op, x.shape[0], "data", segment_ids, num_segments, offsets)
     return x, keys, count

@@ -6,7 +6,7 @@ with a `jvp` breaks `fullgraph=True`. A single-level function behind the Autogra
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from ops_core._backend import AnyBackend
 from ops_core._primitive import Node, Primitive, Spec, is_inexact, padded
-from ops_torch import _private
+from ops_torch import _launch, _private
 
 _Tensors = Sequence[torch.Tensor]
 
@@ -22,25 +22,20 @@ _Tensors = Sequence[torch.Tensor]
 class Call(NamedTuple):
     xp: AnyBackend
     primitive: Primitive
-    params: Mapping[str, Any]
+    params: dict[str, Any]
+
+    def launch(self, operands: _Tensors) -> _Tensors:
+        return _launch.launch(self.primitive, operands, self.params)
 
 
 def _has_tangent(operands: _Tensors) -> bool:
     return any(forward_ad.unpack_dual(x, level=0).tangent is not None for x in operands)
 
 
-def needs_gradient(operands: _Tensors) -> bool:
-    if torch.is_grad_enabled():
-        for x in operands:
-            if x.requires_grad:
-                return True
-    return False
-
-
 def differentiable(call: Call, run: Callable[[_Tensors], _Tensors], operands: _Tensors) -> _Tensors:
     """`run(operands)`, recorded for whichever modes are on."""
     forward = _has_tangent(operands)
-    if not forward and not needs_gradient(operands):
+    if not forward and not (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
         return run(operands)
     modes = torch.is_grad_enabled(), _private.is_forward_grad_enabled()
 

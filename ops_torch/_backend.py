@@ -33,17 +33,16 @@ def _cached_constants(build: Callable[..., Sequence[Any]], key: Any, device: Any
 
 class TorchBackend:
     def bind(self, primitive: Primitive, *operands: Any, **params: Any) -> Sequence[Any]:
-        if is_compiling() or not _private.nothing_intercepts(operands):
+        if is_dynamo_compiling() or not _private.nothing_intercepts(operands):
             return getattr(torch.ops.jagged_ops, primitive.name).default(list(operands), **params)
         # The dispatcher would lead here too, and take longer than a small kernel does.
         if _private.in_forward_mode():
             call = _autograd.Call(self, primitive, params)
-            return _autograd.differentiable(call, lambda x: launch(primitive, x, params), operands)
-        if _autograd.needs_gradient(operands):
-            call = _autograd.Call(self, primitive, params)
-            return _autograd.JaggedOp.apply(
-                call, lambda x: launch(primitive, x, params), False, *operands
-            )
+            return _autograd.differentiable(call, call.launch, operands)
+        for x in operands:
+            if x.requires_grad and torch.is_grad_enabled():
+                call = _autograd.Call(self, primitive, params)
+                return _autograd.JaggedOp.apply(call, call.launch, False, *operands)
         return launch(primitive, operands, params)
 
     def array(self, op: str, name: str, value: torch.Tensor) -> Any:

@@ -38,16 +38,21 @@ _UNUSUAL_FOR_TENSOR = ~_mask(
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
+# Looking these up, and binding a method to each key set, would show in a small call.
+_thread_keys, _tensor_keys = _C._dispatch_tls_local_include_set, _C._dispatch_keys
+_bits_of, _in_function_mode = _C.DispatchKeySet.raw_repr, _C._is_torch_function_mode_enabled
+
+
 def nothing_intercepts(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether the dispatcher would only lead to our own kernels: no mode, transform or subclass."""
     if (
-        _C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_FOR_THREAD
-        or _C._is_torch_function_mode_enabled()
+        _bits_of(_thread_keys()) & _UNUSUAL_FOR_THREAD
+        or _in_function_mode()
         or profiler._is_profiler_enabled
     ):
         return False
     for x in tensors:
-        if type(x) not in _PLAIN_TYPES or _C._dispatch_keys(x).raw_repr() & _UNUSUAL_FOR_TENSOR:
+        if type(x) not in _PLAIN_TYPES or _bits_of(_tensor_keys(x)) & _UNUSUAL_FOR_TENSOR:
             return False
     return True
 

@@ -32,7 +32,7 @@ def _reduced(
         fill = check.fill(op, "fill_value", fill, xp.dtype(x))
     correction = check.real(op, "correction", correction)
     results = reduce_rows(xp, as_matrix(x), keys, segments, ",".join(names), fill, correction)
-    return [with_rows_like(result, x) for result in results]
+    return list(results) if x.ndim == 2 else [with_rows_like(result, x) for result in results]
 
 
 def _first_winners(xp: AnyBackend, op: str, given: Any, largest: bool) -> Tensor:

@@ -70,7 +70,7 @@ void Block<A>::add(const Heads& to, int64_t first, int64_t count, A scale) const
   for_each_head<A>(to, first, count, [=, width = to.array.width]<class T>(int64_t i, T* head, T*) {
     if constexpr (std::is_same_v<T, A>) {
       for (int64_t at = 0; at < width; at += kLanes<A>) {
-        const Vec<A> total = load_before<A>(head + at, head + width) + load(rows[i] + at) * scale;
+        const Vec<A> total = load_before(head + at, head + width) + load(rows[i] + at) * scale;
         store_first(head + at, total, width - at);
       }
     }

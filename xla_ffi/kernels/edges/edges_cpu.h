@@ -55,16 +55,21 @@ JO_SHARED void fold_heads(Reader reader, Columns<T> columns, int64_t begin, int6
   }
 }
 
+// Longer sums go on in double.
+template <class T>
+inline constexpr int64_t kMostColumnsInLanes = 256 * kLanes<T>;
+
 // The sum of `value(column)` over `width` columns, where `value` gives a vector from that column
 // on.
 template <class T, class Value>
 JO_SHARED Accum<T> sum_columns(int64_t width, const Value& value) {
-  constexpr int64_t kBlock = 256 * kLanes<T>;  // Longer sums go on in double.
+  constexpr int64_t kBlock = kMostColumnsInLanes<T>;
   double total = 0;
   for (int64_t first = 0; first < width; first += kBlock) {
     const int64_t size = lesser(kBlock, width - first);
-    const Sum<Vec<T>> block = fold_packed<Sum<Vec<T>>, T>(
-        size, 1, [&](int64_t at) JO_INLINE { return value(first + at); });
+    Sum<Vec<T>> block = fold_lanes<Sum<Vec<T>>, T>(
+        size, kLanes<T>, [&](int64_t at) JO_INLINE { return value(first + at); });
+    merge_packed_lanes<kLanes<T> / 2, T>(block, 1);
     if (width <= kBlock) return block.value[0];
     total += block.value[0];
   }

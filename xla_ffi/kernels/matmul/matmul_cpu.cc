@@ -1,3 +1,5 @@
+#include <array>
+
 #include "kernels/checks_cpu.h"
 #include "kernels/matmul/gemm_cpu.h"
 #include "kernels/matmul/signatures.h"
@@ -88,6 +90,36 @@ void multiply_segments(const JaggedMatmul& args, int64_t rows, Pool& pool) {
   });
 }
 
+template <class T>
+constexpr int kThinLanes = 16 / sizeof(Accum<T>);
+constexpr int64_t kThinDepth = 4;
+
+// Matrices of a few numbers, for which setting up tiles would cost more than the products.
+template <class T>
+void multiply_thin(const JaggedMatmul args, int64_t begin, int64_t end) {
+  using V = Vec<T, kThinLanes<T>>;
+  const int64_t depth = args.values.width, width = args.out.width;
+  const int64_t row_step = args.transposed ? 1 : width, column_step = args.transposed ? depth : 1;
+  const T* x = args.values.as<T>() + begin * depth;
+  T* to = args.out.as<T>() + begin * width;
+  for (int64_t s = last_start_at_or_before(args.offsets, begin), row = begin; row < end; ++s) {
+    Accum<T> numbers[kThinDepth + 1][kThinLanes<T>] = {};
+    for (int64_t j = 0; j < width; ++j) {
+      for (int64_t d = 0; d < depth; ++d) {
+        numbers[d][j] = widen(args.weights.at<T>(s)[d * row_step + j * column_step]);
+      }
+      if (args.bias.data) numbers[kThinDepth][j] = widen(args.bias.as<T>()[s * width + j]);
+    }
+    const auto matrix = bit_cast<std::array<V, kThinDepth + 1>>(numbers);
+    for (const int64_t stop = lesser(end, args.offsets[s + 1]); row < stop; ++row) {
+      V sum = matrix[kThinDepth] + widen(x[0]) * matrix[0];
+      for (int64_t d = 1; d < depth; ++d) sum += widen(x[d]) * matrix[d];
+      store_first(to, sum, (end - row) * width);  // The next row writes over any excess.
+      x += depth, to += width;
+    }
+  }
+}
+
 // Adds `pieces` consecutive arrays of `size` partial sums, in order.
 template <class T>
 void add_pieces(T* out, const Accum<T>* partials, int64_t pieces, int64_t size, int64_t begin,
@@ -157,8 +189,14 @@ JO_CPU_KERNEL(jagged_matmul_v1) {
   const int64_t first = args.offsets[0], last = args.offsets[args.weights.count];
   fill_rows(pool, args.out, 0, first, {});
   fill_rows(pool, args.out, last, args.out.rows, {});
-  dispatch_float(args.out.dtype,
-                 [&]<class T>(T) { multiply_segments<T>(args, last - first, pool); });
+  dispatch_float(args.out.dtype, [&]<class T>(T) {
+    if (args.out.width > kThinLanes<T> || !is_within(args.values.width - 1, kThinDepth)) {
+      return multiply_segments<T>(args, last - first, pool);
+    }
+    parallel_for(pool, last - first, grain_for(8), [&](int64_t begin, int64_t end) {
+      multiply_thin<T>(args, first + begin, first + end);
+    });
+  });
 }
 
 JO_CPU_KERNEL(jagged_outer_v1) {

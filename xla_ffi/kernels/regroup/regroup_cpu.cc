@@ -128,7 +128,6 @@ JO_CPU_KERNEL(regroup_v1) {
         }
       }
     }
-    finish_streaming();
   });
 }
 

@@ -4,6 +4,7 @@
 #include "kernels/segment/grouping_cpu.h"
 #include "kernels/segment/reducers.h"
 #include "runtime/cpu/kernel.h"
+#include "runtime/cpu/streaming.h"
 
 namespace jagged::cpu {
 
@@ -141,6 +142,17 @@ template <class T, class Value>
 JO_SHARED void write_rows(const RowReader<T>& reader, T* out, int64_t begin, int64_t end,
                           const Value& value) {
   const Columns<T> columns{reader.width};
+  // In a large result, rows that are written out of order would each be read from memory first.
+  if (reader.order.data && is_whole_lines(out, reader.width * sizeof(T)) &&
+      (reader.end - reader.data) * int64_t{sizeof(T)} >= kLeastStreamedBytes) {
+    for (int64_t position = begin; position < end; ++position) {
+      const T* row = reader.row(position);
+      for (int64_t i = 0; i < columns.vectors(); ++i) {
+        stream(out + (row - reader.data) + i * kLanes<T>, value(row, i, i * kLanes<T>));
+      }
+    }
+    return;
+  }
   for (int64_t position = begin; position < end; ++position) {
     const T* row = reader.row(position);
     reader.prefetch_row_of(out, position);

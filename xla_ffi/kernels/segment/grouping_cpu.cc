@@ -1,6 +1,9 @@
 #include "kernels/segment/grouping_cpu.h"
 
+#include <array>
 #include <atomic>
+#include <bit>
+#include <span>
 
 #include "kernels/checks_cpu.h"
 #include "runtime/cpu/kernel.h"
@@ -43,6 +46,50 @@ void counting_sort(Pool& pool, const I* ids, int64_t rows, int64_t segments, con
         sorted[next[bucket_of(ids[row], last)]++] = static_cast<Row>(row);
       }
     });
+  });
+}
+
+// For more segments than the cache has room to count. Rows go to a few bins of adjacent segments
+// first, and each bin is then sorted by itself.
+template <class I, class Count>
+void binned_sort(Pool& pool, const I* ids, int64_t rows, int64_t segments, const Index order,
+                 const Index offsets) {
+  struct Entry {
+    Count row, bucket;
+  };
+  constexpr int64_t kBins = 64, kGrain = 32768;
+  const int shift = std::bit_width(static_cast<uint64_t>(segments / kBins));
+  std::vector<std::array<Count, kBins>> cursors(ceil_div(rows, kGrain));
+  const auto for_each_row = [&](const auto& visit) {
+    parallel_for(pool, rows, kGrain, [=, &cursors](int64_t begin, int64_t end) {
+      auto next = cursors[begin / kGrain];
+      for (int64_t row = begin; row < end; ++row) {
+        const int64_t bucket = bucket_of(ids[row], segments);
+        visit(next[bucket >> shift]++, Entry{static_cast<Count>(row), static_cast<Count>(bucket)});
+      }
+      cursors[begin / kGrain] = next;
+    });
+  };
+  for_each_row([](Count, Entry) {});
+  Count starts[kBins + 1] = {};
+  for (int64_t bin = 0; bin < kBins; ++bin) {
+    Count& position = starts[bin + 1] = starts[bin];
+    for (auto& next : cursors) position += std::exchange(next[bin], position);
+  }
+  const Scratch<Entry> entries(rows);
+  for_each_row([to = entries.data()](Count position, Entry entry) { to[position] = entry; });
+
+  parallel_tasks(pool, (segments >> shift) + 1, [&, order, offsets](int64_t bin) {
+    const int64_t first = bin << shift, count = lesser(segments + 1 - first, int64_t{1} << shift);
+    const std::span<const Entry> own(entries.data() + starts[bin], starts[bin + 1] - starts[bin]);
+    std::vector<Count> next(count);
+    for (const Entry& entry : own) ++next[entry.bucket - first];
+    Count position = starts[bin];
+    for (int64_t i = 0; i < count; ++i) {
+      offsets.set(first + i, position);
+      position += std::exchange(next[i], position);
+    }
+    for (const Entry& entry : own) order.set(next[entry.bucket - first]++, entry.row);
   });
 }
 
@@ -100,7 +147,11 @@ bool is_sorted(Pool& pool, const Keys& keys) {
 
 void sort_by_id(Pool& pool, const Keys& keys, const Index& order, const Index& offsets) {
   keys.array.visit([&]<class I>(const I* ids) {
-    const auto sort = keys.rows > INT32_MAX ? counting_sort<I, int64_t> : counting_sort<I, int32_t>;
+    constexpr int64_t kMostCounted = 32768;
+    const bool is_wide = greater(keys.rows, keys.segments) >= INT32_MAX;
+    const auto sort = lesser(keys.rows, keys.segments) > kMostCounted
+                          ? (is_wide ? binned_sort<I, int64_t> : binned_sort<I, int32_t>)
+                          : (is_wide ? counting_sort<I, int64_t> : counting_sort<I, int32_t>);
     sort(pool, ids, keys.rows, keys.segments, order, offsets);
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 
 #include "kernels/segment/fold_cpu.h"
 
@@ -10,16 +11,25 @@ namespace jagged::cpu {
 // Fewer rows than this are quicker one by one.
 inline constexpr int64_t kLeastPackedRows = 4;
 
+// How a vector holds several adjacent rows: a power of two of them, which may leave lanes over.
 template <class T>
-JO_SHARED bool width_packs(int64_t width) {
-  return width < kLanes<T> && (width & (width - 1)) == 0;
-}
+struct Packing {
+  using Lanes = decltype(Vec<T>{} < Vec<T>{});
+  int64_t width;
+  int64_t step = 0;  // The elements of those rows, or 0 if rows do not pack.
+  Lanes columns{};   // The column in each lane.
 
-// Whether rows are adjacent, and tile a vector.
-template <class T>
-JO_SHARED bool rows_pack(const RowReader<T>& reader) {
-  return !reader.order.data && width_packs<T>(reader.width);
-}
+  explicit Packing(const RowReader<T>& reader) : width(reader.width) {
+    if (reader.order.data || width == 0 || 2 * width > kLanes<T>) return;
+    step = width * std::bit_floor<uint64_t>(kLanes<T> / width);
+    for (int lane = 0, column = 0; lane < kLanes<T>; ++lane) {
+      columns[lane] = column;
+      if (++column == width) column = 0;
+    }
+  }
+
+  explicit operator bool() const { return step > 0; }
+};
 
 // Reducers whose lanes can have seen different rows: those that keep no count of them.
 template <class State>
@@ -48,27 +58,45 @@ JO_SHARED void merge_packed_lanes(State& state, int64_t width) {
   }
 }
 
-// Folds `size` adjacent elements of rows that pack.
+// Folds `size` adjacent elements, `step` at a time, each lane for itself.
 template <Packable State, class T, class Load>
-JO_SHARED State fold_packed(int64_t size, int64_t width, const Load& load_at) {
+JO_SHARED State fold_lanes(int64_t size, int64_t step, const Load& load_at) {
   State state;
   int64_t at = 0;
-  for (; at + kLanes<T> < size; at += kLanes<T>) state.push(load_at(at));
+  for (; at + step < size; at += step) state.push(load_at(at));
   const State before = state;
   state.push(load_at(at));
   const auto is_inside = lane_numbers<T>() < constant<Vec<T>>(static_cast<int>(size - at));
-  state = map_vectors<T>([&](Vec<T> now, Vec<T> then) { return is_inside ? now : then; }, state,
-                         before);
-  merge_packed_lanes<kLanes<T> / 2, T>(state, width);
-  return state;
+  return map_vectors<T>([&](Vec<T> now, Vec<T> then) { return is_inside ? now : then; }, state,
+                        before);
 }
 
-// Writes `size` adjacent elements of rows that pack, from `value_at(first element)`.
+// Folds `rows` rows that pack. Each lane ends with its column's state over all of them.
+template <Packable State, class T, class Load>
+JO_SHARED State fold_packed(const Packing<T>& packing, int64_t rows, const Load& load_at) {
+  State state = fold_lanes<State, T>(rows * packing.width, packing.step, load_at);
+  if (kLanes<T> < 8 || packing.step == kLanes<T>) {
+    merge_packed_lanes<kLanes<T> / 2, T>(state, packing.width);
+    return state;
+  }
+  using Number = Lane<typename Packing<T>::Lanes>;
+  const auto moved = [&](auto lanes) JO_INLINE {
+    return map_vectors<T>([&](Vec<T> v) { return permuted(v, lanes); }, state);
+  };
+  for (int64_t distance = packing.step / 2; distance >= packing.width; distance /= 2) {
+    state.merge(moved(lane_numbers<Number>() + static_cast<Number>(distance)));
+  }
+  return moved(packing.columns);
+}
+
+// Writes `rows` rows that pack, from `value_at(first element)`.
 template <class T, class Value>
-JO_SHARED void write_packed(T* to, int64_t size, const Value& value_at) {
-  if (size < kLanes<T>) return store_first(to, value_at(0), size);
-  for (int64_t at = 0; at + kLanes<T> < size; at += kLanes<T>) store(to + at, value_at(at));
-  store(to + size - kLanes<T>, value_at(size - kLanes<T>));
+JO_SHARED void write_packed(const Packing<T>& packing, T* to, int64_t rows, const Value& value_at) {
+  const int64_t size = rows * packing.width;
+  int64_t at = 0;
+  for (; at + kLanes<T> < size; at += packing.step) store(to + at, value_at(at));
+  if (packing.step == kLanes<T> && at > 0) at = size - kLanes<T>;
+  store_first(to + at, value_at(at), size - at);
 }
 
 }  // namespace jagged::cpu

@@ -1,15 +1,16 @@
 #include "kernels/segment/reduce_cpu.h"
 
 #include "kernels/checks_cpu.h"
+#include "kernels/segment/reduce_unsorted_cpu.h"
 
 namespace jagged::cpu {
 namespace {
 
-// `RowReader` for wide rows in a given order, with nothing left to decide in the loop. Rows of a
-// large table miss the TLB, and the shorter the loop, the more of those misses overlap.
+// `RowReader` for rows in a given order, with nothing left to decide in the loop. Rows of a large
+// table miss the TLB, and the shorter the loop, the more of those misses overlap.
 template <class T, class I>
 struct GatheringReader {
-  static constexpr int64_t kRowsAhead = 16;
+  static constexpr int64_t kRowsAhead = 32;
   const T* data;
   const I* order;
   int64_t width;
@@ -20,7 +21,18 @@ struct GatheringReader {
     return load(row + column);
   }
   JO_SHARED void prefetch(int64_t position, int64_t column, int64_t columns) const {
-    prefetch_element(data, order[position + kRowsAhead] * width + column, columns * sizeof(T));
+    prefetch_element<kFar>(data, order[position + kRowsAhead] * width + column,
+                           columns * sizeof(T));
+  }
+
+  template <int kCount>
+  JO_SHARED void sum_narrow(int64_t begin, int64_t end, const T* data_end, void* sums) const {
+    Vec<T, kCount> sum{};
+    for (int64_t position = begin; position < end; ++position) {
+      prefetch(position, 0, 1);
+      sum += load_before<kCount>(row(position), data_end);
+    }
+    memcpy(sums, &sum, sizeof sum);
   }
 };
 
@@ -29,7 +41,7 @@ struct Reduction {
   using State = R;
   RowReader<T> reader;
   Statistic statistic;
-  bool packs = rows_pack(reader);
+  Packing<T> packing{reader};
 
   Columns<T> columns() const { return {reader.width}; }
   int64_t vectors() const { return columns().vectors(); }
@@ -37,20 +49,24 @@ struct Reduction {
   JO_SHARED void fold(int64_t begin, int64_t end, State* states) const {
     // Every other factor of a product may overflow where all of them, in order, do not.
     if constexpr (Packable<State> && !std::is_same_v<State, Prod<Vec<T>>>) {
-      if (packs && end - begin >= kLeastPackedRows) {
+      if (packing && end - begin >= kLeastPackedRows) {
         const T* rows = reader.row(begin);
-        *states = fold_packed<State, T>((end - begin) * reader.width, reader.width,
-                                        [&](int64_t at) { return reader.read(rows, at); });
+        *states = fold_packed<State>(packing, end - begin,
+                                     [&](int64_t at) { return reader.read(rows, at); });
         return;
       }
     }
     if constexpr (std::is_same_v<State, Sum<Vec<T>>> && std::is_same_v<Accum<T>, float>) {
       const bool has_rows_ahead =
           end + GatheringReader<T, int32_t>::kRowsAhead <= reader.order.size;
-      if (has_rows_ahead && reader.width > kLanes<T>) {
-        return reader.order.visit([&]<class I>(const I* order) {
-          fold_wide(GatheringReader<T, I>{reader.data, order, reader.width}, columns(), begin, end,
-                    states);
+      if (has_rows_ahead) {
+        return reader.order.visit([&]<class I>(const I* order) JO_INLINE {
+          const GatheringReader<T, I> rows{reader.data, order, reader.width};
+          if (rows.width > kLanes<T>) return fold_wide(rows, columns(), begin, end, states);
+          *states = {};
+          with_narrow_lanes<T, kVectorBytes>(rows.width, [&]<int kCount>() JO_INLINE {
+            rows.template sum_narrow<kCount>(begin, end, reader.end, states);
+          });
         });
       }
     }
@@ -104,10 +120,7 @@ std::unique_ptr<Pass> reduction_pass(const Grouping& grouping, const Matrix& dat
 
 JO_CPU_KERNEL(segment_reduce_v1) {
   const SegmentReduce args(call);
-  if (is_better_unsorted(args) && !is_sorted(pool, args.keys)) {
-    validate_keys(pool, args.keys);
-    return reduce_unsorted(pool, args.keys, args.data, args.statistics[0]);
-  }
+  if (reduce_unsorted(pool, args)) return;
   const Grouping grouping = group(pool, args.keys);
   Passes passes;
   for (const Statistic& statistic : args.statistics) {

@@ -11,11 +11,6 @@ namespace jagged::cpu {
 std::unique_ptr<Pass> reduction_pass(const Grouping& grouping, const Matrix& data,
                                      const Statistic& statistic);
 
-// Reduces narrow rows with unsorted, valid ids straight into tables, which is less work than a
-// sort.
-bool is_better_unsorted(const SegmentReduce& args);
-void reduce_unsorted(Pool& pool, const Keys& keys, const Matrix& data, const Statistic& statistic);
-
 // Writes `columns` of a statistic's row at `to`.
 template <class T, class State>
 JO_SHARED void write_statistic(const Statistic& statistic, Columns<T> columns, T* to, int64_t count,

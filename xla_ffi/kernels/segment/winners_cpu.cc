@@ -1,6 +1,7 @@
+#include "kernels/checks_cpu.h"
 #include "kernels/segment/fold_cpu.h"
-#include "kernels/segment/passes_cpu.h"
 #include "kernels/segment/signatures.h"
+#include "kernels/segment/table_cpu.h"
 
 namespace jagged::cpu {
 namespace {
@@ -32,6 +33,25 @@ struct Sharing {
     });
   }
 };
+
+template <class T, int kCount>
+void share_unsorted(Pool& pool, const ShareAmongWinners& args) {
+  using State = Ties<Vec<T, kCount>>;
+  const NarrowRows<kCount, T> data(args.data), amounts(args.amounts);
+  const auto ranked = [data, sign = static_cast<Accum<T>>(args.largest ? 1 : -1)](int64_t row)
+                          JO_INLINE { return data[row] * sign; };
+  Table<State> table(args.keys, args.data.row_bytes());
+  table.fold(pool, [ranked](State* cells, int64_t id, int64_t row) JO_INLINE {
+    cells[id].push(ranked(row));
+    return true;
+  });
+  table.finish(pool, [amounts](int64_t segment, int64_t, State* state) {
+    state->count = amounts[segment] / state->count;
+  });
+  table.spread(pool, args.out.as<T>(), args.out.width,
+               [ranked](const State& state, int64_t row)
+                   JO_INLINE { return where_winner(ranked(row), state.best.value, state.count); });
+}
 
 template <class T>
 struct FirstWinners {
@@ -74,6 +94,13 @@ JO_CPU_KERNEL(segment_arg_extreme_v1) {
 
 JO_CPU_KERNEL(share_among_winners_v1) {
   const ShareAmongWinners args(call);
+  if (suits_spreading_table(pool, args.keys, args.data)) {
+    validate_keys(pool, args.keys);
+    return dispatch_float(args.data.dtype, [&]<class T>(T) {
+      with_narrow_lanes<T, kWidestSpreadRow>(
+          args.data.width, [&]<int kCount>() { share_unsorted<T, kCount>(pool, args); });
+    });
+  }
   const Grouping grouping = group(pool, args.keys);
   fill_slack(pool, grouping, args.out);
   dispatch_float(args.data.dtype, [&]<class T>(T) {

@@ -91,13 +91,16 @@ JO_SHARED void copy_bytes(void* target, const void* source, int64_t bytes) {
   }
 }
 
+// Far prefetches stop at the second-level cache, which can wait for more lines at once.
+enum Reach { kFar = 2, kNear = 3 };
+
 // Prefetches `bytes` from `array[element]` on, which need not be inside the array.
-template <class T>
+template <Reach kReach = kNear, class T>
 JO_SHARED void prefetch_element(const T* array, int64_t element, int64_t bytes) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(array) + element * sizeof(T);
 #pragma GCC unroll 4
   for (int64_t at = 0; at < bytes; at += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + at));
+    __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, kReach);
   }
 }
 

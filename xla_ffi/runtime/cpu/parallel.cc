@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "runtime/cpu/float_mode.h"
+#include "runtime/cpu/streaming.h"
 
 namespace jagged::cpu {
 namespace {
@@ -15,8 +16,8 @@ class Loop {
  public:
   static constexpr int64_t kMaxStretches = 64;
 
-  Loop(int64_t count, int64_t workers, void (*task)(const void*, int64_t), const void* closure)
-      : stretch_count_(lesser(workers, kMaxStretches)), task_(task), closure_(closure) {
+  Loop(int64_t count, int64_t workers, Callback<int64_t> task)
+      : stretch_count_(lesser(workers, kMaxStretches)), task_(task) {
     for (int64_t i = 0; i < stretch_count_; ++i) {
       stretches_[i].next = count * i / stretch_count_;
       stretches_[i].end = count * (i + 1) / stretch_count_;
@@ -29,6 +30,7 @@ class Loop {
       Stretch& stretch = stretches_[(worker + step) % stretch_count_];
       for (int64_t task; (task = stretch.next.fetch_add(1)) < stretch.end;) run(task);
     }
+    finish_streaming();
   }
 
   void rethrow() const {
@@ -44,7 +46,7 @@ class Loop {
   void run(int64_t task) noexcept {
     if (task > failed_task_.load()) return;
     try {
-      task_(closure_, task);
+      task_(task);
     } catch (...) {
       const std::lock_guard lock(mutex_);
       if (task < failed_task_.load()) {
@@ -56,8 +58,7 @@ class Loop {
 
   Stretch stretches_[kMaxStretches];
   int64_t stretch_count_;
-  void (*task_)(const void*, int64_t);
-  const void* closure_;
+  Callback<int64_t> task_;
   std::mutex mutex_;
   std::atomic<int64_t> failed_task_{INT64_MAX};
   std::exception_ptr error_;
@@ -65,13 +66,13 @@ class Loop {
 
 }  // namespace
 
-void run_tasks(Pool& pool, int64_t count, void (*task)(const void*, int64_t), const void* closure) {
+void parallel_tasks(Pool& pool, int64_t count, Callback<int64_t> task) {
   const int64_t workers = count <= 1 ? 1 : lesser<int64_t>(count, pool.threads());
   if (workers <= 1) {
-    for (int64_t i = 0; i < count; ++i) task(closure, i);
-    return;
+    for (int64_t i = 0; i < count; ++i) task(i);
+    return finish_streaming();
   }
-  Loop loop(count, workers, task, closure);
+  Loop loop(count, workers, task);
   pool.run(
       workers, [](void* self, int64_t worker) noexcept { static_cast<Loop*>(self)->work(worker); },
       &loop);

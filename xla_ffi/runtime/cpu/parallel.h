@@ -16,15 +16,24 @@ inline int64_t grain_for(int64_t bytes_per_item) {
   return greater<int64_t>(1, kTaskBytes / greater<int64_t>(1, bytes_per_item));
 }
 
-// Rethrows the exception of the earliest task that threw, so the first bad position is reported.
-void run_tasks(Pool& pool, int64_t count, void (*task)(const void*, int64_t), const void* closure);
+// A reference to a function object, for code that need not be compiled once for each.
+template <class... Args>
+class Callback {
+ public:
+  template <class Body>
+  Callback(const Body& body)
+      : body_(&body),
+        call_([](const void* own, Args... args) { (*static_cast<const Body*>(own))(args...); }) {}
 
-template <class Body>
-void parallel_tasks(Pool& pool, int64_t count, const Body& body) {
-  run_tasks(
-      pool, count,
-      [](const void* closure, int64_t task) { (*static_cast<const Body*>(closure))(task); }, &body);
-}
+  void operator()(Args... args) const { call_(body_, args...); }
+
+ private:
+  const void* body_;
+  void (*call_)(const void*, Args...);
+};
+
+// Rethrows the exception of the earliest task that threw, so the first bad position is reported.
+void parallel_tasks(Pool& pool, int64_t count, Callback<int64_t> task);
 
 // Calls `body(begin, end)` on ranges of `grain` items that cover [0, size).
 template <class Body>

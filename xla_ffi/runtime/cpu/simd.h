@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <iterator>
 #include <utility>
 
 #include "runtime/cpu/memory.h"
@@ -26,46 +27,69 @@ struct VectorOf {
 template <class T>
 inline constexpr int kLanes = kVectorBytes / sizeof(Accum<T>);
 
-template <class T>
-using Vec = typename VectorOf<Accum<T>, kLanes<T>>::type;
+template <class T, int kCount = kLanes<T>>
+using Vec = typename VectorOf<Accum<T>, kCount>::type;
+
+template <class V>
+inline constexpr int kLanesOf = sizeof(V) / sizeof(V{}[0]);
 
 namespace halves {
 
-using Bits = VectorOf<uint16_t, kLanes<float>>::type;
-using WideBits = Vec<uint32_t>;
+template <int kCount>
+using Bits = typename VectorOf<uint16_t, kCount>::type;
+template <int kCount>
+using WideBits = Vec<uint32_t, kCount>;
 
 // Intrinsics stand in where compilers convert lane by lane, or half a vector at a time.
-#if defined(__AVX512F__) && JO_VECTOR_BYTES == 64
-JO_SHARED WideBits extend(Bits bits) {
-  return WideBits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(bits)));
+#if JO_VECTOR_BYTES == 64
+JO_SHARED WideBits<16> extend(Bits<16> bits) {
+  return WideBits<16>(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(bits)));
 }
-JO_SHARED Bits truncate(WideBits bits) {
-  return Bits(_mm512_maskz_cvtepi32_epi16(0xffff, __m512i(bits)));
+JO_SHARED Bits<16> truncate(WideBits<16> bits) {
+  return Bits<16>(_mm512_maskz_cvtepi32_epi16(0xffff, __m512i(bits)));
 }
-JO_SHARED Vec<float> from_float16(Bits bits) {
+JO_SHARED Vec<float, 16> from_float16(Bits<16> bits) {
   return _mm512_maskz_cvtph_ps(0xffff, __m256i(bits));
 }
-JO_SHARED Bits to_float16(Vec<float> value) {
-  return Bits(_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
+JO_SHARED Bits<16> to_float16(Vec<float, 16> value) {
+  return Bits<16>(_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
 }
-#elif defined(__AVX2__) && JO_VECTOR_BYTES == 32
-JO_SHARED WideBits extend(Bits bits) { return WideBits(_mm256_cvtepu16_epi32(__m128i(bits))); }
-JO_SHARED Bits truncate(WideBits bits) {
+#endif
+
+#ifdef __AVX2__
+JO_SHARED WideBits<8> extend(Bits<8> bits) {
+  return WideBits<8>(_mm256_cvtepu16_epi32(__m128i(bits)));
+}
+JO_SHARED Bits<8> truncate(WideBits<8> bits) {
   const auto whole = __m256i(bits);
-  return Bits(_mm_packus_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1)));
+  return Bits<8>(
+      _mm_packus_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1)));
 }
-JO_SHARED Vec<float> from_float16(Bits bits) { return _mm256_cvtph_ps(__m128i(bits)); }
-JO_SHARED Bits to_float16(Vec<float> value) {
-  return Bits(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+JO_SHARED Vec<float, 8> from_float16(Bits<8> bits) { return _mm256_cvtph_ps(__m128i(bits)); }
+JO_SHARED Bits<8> to_float16(Vec<float, 8> value) {
+  return Bits<8>(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+JO_SHARED __m128i in_low_half(Bits<4> bits) { return _mm_cvtsi64_si128(bit_cast<int64_t>(bits)); }
+JO_SHARED Bits<4> low_half(__m128i bits) { return bit_cast<Bits<4>>(_mm_cvtsi128_si64(bits)); }
+JO_SHARED WideBits<4> extend(Bits<4> bits) {
+  return WideBits<4>(_mm_cvtepu16_epi32(in_low_half(bits)));
+}
+JO_SHARED Bits<4> truncate(WideBits<4> bits) {
+  return low_half(_mm_packus_epi32(__m128i(bits), __m128i(bits)));
+}
+JO_SHARED Vec<float, 4> from_float16(Bits<4> bits) { return _mm_cvtph_ps(in_low_half(bits)); }
+JO_SHARED Bits<4> to_float16(Vec<float, 4> value) {
+  return low_half(_mm_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 #else
-JO_SHARED WideBits extend(Bits bits) { return __builtin_convertvector(bits, WideBits); }
-JO_SHARED Bits truncate(WideBits bits) { return __builtin_convertvector(bits, Bits); }
-JO_SHARED Vec<float> from_float16(Bits bits) {
+JO_SHARED WideBits<4> extend(Bits<4> bits) { return __builtin_convertvector(bits, WideBits<4>); }
+JO_SHARED Bits<4> truncate(WideBits<4> bits) { return __builtin_convertvector(bits, Bits<4>); }
+JO_SHARED Vec<float> from_float16(Bits<4> bits) {
   return float16_bits_to_float<Vec<float>>(extend(bits));
 }
-JO_SHARED Bits to_float16(Vec<float> value) {
-  return truncate(float_to_float16_bits<WideBits>(value));
+JO_SHARED Bits<4> to_float16(Vec<float> value) {
+  return truncate(float_to_float16_bits<WideBits<4>>(value));
 }
 #endif
 
@@ -76,61 +100,88 @@ JO_SHARED Vec<T> splat(Accum<T> value) {
   return value - Vec<T>{};  // Unlike adding 0, this keeps the sign of -0.
 }
 
-template <class T>
-JO_SHARED Vec<T> load(const T* from) {
-  std::conditional_t<kIsHalf<T>, halves::Bits, Vec<T>> raw;
+// Loads take a whole vector, or `kCount` lanes if that is given.
+template <int kCount = 0, class T>
+JO_SHARED auto load(const T* from) {
+  constexpr int kTaken = kCount ? kCount : kLanes<T>;
+  std::conditional_t<kIsHalf<T>, halves::Bits<kTaken>, Vec<T, kTaken>> raw;
   memcpy(&raw, from, sizeof raw);
   if constexpr (std::is_same_v<T, Float16>) {
     return halves::from_float16(raw);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return Vec<float>(halves::extend(raw) << 16);
+    return Vec<float, kTaken>(halves::extend(raw) << 16);
   } else {
     return raw;
   }
 }
 
-template <class T>
-JO_SHARED void store(T* to, Vec<T> value) {
+// A vector's lanes as they are stored.
+template <class T, class V>
+JO_SHARED auto narrowed(V value) {
+  static_assert(std::is_same_v<V, Vec<T, kLanesOf<V>>>);
   if constexpr (std::is_same_v<T, Float16>) {
-    const halves::Bits raw = halves::to_float16(value);
-    memcpy(to, &raw, sizeof raw);
+    return halves::to_float16(value);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    const halves::Bits raw = halves::truncate(float_to_bfloat16_bits<halves::WideBits>(value));
-    memcpy(to, &raw, sizeof raw);
+    return halves::truncate(float_to_bfloat16_bits<halves::WideBits<kLanesOf<V>>>(value));
   } else {
-    memcpy(to, &value, sizeof value);
+    return value;
   }
 }
 
-// The first `count` lanes, with zeros after them.
-template <class T>
-__attribute__((noinline)) Vec<T> load_first(const T* from, int64_t count) {
-  T lanes[kLanes<T>] = {};
-  for (int64_t lane = 0; lane < count && lane < kLanes<T>; ++lane) lanes[lane] = from[lane];
-  return load(lanes);
+template <class T, class V>
+JO_SHARED void store(T* to, V value) {
+  const auto raw = narrowed<T>(value);
+  memcpy(to, &raw, sizeof raw);
 }
 
-// A whole vector, read without passing `end`, the end of the array.
-template <class T>
-JO_SHARED Vec<T> load_before(const T* from, const T* end) {
-  return __builtin_expect(end - from >= kLanes<T>, 1) ? load(from) : load_first(from, end - from);
+// The first `count` lanes, with zeros after them.
+template <int kCount = 0, class T>
+__attribute__((noinline)) auto load_first(const T* from, int64_t count) {
+  T lanes[kCount ? kCount : kLanes<T>] = {};
+  for (int64_t lane = 0; lane < count && lane < std::ssize(lanes); ++lane) lanes[lane] = from[lane];
+  return load<kCount>(lanes);
+}
+
+// A vector, read without passing `end`, the end of the array.
+template <int kCount = 0, class T>
+JO_SHARED auto load_before(const T* from, const T* end) {
+  const bool is_inside = end - from >= (kCount ? kCount : kLanes<T>);
+  return __builtin_expect(is_inside, 1) ? load<kCount>(from) : load_first<kCount>(from, end - from);
 }
 
 // Stores `count` lanes, or all of them if it is larger.
-template <class T>
-JO_SHARED void store_first(T* to, Vec<T> value, int64_t count) {
-  if (count >= kLanes<T>) return store(to, value);
-  T lanes[kLanes<T>];
-  store(lanes, value);
-  copy_bytes(to, lanes, (count & (kLanes<T> - 1)) * sizeof(T));
+template <class T, class V>
+JO_SHARED void store_first(T* to, V value, int64_t count) {
+  if (count >= kLanesOf<V>) return store(to, value);
+  const auto raw = narrowed<T>(value);
+  const int64_t bytes = (count & (kLanesOf<V> - 1)) * sizeof(T);
+#if JO_VECTOR_BYTES == 64 && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+  // The sanitizers do not see masked stores.
+  const uint64_t mask = _bzhi_u64(~uint64_t{0}, bytes);
+  if constexpr (sizeof raw == 64) return _mm512_mask_storeu_epi8(to, mask, __m512i(raw));
+  if constexpr (sizeof raw == 32) return _mm256_mask_storeu_epi8(to, mask, __m256i(raw));
+  if constexpr (sizeof raw == 16) return _mm_mask_storeu_epi8(to, mask, __m128i(raw));
+#endif
+  copy_bytes(to, &raw, bytes);
+}
+
+// Calls `body.operator()<kCount>()` with the lanes of the shortest vector that holds a row, up to
+// `kMostBytes`. Shorter vectors touch fewer cache lines.
+template <class T, int kMostBytes, int kBytes = 16, class Body>
+JO_SHARED void with_narrow_lanes(int64_t width, const Body& body) {
+  constexpr int kCount = kBytes / sizeof(Accum<T>);
+  if constexpr (kBytes < kMostBytes) {
+    if (width > kCount) return with_narrow_lanes<T, kMostBytes, 2 * kBytes>(width, body);
+  }
+  body.template operator()<kCount>();
 }
 
 // 0, 1, 2, ... as numbers of T's own type.
-template <class T>
-JO_SHARED Vec<T> lane_numbers() {
+template <class T, int kCount = kLanes<T>>
+JO_SHARED Vec<T, kCount> lane_numbers() {
   return []<size_t... kLane>(std::index_sequence<kLane...>) {
-    return Vec<T>{static_cast<Accum<T>>(kLane)...};
-  }(std::make_index_sequence<kLanes<T>>());
+    return Vec<T, kCount>{static_cast<Accum<T>>(kLane)...};
+  }(std::make_index_sequence<kCount>());
 }
 
 // Lane `i` of the result is lane `i ^ kDistance` of `value`.
@@ -138,7 +189,19 @@ template <int kDistance, class V>
 JO_SHARED V swap_lanes(V value) {
   return [&]<size_t... kLane>(std::index_sequence<kLane...>) {
     return V{value[kLane ^ kDistance]...};
-  }(std::make_index_sequence<sizeof(V) / sizeof(value[0])>());
+  }(std::make_index_sequence<kLanesOf<V>>());
+}
+
+// Lane `i` of the result is lane `lanes[i]` of `value`, modulo their number.
+template <class V, class Lanes>
+JO_SHARED V permuted(V value, Lanes lanes) {
+#ifdef __clang__
+  V result;
+  for (int i = 0; i < kLanesOf<V>; ++i) result[i] = value[lanes[i] % kLanesOf<V>];
+  return result;
+#else
+  return __builtin_shuffle(value, lanes);
+#endif
 }
 
 }  // namespace jagged::cpu
