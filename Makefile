@@ -53,8 +53,8 @@ format: $(VENV)/requirements
 	ruff format --quiet .
 	@clang-format -i $(NATIVE_SOURCES)
 
-bench: install
-	$(VENV)/bin/python -m benchmarks --seconds 0.5 --write-docs $(ARGS)
+bench: install $(VENV)/torch-scatter
+	$(VENV)/bin/python -m benchmarks --seconds 0.5 --sweep --compile --growth --examples --write-docs $(ARGS)
 
 # For a machine with a GPU. It uses $(PYTHON) and the frameworks that it has, and no network.
 gpu-check:

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import benchmarks.workloads  # noqa: F401
-from benchmarks import measure, report
+from benchmarks import report
 from benchmarks.data import DISTRIBUTIONS, Data
-from benchmarks.run import Row, run_race
-from benchmarks.workload import OURS, WORKLOADS, Workload
+from benchmarks.run import Row, example_rows, run_growth, run_race
+from benchmarks.workload import OURS, SWEEP, WORKLOADS, Workload
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog="--sweep, --compile and --growth apply to the workloads that have an aim.",
+    )
     add = parser.add_argument
     add("names", nargs="*", help="only workloads whose names contain one of these")
     add("--framework", choices=["torch", "jax"])
@@ -27,6 +32,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--scale", type=float, help="a factor on the number of segments")
     add("--sweep", action="store_true", help="other widths, dtypes and distributions too")
     add("--compile", action="store_true", help="torch.compile of each torch peer too")
+    add("--growth", action="store_true", help="our time and memory on ten times the rows too")
+    add("--examples", action="store_true", help="whole training steps too")
     add("--seconds", type=float, default=2.0, help="spent timing each row (default: 2)")
     add("--json", type=Path, metavar="FILE")
     add("--write-docs", action="store_true", help="rewrite docs/performance.md from this run")
@@ -34,16 +41,24 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _inputs(workload: Workload, options: argparse.Namespace) -> Iterator[Data]:
+def _rows(workload: Workload, options: argparse.Namespace) -> Iterator[Row]:
     given = {k: v for k in vars(Data()) if (v := getattr(options, k)) is not None}
-    data = replace(workload.data, **given)
-    yield data
+    own = replace(workload.data, **given)
+    inputs = {str(own) if given else "": own}
     if options.sweep and workload.sweeps and workload.has_aim:
-        for width in (1, 3, 16, 100):
-            yield replace(data, width=width)
-        yield replace(data, width=512, scale=data.scale / 8)
-        yield replace(data, dtype="bfloat16")
-        yield replace(data, distribution="tiny")
+        inputs |= {label: change(own) for label, change in SWEEP.items()}
+    frameworks = [options.framework] if options.framework else ["torch", "jax"]
+    compile_peers = options.compile and workload.has_aim
+    for label, data in inputs.items():
+        race = workload.make(data)
+        for framework in (name for name in frameworks if getattr(race, name)):
+            row = Row(workload.name, label, framework, 1, "sweep" if label else "other")
+            if workload.has_aim and not label:
+                row.target, row.kind = workload.targets[framework], "main"
+            run_race(row, race, options.device, options.seconds, compile_peers)
+            if options.growth and row.kind == "main" and framework == frameworks[0]:
+                run_growth(row, workload, data, row.peer and row.peer.removesuffix(", compiled"))
+            yield row
 
 
 def _describe(row: Row, verbose: bool) -> str:
@@ -53,10 +68,11 @@ def _describe(row: Row, verbose: bool) -> str:
         text += f" {row.ratio:6.2f}x (aim {row.target:g}{verdict})"
         text += f"  {row.peer} {row.seconds[row.peer] * 1e3:.3f} ms"
     if row.least_seconds:
-        text += f"; {row.least_seconds / row.seconds[OURS]:.0%} of bandwidth"
+        text += f"; {row.least_seconds / row.seconds[OURS]:.0%} of the limit"
     if row.peak_bytes:
         text += "; peak MB " + " against ".join(f"{b / 1e6:.0f}" for b in row.peak_bytes.values())
     notes = [f"{peer}: left out, as {reason}" for peer, reason in row.absent.items()]
+    notes += [f"{name}: {x:.1f}x the time on ten times the rows" for name, x in row.growth.items()]
     notes += [f"{peer}: {s * 1e3:.3f} ms" for peer, s in row.seconds.items() if verbose]
     return "\n    ".join([text, *notes])
 
@@ -67,27 +83,15 @@ def main() -> None:
     chosen = [w for w in WORKLOADS if not options.names or any(n in w.name for n in options.names)]
     if not chosen:
         parser.error(f"no such workload; they are: {'; '.join(w.name for w in WORKLOADS)}")
-    frameworks = [options.framework] if options.framework else ["torch", "jax"]
-    limits = measure.bandwidth(options.device)
-    print(
-        f"Reading {limits.read / 1e9:.1f} GB/s; writing new memory {limits.write / 1e9:.1f} GB/s."
-    )
     rows = []
-    for workload in chosen:
-        for data in _inputs(workload, options):
-            race = workload.make(data)
-            for framework in (name for name in frameworks if getattr(race, name)):
-                is_default = data == workload.data
-                target = workload.targets[framework] if is_default else 1
-                row = Row(workload.name, "" if is_default else str(data), framework, target)
-                row.least_seconds = limits.least_seconds(race.read, race.written)
-                run_race(row, race, options.device, options.seconds, options.compile)
-                print(_describe(row, options.verbose), flush=True)
-                rows.append(row)
-    if options.write_docs:
-        report.write(rows, limits)
+    sources = [_rows(workload, options) for workload in chosen]
+    for row in itertools.chain(*sources, example_rows() if options.examples else []):
+        print(_describe(row, options.verbose), flush=True)
+        rows.append(row)
     if options.json:
         options.json.write_text(json.dumps([asdict(row) for row in rows], indent=1))
+    if options.write_docs:
+        report.write(rows)
 
 
 if __name__ == "__main__":

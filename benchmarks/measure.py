@@ -9,7 +9,6 @@ import statistics
 import time
 import timeit
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +31,9 @@ def median_times(
     first = {name: _seconds(step) for name, step in steps.items()}
     # Very quick steps run in bursts, and one far behind the rest is not worth more rounds.
     repeats = {name: max(1, min(200, int(2e-3 / seconds))) for name, seconds in first.items()}
-    runner_up = sorted(first.values())[:2][-1]
-    close = [name for name, seconds in first.items() if seconds < max(5 * runner_up, 0.05)]
+    quickest, runner_up = min(first.values()), sorted(first.values())[:2][-1]
+    limit = min(max(5 * runner_up, 0.05), max(30 * quickest, 1))
+    close = [name for name, seconds in first.items() if seconds < limit]
     times: dict[str, list[float]] = {name: [] if name in close else [first[name]] for name in steps}
     end, rounds = time.perf_counter() + budget, 0
     while rounds < least_rounds or (time.perf_counter() < end and rounds < 41):
@@ -59,31 +59,21 @@ def peak_bytes(step: Callable[[], Any]) -> int:
     return _status_bytes("VmHWM") - before
 
 
-@dataclass(frozen=True)
-class Bandwidth:
-    """Bytes a second: reading memory, and writing newly allocated memory as an op must."""
-
-    read: float
-    write: float
-
-    def least_seconds(self, read: int, written: int) -> float:
-        return read / self.read + written / self.write
-
-
-def bandwidth(device: str) -> Bandwidth:
+def least_seconds(read: int, written: int, device: str) -> float:
+    """The best time for reading so many bytes in order, and writing so many to new memory."""
     import numpy as np
     import torch
 
-    size = 2**25
-    x = torch.ones(size, device=device)
+    source, size = torch.ones(read // 4, device=device), written // 4
+    copied = min(len(source), size)
 
-    def write() -> Any:
-        # NumPy asks for huge pages, as we do, and torch fills them on all threads.
-        fresh = (
-            torch.from_numpy(np.empty(size, np.float32)) if device == "cpu" else torch.empty_like(x)
-        )
-        return fresh.fill_(1)[-1].item()
+    def move() -> None:
+        # NumPy asks for huge pages, as we do.
+        on_cpu = device == "cpu"
+        out = torch.from_numpy(np.empty(size, np.float32)) if on_cpu else source.new_empty(size)
+        out[:copied].copy_(source[:copied])
+        out[copied:].fill_(1)
+        source[copied:].sum().item()
 
     # The best of many, as a limit should be: a virtual machine is at times slow to supply pages.
-    steps = (lambda: x.sum().item()), write
-    return Bandwidth(*(x.nbytes / min(timeit.repeat(step, number=1, repeat=25)) for step in steps))
+    return min(timeit.repeat(move, number=1, repeat=12))

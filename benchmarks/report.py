@@ -5,22 +5,21 @@ from __future__ import annotations
 import os
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from benchmarks.measure import Bandwidth
-from benchmarks.run import Row
-from benchmarks.workload import OURS
+from benchmarks import chart
+from benchmarks.run import MOST_GROWTH, Row
+from benchmarks.workload import OURS, SWEEP
 from ops_core._info import build_info
 
 DOCS = Path(__file__).parents[1] / "docs"
 # The page's own text stays; what follows this line is replaced.
 MARK = "<!-- Everything below is written by `make bench`. -->\n"
-FRAMEWORKS = {"torch": "#d9541e", "jax": "#2a6fbb"}
 
 
-def _machine(limits: Bandwidth) -> str:
+def _machine() -> str:
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     versions = []
     for package in ("torch", "jax", "fbgemm-gpu-cpu", "torch-scatter", "torch-geometric", "jraph"):
@@ -30,8 +29,7 @@ def _machine(limits: Bandwidth) -> str:
             versions.append(f"no {package}")
     return textwrap.fill(
         f"{len(os.sched_getaffinity(0))} cores ({found[1] if found else 'model unknown'}), with "
-        f"{build_info()['cpu_isa']}. It read {limits.read / 1e9:.0f} GB/s, and wrote new memory at "
-        f"{limits.write / 1e9:.0f} GB/s. Versions: {', '.join(versions)}.",
+        f"{build_info()['cpu_isa']}. Versions: {', '.join(versions)}.",
         100,
     )
 
@@ -40,69 +38,90 @@ def _milliseconds(seconds: float) -> str:
     return f"{float(f'{seconds * 1e3:.3g}'):g}"
 
 
-def _line(row: Row) -> str:
-    cells = [row.title, row.framework, _milliseconds(row.seconds[OURS]), "none", "", ""]
-    if row.peer is not None and row.ratio is not None:
-        ratio = f"{row.ratio:.2f}×" if row.ratio < 10 else f"{row.ratio:.0f}×"
-        cells[3:] = [
-            f"{row.peer} {_milliseconds(row.seconds[row.peer])}",
-            ratio if row.ratio >= row.target else f"**{ratio}, missed**",
-            f"{row.target:g}×",
+def _times(factor: float, is_miss: bool = False) -> str:
+    text = f"{factor:.2f}×" if factor < 10 else f"{factor:.0f}×"
+    return f"**{text}**" if is_miss else text
+
+
+def _ratio(row: Row | None) -> str:
+    return "" if row is None or row.ratio is None else _times(row.ratio, row.ratio < row.target)
+
+
+def _peer(row: Row) -> str:
+    return "none" if row.peer is None else f"{row.peer} {_milliseconds(row.seconds[row.peer])}"
+
+
+def _share_of_limit(row: Row) -> str:
+    return f"{row.least_seconds / row.seconds[OURS]:.0%}" if row.least_seconds else ""
+
+
+_COLUMNS = {
+    "Workload": lambda row: row.workload,
+    "In": lambda row: row.framework,
+    "Ours, ms": lambda row: _milliseconds(row.seconds[OURS]),
+    "Fastest peer, ms": _peer,
+    "Ratio": _ratio,
+    "Aim": lambda row: f"{row.target:g}×" if row.target != 1 else "",
+    "Of the limit": _share_of_limit,
+    "Peak MB, ours / peer's": lambda row: " / ".join(
+        f"{size / 1e6:.0f}" for size in row.peak_bytes.values()
+    ),
+}
+
+
+def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, ["---"] * len(head), *lines))
+
+
+def _list(rows: Sequence[Row]) -> str:
+    used = {name: cell for name, cell in _COLUMNS.items() if any(map(cell, rows))}
+    return _table(list(used), ([cell(row) for cell in used.values()] for row in rows))
+
+
+def _grid(rows: Sequence[Row]) -> str:
+    lines: dict[tuple[str, str], dict[str, Row]] = {}
+    for row in rows:
+        lines.setdefault((row.workload, row.framework), {})[row.data] = row
+    cells = ([*key, *(_ratio(own.get(label)) for label in SWEEP)] for key, own in lines.items())
+    return _table(["Workload", "In", *SWEEP], cells)
+
+
+def _growth(rows: Sequence[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        ours, memory = row.growth[OURS], row.memory_growth
+        return [
+            row.workload,
+            _times(ours, ours > MOST_GROWTH),
+            "".join(f"{name} {_times(x)}" for name, x in row.growth.items() if name != OURS),
+            _times(memory, memory > MOST_GROWTH) if memory else "",
         ]
-    cells.append(f"{row.least_seconds / row.seconds[OURS]:.0%}" if row.least_seconds else "")
-    cells.append(" / ".join(f"{size / 1e6:.0f}" for size in row.peak_bytes.values()))
-    return f"| {' | '.join(cells)} |"
+
+    return _table(["Workload", "Time", "The peer's time", "Peak memory"], map(cells, rows))
 
 
-def _table(rows: Sequence[Row]) -> str:
-    head = "| Workload | In | Ours, ms | Fastest peer, ms | Ratio | Aim | Of the limit | "
-    head += "Peak MB, ours / peer's |"
-    absent = [
-        f"- {r.title}, {r.framework}: {peer} was left out, as {why}."
-        for r in rows
-        for peer, why in r.absent.items()
+def _absent(rows: Sequence[Row]) -> list[str]:
+    cases: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        for peer, why in row.absent.items():
+            cases.setdefault((peer, why), []).append(f"{row.title}, {row.framework}")
+    return [f"- {peer}, as {why}: {'; '.join(own)}." for (peer, why), own in cases.items()]
+
+
+def write(rows: Sequence[Row]) -> None:
+    def of(kind: str) -> list[Row]:
+        return [row for row in rows if row.kind == kind]
+
+    sections = [
+        ("Main workloads", _list, of("main")),
+        ("Whole training steps", _list, of("example")),
+        ("Other inputs", _grid, of("sweep")),
+        ("Ten times the rows", _growth, [row for row in rows if row.growth]),
+        ("Other ops", _list, of("other")),
     ]
-    return "\n".join(
-        [head, "|---" * 8 + "|", *map(_line, rows), *([""] if absent else []), *absent]
-    )
-
-
-def _chart(rows: Sequence[Row], path: Path) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    names = list(dict.fromkeys(row.workload for row in rows))
-    figure = Figure((8, 0.36 * len(names) + 0.9), layout="constrained")
-    axes = figure.subplots()
-    for (framework, color), shift in zip(FRAMEWORKS.items(), (-0.2, 0.2)):
-        own = [row for row in rows if row.framework == framework]
-        places = [names.index(row.workload) + shift for row in own]
-        ratios = [row.ratio or 1 for row in own]
-        bars = axes.barh(places, [r - 1 for r in ratios], 0.38, 1, color=color, label=framework)
-        axes.bar_label(bars, [f"{r:.1f}×" for r in ratios], padding=2, fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlabel="The fastest peer's time over ours", xlim=(0.6, None))
-    axes.xaxis.set_major_formatter("{x:g}×")
-    axes.set_yticks(range(len(names)), names)
-    axes.invert_yaxis()
-    axes.margins(0.08, 0.01)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jagged-ops"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
-
-
-def write(rows: Sequence[Row], limits: Bandwidth) -> None:
-    """Workloads with an aim of their own come first, and make the chart."""
-    aimed = {row.workload for row in rows if row.target != 1}
-    main = [row for row in rows if row.workload in aimed and not row.data]
-    groups = {
-        "Main workloads": main,
-        "Other ops": [row for row in rows if row.workload not in aimed and not row.data],
-        "Other inputs": [row for row in rows if row.data],
-    }
-    _chart(main, DOCS / "images" / "speed.svg")
-    parts = ["## Machine", _machine(limits), "![Speed against the fastest peer](images/speed.svg)"]
-    parts += [f"## {title}\n\n{_table(own)}" for title, own in groups.items() if own]
+    chart.draw(of("main"), DOCS / "images" / "speed.svg")
+    parts = ["## Machine", _machine(), "![Speed against peers and the limit](images/speed.svg)"]
+    parts += [f"## {title}\n\n{table(own)}" for title, table, own in sections if own]
+    if absent := _absent(rows):
+        parts += ["## Peers left out", "\n".join(absent)]
     page = DOCS / "performance.md"
     page.write_text(page.read_text().partition(MARK)[0] + MARK + "\n" + "\n\n".join(parts) + "\n")

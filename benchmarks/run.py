@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+import contextlib
+import importlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from benchmarks import measure
+from benchmarks.data import Data
 from benchmarks.steps import STEPS
-from benchmarks.workload import OURS, Race
+from benchmarks.workload import OURS, Race, Workload
 from parity._tree import NDArray, is_float, leaves
+
+MOST_GROWTH = 12
 
 
 @dataclass
@@ -19,9 +25,13 @@ class Row:
     data: str
     framework: str
     target: float
+    kind: Literal["main", "other", "sweep", "example"]
     seconds: dict[str, float] = field(default_factory=dict)
     peak_bytes: dict[str, int] = field(default_factory=dict)
     least_seconds: float = 0
+    # On ten times the rows: the factor on each time, and on our peak memory if that is measurable.
+    growth: dict[str, float] = field(default_factory=dict)
+    memory_growth: float | None = None
     # Peers that did not take part, and why.
     absent: dict[str, str] = field(default_factory=dict)
 
@@ -62,7 +72,7 @@ def run_race(row: Row, race: Race, device: str, budget: float, compile_peers: bo
     maker = STEPS[row.framework](race, device)
     steps = {OURS: maker.step(contenders.pop(OURS))}
     expected = [maker.numpy(y) for y in leaves(steps[OURS]())]
-    if compile_peers and row.framework == "torch":
+    if compile_peers and race.peers_compile and row.framework == "torch":
         import torch
 
         torch.compiler.reset()
@@ -87,7 +97,40 @@ def run_race(row: Row, race: Race, device: str, budget: float, compile_peers: bo
         results = None
     del expected
     row.seconds = measure.median_times(steps, budget)
+    if race.read or race.written:
+        shrink = 2 if race.moves_ids and row.framework == "jax" else 1
+        row.least_seconds = measure.least_seconds(
+            race.read // shrink, race.written // shrink, device
+        )
     if race.memory and device == "cpu":
         row.peak_bytes = {
             k: measure.peak_bytes(steps[k]) for k in (OURS, row.peer) if k is not None
         }
+
+
+def run_growth(row: Row, workload: Workload, data: Data, peer: str | None) -> None:
+    """Fills in factors for ten times the rows. Where ours is too large, `peer` is timed too."""
+    races = [workload.make(replace(data, scale=data.scale * factor)) for factor in (1, 10)]
+    makers = [STEPS[row.framework](race, "cpu") for race in races]
+    for name in (OURS, peer):
+        if name is None or (name != OURS and row.growth[OURS] <= MOST_GROWTH):
+            return
+        steps = [m.step(getattr(race, row.framework)[name]) for m, race in zip(makers, races)]
+        small, large = (measure.median_times({name: s}, 0.3, 3)[name] for s in steps)
+        row.growth[name] = large / small
+        if name == OURS:
+            small, large = map(measure.peak_bytes, steps)
+            row.memory_growth = large / small if small > 2e6 else None
+
+
+def example_rows() -> Iterator[Row]:
+    for name in ("recommender", "graph_attention", "next_movie", "experts"):
+        with contextlib.redirect_stdout(None):
+            runs = importlib.import_module(f"examples.{name}").main()
+        for framework in STEPS:
+            row = Row(name, "", framework, 1, "example")
+            for label, key in ((OURS, framework), ("its own ops", f"{framework}, own ops")):
+                if key in runs:
+                    row.seconds[label] = runs[key].seconds
+                    row.peak_bytes[label] = runs[key].peak_bytes
+            yield row

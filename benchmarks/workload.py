@@ -28,6 +28,10 @@ class Race:
     # For a memory-bound op, the least that it must read and write, leaving out indices.
     read: int = 0
     written: int = 0
+    # Whether those bytes are of ids, which are half as wide in JAX.
+    moves_ids: bool = False
+    # False if the peers loop over the lengths, so that a compiled one would serve only one batch.
+    peers_compile: bool = True
     # Whether to measure peak memory too.
     memory: bool = False
 
@@ -36,6 +40,18 @@ class Race:
 
     def moving(self, read: int, written: int) -> Race:
         return replace(self, read=read, written=written)
+
+
+# The other inputs that a workload with an aim is run on, as changes to its own.
+SWEEP: dict[str, Callable[[Data], Data]] = {
+    "width 1": lambda data: replace(data, width=1),
+    "width 3": lambda data: replace(data, width=3),
+    "width 16": lambda data: replace(data, width=16),
+    "width 100": lambda data: replace(data, width=100),
+    "width 512": lambda data: replace(data, width=512, scale=data.scale / 8),
+    "bfloat16": lambda data: replace(data, dtype="bfloat16"),
+    "tiny": lambda data: replace(data, distribution="tiny"),
+}
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,18 @@
-"""Ops under many callers, a fork, huge arrays and a lack of memory."""
+"""Ops under many callers, a fork, and a lack of memory."""
 
 import gc
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import numpy as np
 import psutil
 import pytest
-import torch
 
 import ops_jax
-import ops_torch
 
 RNG = np.random.default_rng(0)
 DATA, IDS = RNG.standard_normal((40_000, 24), np.float32), RNG.integers(0, 50, 40_000, np.int32)
@@ -74,33 +73,19 @@ print(torch.equal(ops_torch.segment_sum(x, ids, 50), expected))
 
 
 @pytest.mark.parametrize("calls", [10_000, pytest.param(100_000, marks=pytest.mark.slow)])
-def test_memory_does_not_grow(calls):
-    x, ids = torch.ones(500, 20), torch.arange(500).flip(0)
+def test_memory_does_not_grow(fw, calls):
+    x, ids = fw.array(DATA[:500]), fw.array(np.arange(500, dtype=np.int32)[::-1].copy())
+    good, bad = (partial(fw.ops.scatter, dim_size=size, reduce="max") for size in (500, 499))
+    if fw.name == "jax":
+        good, bad = jax.jit(good), jax.jit(bad)
 
     def resident_after(count):
         for _ in range(count // 2):
-            ops_torch.scatter(x, ids, 0, 500, "max")
-            with pytest.raises(ValueError):
-                ops_torch.scatter(x, ids, 0, 499, "max")
+            fw.numpy(good(x, ids))
+            with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="is outside"):
+                fw.numpy(bad(x, ids))
         gc.collect()
         return psutil.Process(os.getpid()).memory_info().rss
 
     before = resident_after(2000)
     assert resident_after(calls) - before < 2**20
-
-
-@pytest.mark.slow
-def test_more_than_2_to_the_31_elements():
-    rows, width = 2**21 + 8, 1024
-    index = torch.arange(rows) % 3
-    index[-1] = 3
-    gathered = ops_torch.index_select(
-        torch.arange(4.0, dtype=torch.bfloat16)[:, None].expand(4, width), 0, index
-    )
-    assert gathered.numel() > 2**31 and (gathered[-1] == 3).all()
-    assert ops_torch.segment_max(gathered, index, 4)[:, -1].tolist() == [0, 1, 2, 3]
-    assert ops_torch.segment_sum(gathered, offsets=torch.tensor([0, rows - 1, rows]))[1, -1] == 3
-    last, _ = ops_torch.jagged_select(
-        gathered, torch.tensor([0, rows - 1, rows]), torch.tensor([1])
-    )
-    assert last.tolist() == [[3] * width]

@@ -99,6 +99,9 @@ def keyed_select(data: Data) -> Race:
         (values, lengths, np.concatenate([[0], np.cumsum(lengths)]), rng.permutation(batch)),
         torch={OURS: ours(ops_torch), "FBGEMM permute_1D_sparse_data": permute},
         jax={OURS: ours(ops_jax), "repeat and gather": repeat_and_gather},
+        read=values.nbytes + 2 * lengths.nbytes,
+        written=values.nbytes + lengths.nbytes,
+        moves_ids=True,
     )
 
 

@@ -65,7 +65,8 @@ def _matmul_race(data: Data, lengths: NDArray, train: bool = False) -> Race:
     if is_light:
         in_torch["FBGEMM"] = with_fbgemm
     x, w = data.normal(lengths.sum(), width), data.normal(len(lengths), width, width, stream=3)
-    return Race((x, padding.offsets, w), in_torch, in_jax, train=(0, 2) if train else ())
+    args = x, padding.offsets, w
+    return Race(args, in_torch, in_jax, train=(0, 2) if train else (), peers_compile=False)
 
 
 @workload("jagged_matmul", torch=2.5, jax=10, scale=1 / 32)
@@ -140,6 +141,7 @@ def _attention_race(data: Data, lengths: NDArray, heads: int) -> Race:
         torch=ours(ops_torch) | {"loop of SDPA": loop},
         jax=ours(ops_jax) | ({"padded attention": padded} if fits else {}),
         train=(0, 1, 2),
+        peers_compile=False,
     )
 
 

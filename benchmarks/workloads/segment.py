@@ -319,21 +319,3 @@ def gather_dot(data: Data) -> Race:
         train=(0, 2),
         memory=True,
     )
-
-
-@torch.library.custom_op("jagged_ops_benchmarks::empty", mutates_args=())
-def _empty_op(x: torch.Tensor, offsets: torch.Tensor, answer: torch.Tensor) -> torch.Tensor:
-    return answer.clone()
-
-
-@workload("small call, 100 rows", sweeps=False)
-def small_call(data: Data) -> Race:
-    """The peer does no work: it hands back a copy of the answer."""
-    values = data.normal(100, data.width)
-    return Race(
-        (values, np.arange(0, 101, 10), values.reshape(10, 10, -1).sum(1)),
-        torch={
-            OURS: lambda x, offsets, _: ops_torch.segment_sum(x, offsets=offsets),
-            "an empty custom_op": _empty_op,
-        },
-    )

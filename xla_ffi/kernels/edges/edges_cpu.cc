@@ -96,6 +96,8 @@ Edges group_edges(Pool& pool, const EdgeKeys& keys) {
   parallel_for(pool, edges.sources.size, grain_for(16), [&](int64_t begin, int64_t end) {
     const Index order = edges.grouping.order, sources = edges.sources, by_edge = source;
     for (int64_t position = begin; position < end; ++position) {
+      const int64_t coming = order[lesser(position + 32, end - 1)];
+      prefetch_element<kFar>(static_cast<int32_t*>(by_edge.data), coming << by_edge.wide, 1);
       sources.set(position, by_edge[order[position]]);
     }
   });

@@ -5,13 +5,15 @@
 namespace jagged::cpu {
 
 bool is_worth_a_table(const Keys& keys, const Matrix& data) {
-  constexpr int64_t kLargestWideTable = 8 << 20;
   const int64_t bytes = widened_row_bytes(data);
   if (keys.is_offsets() || keys.rows > UINT32_MAX || data.width == 0) return false;
   if (data.width == 1) return true;
   if (bytes <= 16) return keys.segments <= 2 * keys.rows;
   if (bytes <= kCacheLine) return keys.segments <= keys.rows / 4;
-  return keys.segments <= lesser(keys.rows / 12, kLargestWideTable / bytes);
+  // Rows of several cache lines cost little more to read out of order than in it.
+  constexpr int64_t kCachedTable = 8 << 20;
+  return keys.segments <= keys.rows / 12 &&
+         (bytes <= 4 * kCacheLine || keys.segments <= kCachedTable / bytes);
 }
 
 bool suits_spreading_table(Pool& pool, const Keys& keys, const Matrix& data) {

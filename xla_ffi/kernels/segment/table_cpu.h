@@ -1,5 +1,5 @@
-// Folds rows with unsorted ids in their own order, into a table with a cell for each segment. While
-// the table stays in cache, that beats sorting the ids and reading the rows out of order.
+// Folds rows with unsorted ids in their own order, into a table with a cell for each segment. For
+// narrow rows, or a table that stays in cache, that beats sorting and reading rows out of order.
 #pragma once
 
 #include "kernels/segment/passes_cpu.h"
