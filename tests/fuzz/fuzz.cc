@@ -6,11 +6,11 @@
 // from its number alone.
 #include <dlfcn.h>
 #include <malloc.h>
+#include <sys/syscall.h>
 
 #include <csignal>
 #include <cstdio>
 #include <list>
-#include <utility>
 
 #include "mutate.h"
 #include "runtime/backend.h"
@@ -26,13 +26,14 @@ struct Outcome {
 };
 
 int64_t current_number;
-const Sample* current_sample;
 
+// This runs in a signal handler, perhaps while a sanitizer holds its locks.
 void name_the_case(int) {
-  if (const Sample* sample = std::exchange(current_sample, nullptr)) {
-    fprintf(stderr, "case %ld: %s\n", current_number, sample->describe().c_str());
-  }
-  _exit(1);
+  char line[100];
+  const int size =
+      snprintf(line, sizeof line, "in case %ld; run it alone to see it\n", current_number);
+  [[maybe_unused]] const auto written = write(STDERR_FILENO, line, size);
+  syscall(SYS_exit_group, 1);
 }
 
 void require(bool condition, const std::string& problem) {
@@ -109,13 +110,12 @@ void fuzz(const Backend& backend, const std::vector<Sample>& samples, bool large
     std::mt19937_64 random(current_number);
     Sample sample = samples[choose(random)];
     Mutator(random()).mutate(sample);
-    current_sample = &sample;
+    if (last == first + 1) fprintf(stderr, "%s\n", sample.describe().c_str());
     SerialPool serial;
     BorrowedPool threads(lenders[random() % std::size(lenders)]);
     const Outcome alone = run(backend, sample, serial, false);
     compare(alone, run(backend, sample, threads, true));
     accepted += alone.status.ok();
-    current_sample = nullptr;
   }
   printf("%ld accepted %ld refused\n", accepted, last - first - accepted);
 }

@@ -13,6 +13,7 @@ class Mutator {
   explicit Mutator(uint64_t seed) : random_(seed) {}
 
   void mutate(Sample& sample) {
+    if (one_in(8)) return;
     while (one_in(3)) resize(sample);
     for (Operand& input : sample.inputs) {
       if (!input.may_be_index() || input.size() == 0) continue;

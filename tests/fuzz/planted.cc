@@ -4,17 +4,18 @@
 namespace jagged::cpu {
 namespace {
 
-enum class Mistake { kNone, kStrayRead, kUnwritten, kUnsetScratch, kByThreads, kOverflow, kRace };
+enum class Mistake { kNone, kStrayRead, kUnwritten, kUnsetScratch, kByThreads, kWildShift, kRace };
+
+volatile int64_t shared;
 
 void gather(const Call& call, Pool& pool, Mistake mistake) {
   const Index table = call.input(0).index(), ids = call.input(1).index();
   const Index out = call.output(0).index();
-  expect(out.size == ids.size, "a result for each id");
+  expect(out.size == ids.size && table.size > 0, "a table, and a result for each id");
   const Scratch<int64_t> unset(1);
-  static volatile int64_t shared;
   parallel_for(pool, ids.size, 1, [&](int64_t i, int64_t) {
     const bool is_valid = is_within(ids[i], table.size + (mistake == Mistake::kStrayRead));
-    if (mistake == Mistake::kOverflow) shared = ids[i] + 1;
+    if (mistake == Mistake::kWildShift) shared = 1 << ids[i];
     if (mistake == Mistake::kRace) shared = i;
     if (is_valid) return out.set(i, table[ids[i]]);
     if (mistake == Mistake::kUnwritten) return;
@@ -31,7 +32,7 @@ JO_CPU_KERNEL(stray_read) { gather(call, pool, Mistake::kStrayRead); }
 JO_CPU_KERNEL(unwritten) { gather(call, pool, Mistake::kUnwritten); }
 JO_CPU_KERNEL(unset_scratch) { gather(call, pool, Mistake::kUnsetScratch); }
 JO_CPU_KERNEL(by_threads) { gather(call, pool, Mistake::kByThreads); }
-JO_CPU_KERNEL(overflow) { gather(call, pool, Mistake::kOverflow); }
+JO_CPU_KERNEL(wild_shift) { gather(call, pool, Mistake::kWildShift); }
 JO_CPU_KERNEL(race) { gather(call, pool, Mistake::kRace); }
 
 }  // namespace jagged::cpu

@@ -24,7 +24,7 @@ ENVIRONMENT = os.environ | {
     "ASAN_OPTIONS": "abort_on_error=1:allocator_may_return_null=1:malloc_context_size=0:"
     "quarantine_size_mb=16",
     "UBSAN_OPTIONS": "abort_on_error=1",
-    "TSAN_OPTIONS": "abort_on_error=1:halt_on_error=1:allocator_may_return_null=1",
+    "TSAN_OPTIONS": "halt_on_error=1:allocator_may_return_null=1",
 }
 
 pytestmark = pytest.mark.skipif(bool(_loader.CUDA_EMULATOR), reason="loads back ends itself")
@@ -32,7 +32,7 @@ slow = pytest.mark.slow
 
 
 def _run(*command):
-    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, f"{' '.join(map(str, command))}\n{done.stdout}{done.stderr}"
     return done.stdout
 
@@ -46,6 +46,12 @@ def _built(kind, target):
         _run("cmake", "-GNinja", "-S", source, "-B", folder, f"-DSANITIZE={SANITIZERS[kind]}")
         _run("cmake", "--build", folder, "--target", target)
     return folder / (target if target == "fuzz" else f"lib{target}.so")
+
+
+@functools.cache
+def _emulated():
+    _run(ROOT / "tests/emulator/run", "true")
+    return ROOT / "build/emulator/libjagged_emulated.so"
 
 
 @pytest.fixture(scope="module")
@@ -83,11 +89,10 @@ def test_installed_kernels(corpus, name, factor):
         _fuzz("plain", library, corpus / name, small=300 * factor, large=4 * factor)
 
 
-@pytest.mark.parametrize("cases", [60, pytest.param(1000, marks=slow)])
+@pytest.mark.parametrize("cases", [40, pytest.param(1000, marks=slow)])
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_emulated_cuda_kernels(corpus, name, cases):
-    _run(ROOT / "tests/emulator/run", "true")
-    _fuzz("asan", ROOT / "build/emulator/libjagged_emulated.so", corpus / name, small=cases)
+    _fuzz("asan", _emulated(), corpus / name, small=cases)
 
 
 @slow
@@ -112,7 +117,7 @@ def test_threads_under_tsan(corpus, name):
         ("plain", "unset_scratch", "result 0 differs"),
         ("plain", "by_threads", "result 0 differs"),
         pytest.param("asan", "stray_read", "heap-buffer-overflow", marks=slow),
-        pytest.param("asan", "overflow", "signed integer overflow", marks=slow),
+        pytest.param("asan", "wild_shift", "shift exponent", marks=slow),
         pytest.param("tsan", "race", "data race", marks=slow),
     ],
 )

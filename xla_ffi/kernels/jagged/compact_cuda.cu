@@ -24,11 +24,12 @@ JO_CUDA_KERNEL(compact_rows_v1) {
   for_each(stream, args.values.rows, [=] __device__(int64_t row) {
     const int64_t place = args.places[row];
     if (!is_within(place, origins.size)) return;
-    // No mask gives two rows one place, but a caller of the raw op can.
+    // No mask gives two rows one place, but a caller of the raw op can. Unsigned, -1 is largest.
+    using Wide = unsigned long long;
     if (origins.wide) {
-      atomicMax(static_cast<long long*>(origins.data) + place, static_cast<long long>(row));
+      atomicMin(static_cast<Wide*>(origins.data) + place, static_cast<Wide>(row));
     } else {
-      atomicMax(static_cast<int*>(origins.data) + place, static_cast<int>(row));
+      atomicMin(static_cast<unsigned*>(origins.data) + place, static_cast<unsigned>(row));
     }
   });
   move_rows(stream, KeptRows{origins, RowAddresses(args.values)}, args.out);

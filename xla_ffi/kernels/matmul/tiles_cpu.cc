@@ -44,7 +44,9 @@ JO_SHARED void multiply_tile(int64_t columns, int64_t depth, const Left<A>& left
     for (int v = 0; v < kVectors; ++v) factors[v] = load(right + v * kLanes<A>);
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) {
-      const Vec<A> factor = splat<A>((row < 3 ? upper : lower)[row % 3 * row_step]);
+      // GCC 12 under UBSan miscompiles this if the conditional is indexed directly.
+      const A* base = row < 3 ? upper : lower;
+      const Vec<A> factor = splat<A>(base[row % 3 * row_step]);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) sums[row * kVectors + v] += factor * factors[v];
     }

@@ -15,13 +15,15 @@ constexpr int64_t kWidestWindow = 8;
 template <class Key>
 void sort_by_counting(const Items<Key> from, const Items<Key> to, int64_t count) {
   constexpr int64_t kVectors = 4, kBlock = kVectors * kLanes<Key>;
-  static_assert(kBlock <= kKeyMargin && kMostCounted % kBlock == 0);
-  Key ranks[kMostCounted];
+  static_assert(kMostCounted % kBlock == 0);
+  // Vectors would reach past `from`, into a bucket that another thread is writing.
+  Key own[kMostCounted], ranks[kMostCounted];
+  std::copy_n(from.keys, count, own);
   int32_t ties[kMostCounted];
   for (int64_t block = 0; block < count; block += kBlock) {
     Vec<Key> keys[kVectors], smaller[kVectors] = {};
 #pragma GCC unroll 4
-    for (int64_t i = 0; i < kVectors; ++i) keys[i] = load(from.keys + block + i * kLanes<Key>);
+    for (int64_t i = 0; i < kVectors; ++i) keys[i] = load(own + block + i * kLanes<Key>);
     for (int64_t other = 0; other < count; ++other) {
       const Vec<Key> key = splat<Key>(from.keys[other]);
 #pragma GCC unroll 4
