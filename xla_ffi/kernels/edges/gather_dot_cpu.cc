@@ -43,6 +43,19 @@ JO_SHARED void for_each_head(const GatherDot args, int64_t begin, int64_t end, c
   }
 }
 
+// Rows of one number.
+template <class T>
+void multiply_numbers(const GatherDot& args, int64_t begin, int64_t end) {
+  const Index sources = args.edges.source.array, targets = args.edges.target.array;
+  const Matrix a = args.a, b = args.b;
+  T* const out = args.out.as<T>();
+  for (int64_t edge = begin; edge < end; ++edge) {
+    const int64_t source = sources[edge], target = targets[edge];
+    const bool is_live = is_within(source, a.rows) && is_within(target, b.rows);
+    out[edge] = is_live ? narrow<T>(widen(a.as<T>()[source]) * widen(b.as<T>()[target])) : T{};
+  }
+}
+
 // Heads of one column, or of more than float32 lanes add up accurately.
 template <class T>
 void dot_one_by_one(const GatherDot& args, int64_t begin, int64_t end) {
@@ -92,7 +105,7 @@ JO_CPU_KERNEL(gather_dot_v1) {
   if (args.out.width == 0) return;
   const int64_t width = args.a.width / args.out.width;
   dispatch_float(args.a.dtype, [&]<class T>(T) {
-    auto run = &dot_one_by_one<T>;
+    auto run = args.a.width == 1 ? multiply_numbers<T> : dot_one_by_one<T>;
     if (width > 1 && width <= kMostColumnsInLanes<T>) {
       with_narrow_lanes<T, kVectorBytes>(width,
                                          [&]<int kCount>() { run = dot_in_batches<T, kCount>; });

@@ -120,6 +120,21 @@ void multiply_thin(const JaggedMatmul args, int64_t begin, int64_t end) {
   }
 }
 
+// Matrices of one number.
+template <class T>
+void scale_segments(const JaggedMatmul args, int64_t begin, int64_t end) {
+  const T* x = args.values.as<T>();
+  for (int64_t s = last_start_at_or_before(args.offsets, begin), row = begin; row < end; ++s) {
+    const Accum<T> factor = widen(*args.weights.at<T>(s));
+    const Accum<T> bias = args.bias.data ? widen(args.bias.as<T>()[s]) : 0;
+    const int64_t stop = lesser(end, args.offsets[s + 1]);
+    for (; row < stop; row += kLanes<T>) {
+      store_first(args.out.as<T>() + row, load_before(x + row, x + end) * factor + bias, end - row);
+    }
+    row = stop;
+  }
+}
+
 // Adds `pieces` consecutive arrays of `size` partial sums, in order.
 template <class T>
 void add_pieces(T* out, const Accum<T>* partials, int64_t pieces, int64_t size, int64_t begin,
@@ -193,9 +208,9 @@ JO_CPU_KERNEL(jagged_matmul_v1) {
     if (args.out.width > kThinLanes<T> || !is_within(args.values.width - 1, kThinDepth)) {
       return multiply_segments<T>(args, last - first, pool);
     }
-    parallel_for(pool, last - first, grain_for(8), [&](int64_t begin, int64_t end) {
-      multiply_thin<T>(args, first + begin, first + end);
-    });
+    const auto run = args.values.width * args.out.width == 1 ? scale_segments<T> : multiply_thin<T>;
+    parallel_for(pool, last - first, grain_for(8),
+                 [&](int64_t begin, int64_t end) { run(args, first + begin, first + end); });
   });
 }
 

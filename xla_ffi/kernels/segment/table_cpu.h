@@ -110,7 +110,12 @@ class Table : RawTable {
       // Whole vectors run past a row's end, and the next row writes over that.
       for (int64_t row = begin; row < end; ++row, to += step) {
         const int64_t id = ids[row];
-        store_first(to, is_within(id, segments) ? own(cells[id], row) : V{}, stop - to);
+        const V result = is_within(id, segments) ? own(cells[id], row) : V{};
+        if constexpr (std::is_arithmetic_v<V>) {
+          *to = narrow<T>(result);
+        } else {
+          store_first(to, result, stop - to);
+        }
       }
     });
   }

@@ -53,6 +53,27 @@ void share_unsorted(Pool& pool, const ShareAmongWinners& args) {
                    JO_INLINE { return where_winner(ranked(row), state.best.value, state.count); });
 }
 
+// For one column. Few rows reach the best so far, and fewer win, so branches beat masks.
+template <class T>
+void share_unsorted_numbers(Pool& pool, const ShareAmongWinners& args) {
+  using State = Ties<Accum<T>>;
+  const auto ranked = [data = args.data.as<T>(), sign = Accum<T>(args.largest ? 1 : -1)](
+                          int64_t row) JO_INLINE { return widen(data[row]) * sign; };
+  Table<State> table(args.keys, sizeof(T));
+  // Only rows that change a cell count towards a piece, which keeps its count of ties exact.
+  table.fold(pool, [ranked](State* cells, int64_t id, int64_t row) JO_INLINE {
+    if (__builtin_expect(ranked(row) < cells[id].best.value, 1)) return false;
+    cells[id].push(ranked(row));
+    return true;
+  });
+  table.finish(pool, [amounts = args.amounts.as<T>()](int64_t segment, int64_t, State* state) {
+    state->count = widen(amounts[segment]) / state->count;
+  });
+  table.spread(pool, args.out.as<T>(), 1, [ranked](const State& state, int64_t row) JO_INLINE {
+    return where_winner(ranked(row), state.best.value, state.count);
+  });
+}
+
 template <class T>
 struct FirstWinners {
   using State = FirstLargest<Vec<T>>;
@@ -97,6 +118,7 @@ JO_CPU_KERNEL(share_among_winners_v1) {
   if (suits_spreading_table(pool, args.keys, args.data)) {
     validate_keys(pool, args.keys);
     return dispatch_float(args.data.dtype, [&]<class T>(T) {
+      if (args.data.width == 1) return share_unsorted_numbers<T>(pool, args);
       with_narrow_lanes<T, kWidestSpreadRow>(
           args.data.width, [&]<int kCount>() { share_unsorted<T, kCount>(pool, args); });
     });
