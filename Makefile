@@ -7,7 +7,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 NATIVE_SOURCES = $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_OPTIONS = --quiet --no-build-isolation --no-deps --config-settings=build-dir=build/dev
 
-.PHONY: install wheel demo test test-long test-versions lint format bench gpu-check
+.PHONY: install wheel demo test test-long test-robustness test-versions lint format bench gpu-check
 
 $(VENV)/requirements: requirements-dev.txt requirements-nodeps.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -37,6 +37,10 @@ $(VENV)/torch-scatter: $(VENV)/requirements
 test-long: install $(VENV)/torch-scatter
 	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal -m slow
 	$(VENV)/bin/python -m parity --thorough
+
+test-robustness: install
+	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal -m "slow or not slow" \
+		tests/fuzz tests/test_robustness.py tests/test_huge_arrays.py
 
 # One wheel beside the oldest and the newest jax and torch. For ARGS, see tests/versions.py --help.
 test-versions:

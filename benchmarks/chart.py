@@ -23,7 +23,7 @@ def draw(rows: Sequence[Row], path: Path) -> None:
         ratios = [row.ratio or 1 for row in own.values()]
         bars = peers.barh(list(own), [r - 1 for r in ratios], 0.38, 1, color=color, label=framework)
         labels = [
-            f"{ratio:.1f}×" + (f", aim {row.target:g}×" if ratio < row.target else "")
+            f"{ratio:#.3g}×" + (f", aim {row.target:g}×" if ratio < row.target else "")
             for ratio, row in zip(ratios, own.values())
         ]
         peers.bar_label(bars, labels, padding=2, fontsize=8)
@@ -34,13 +34,13 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     peers.xaxis.set_major_formatter("{x:g}×")
     peers.set_yticks(range(len(names)), names)
     peers.legend(frameon=False, loc="upper right")
-    limit.set(xlabel="A plain copy's time over ours")
+    limit.set(xlabel="Share of the limit")
     limit.xaxis.set_major_formatter("{x:.0%}")
     for axes in (peers, limit):
         axes.axvline(1, color="black", linewidth=0.8)
         axes.margins(0.12, 0.01)
         axes.spines[["top", "right"]].set_visible(False)
-    peers.set_xlim(left=0.6)
+    peers.set_xlim(left=0.5)
     peers.invert_yaxis()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jagged-ops"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -39,7 +39,7 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _times(factor: float, is_miss: bool = False) -> str:
-    text = f"{factor:.2f}×" if factor < 10 else f"{factor:.0f}×"
+    text = f"{factor:.2f}×" if factor < 10 else f"{factor:.3g}×"
     return f"**{text}**" if is_miss else text
 
 
@@ -103,8 +103,11 @@ def _absent(rows: Sequence[Row]) -> list[str]:
     cases: dict[tuple[str, str], list[str]] = {}
     for row in rows:
         for peer, why in row.absent.items():
-            cases.setdefault((peer, why), []).append(f"{row.title}, {row.framework}")
-    return [f"- {peer}, as {why}: {'; '.join(own)}." for (peer, why), own in cases.items()]
+            cases.setdefault((peer, why), []).append(row.workload)
+    return [
+        f"- {'; '.join(dict.fromkeys(workloads))}: {peer}, as {why}."
+        for (peer, why), workloads in cases.items()
+    ]
 
 
 def write(rows: Sequence[Row]) -> None:

@@ -4,17 +4,12 @@ A function here has the operands, parameters and meaning of its kernel's signatu
 batch axes. It cannot raise, so it clamps bad data.
 """
 
-from ops_jax._portable import (  # noqa: F401  They fill LOWERINGS.
-    attention,
-    edges,
-    fbgemm,
-    jagged,
-    matmul,
-    regroup,
-    rows,
-    segment,
-    sorting,
-)
+import importlib
+import pkgutil
+
 from ops_jax._portable.lowering import LOWERINGS, SELECTED, rule, unless_selected
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")  # It fills LOWERINGS.
 
 __all__ = ["LOWERINGS", "SELECTED", "rule", "unless_selected"]

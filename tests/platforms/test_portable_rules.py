@@ -1,5 +1,6 @@
 """Every op through the lowering for platforms without kernels."""
 
+import itertools
 from dataclasses import replace
 
 import jax
@@ -22,7 +23,7 @@ from parity._ops import OPS
 from parity._runner import Tally, check_case
 from parity._tree import floats, leaves, with_floats
 
-# Between them, these and their gradients bind every primitive. Each has its own scenario.
+# Ops of every family, each in a scenario that is hard for it.
 SAMPLE = {
     "segment_sum": "bfloat16",
     "segment_prod": "special",
@@ -109,14 +110,17 @@ def test_parity(name):
 
 
 def test_every_primitive_lowers_for_tpu_without_a_custom_call():
-    bound = set()
-    for case in (case for name in SAMPLE for case in sampled_cases(name)):
+    """Other ops than those of the sample are tried for as long as some primitive is missing."""
+    missing = set(PRIMITIVES)
+    sampled = [case for name in SAMPLE for case in sampled_cases(name)]
+    others = (example.case() for example in EXAMPLES if missing)
+    for case in itertools.chain(sampled, others):
         function, arrays = call_of(JAX, case)
         traced = jax.jit(with_gradients(function, case.op)).trace(*arrays)
         program = str(traced.jaxpr)
-        bound |= {name for name in PRIMITIVES if f"jagged_ops_{name}[" in program}
+        missing -= {name for name in PRIMITIVES if f"jagged_ops_{name}[" in program}
         assert "custom_call" not in traced.lower(lowering_platforms=("tpu",)).as_text()
-    assert set(PRIMITIVES) - bound == set()
+    assert missing == set()
 
 
 @examples("segment_max", "jagged_matmul", "jagged_attention", "jagged_concat")

@@ -1,7 +1,8 @@
-"""Kernels choose their way by width and by the number of segments: each way, on each ISA."""
+"""Kernels choose their way by width, size and number of segments: each way, on each ISA."""
 
 import numpy as np
 import pytest
+import torch
 from examples_of_ops import EXAMPLES
 from frontends import TORCH
 
@@ -18,14 +19,14 @@ DTYPES = ("float32", "bfloat16", "float64", "float16")
 @pytest.mark.parametrize("isa", _loader.available_isas())
 @pytest.mark.parametrize("name", NAMES)
 def test_every_narrow_width(name, isa):
-    tally, torch = Tally(), _frameworks.load("torch")
+    tally, framework = Tally(), _frameworks.load("torch")
     examples = [example for example in EXAMPLES if example.op.name == name]
     with _loader.using_isa(isa):
         for turn, example in enumerate(examples):
             for i, width in enumerate(WIDTHS):
                 shape = {"trailing": (width,), "lengths": "giant", "giant": 600}
                 if case := example.case(dtype=DTYPES[(turn + i) % 4], **shape):
-                    check_case(case, [torch], tally, every_mode=False)
+                    check_case(case, [framework], tally, every_mode=False)
     assert tally.failures == []
     assert tally.cases >= len(WIDTHS)
 
@@ -47,3 +48,16 @@ def test_a_long_unsorted_sum_is_accurate(width):
     x[:2] = 1
     sums = TORCH.numpy(TORCH.ops.segment_sum(TORCH.array(x), TORCH.array(ids), 2))
     np.testing.assert_allclose(sums, 1 + (rows // 2 - 1) * 2.0**-25, rtol=2e-5)
+
+
+@pytest.mark.parametrize("isa", _loader.available_isas())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_large_shuffled_result_is_that_of_sorted_rows(dtype, isa):
+    """From 16 MB on, such rows are written past the cache."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(70_000, 128, generator=generator).to(dtype)
+    ids = torch.randint(-1, 3000, (len(x),), generator=generator)
+    order = (ids % 3001).argsort(stable=True)
+    with _loader.using_isa(isa):
+        shuffled = TORCH.ops.segment_softmax(x, ids, 3000)
+        assert torch.equal(shuffled[order], TORCH.ops.segment_softmax(x[order], ids[order], 3000))
