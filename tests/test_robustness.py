@@ -1,7 +1,7 @@
 """Ops under many callers, a fork, and a lack of memory."""
 
+import ctypes
 import gc
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,6 @@ from functools import partial
 
 import jax
 import numpy as np
-import psutil
 import pytest
 
 import ops_jax
@@ -72,6 +71,26 @@ print(torch.equal(ops_torch.segment_sum(x, ids, 50), expected))
     ]
 
 
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def _bytes_in_use():
+    """By malloc and by Python's own allocator. Resident memory would also move with paging."""
+    gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _MallocInfo
+    counts, mapped, from_heaps, bytes_in_a_block = mallinfo().counts, 4, 7, 128
+    return counts[mapped] + counts[from_heaps] + bytes_in_a_block * sys.getallocatedblocks()
+
+
+def test_bytes_in_use_sees_a_leak():
+    for leak in (lambda: torch.ones(100), object):
+        before, kept = _bytes_in_use(), [leak() for _ in range(10_000)]
+        assert _bytes_in_use() - before > 2**20
+        del kept
+
+
 @pytest.mark.parametrize("calls", [10_000, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_memory_does_not_grow(fw, calls):
     x, ids = fw.array(DATA[:500]), fw.array(np.arange(500, dtype=np.int32)[::-1].copy())
@@ -79,13 +98,12 @@ def test_memory_does_not_grow(fw, calls):
     if fw.name == "jax":
         good, bad = jax.jit(good), jax.jit(bad)
 
-    def resident_after(count):
+    def in_use_after(count):
         for _ in range(count // 2):
             fw.numpy(good(x, ids))
             with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="is outside"):
                 fw.numpy(bad(x, ids))
-        gc.collect()
-        return psutil.Process(os.getpid()).memory_info().rss
+        return _bytes_in_use()
 
-    before = resident_after(2000)
-    assert resident_after(calls) - before < 2**20
+    before = in_use_after(2000)
+    assert in_use_after(calls) - before < 2**20
