@@ -10,6 +10,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+import torch
 
 import ops_jax
 
