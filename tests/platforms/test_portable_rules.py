@@ -130,9 +130,11 @@ def test_batch_axes_broadcast(example):
     function, arrays = call_of(JAX, case)
     outer = [0 if x.dtype.kind == "i" else None for x in arrays]
     inner = [0 if x.dtype.kind == "f" else None for x in arrays]
-    names = [name for name in ("offsets", "segment_ids") if name in case.args]
+    slack = {"offsets": lambda x: 0 * x, "segment_ids": lambda x: 0 * x - 1}
     # All rows of the second element are slack, so its loops are shorter than the first's.
-    emptied = leaves(case.args | {n: jax.tree.map(lambda x: 0 * x, case.args[n]) for n in names})
+    emptied = leaves(
+        case.args | {n: jax.tree.map(slack[n], case.args[n]) for n in slack if n in case.args}
+    )
     if example.op.name.startswith("keyed"):
         emptied = arrays
     stacked = [
