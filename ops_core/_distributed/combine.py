@@ -5,9 +5,10 @@ from __future__ import annotations
 from math import inf
 from typing import Any, NamedTuple
 
+from ops_core import _checks as check
 from ops_core._arrays import widened
 from ops_core._backend import AnyBackend, Size, Tensor
-from ops_core._distributed.group import Group, largest
+from ops_core._distributed.group import Group
 from ops_core._keys import Keys
 from ops_core._primitive import is_inexact
 from ops_core._primitives import winners
@@ -22,7 +23,7 @@ def agreed_count(
     if num_segments is not None or offsets is not None:
         return num_segments
     ids = checked_keys(xp, op, segment_ids, offsets).array
-    return xp.read_size(op, "num_segments", group.max(largest(xp, ids, -1))[0] + 1)
+    return xp.read_size(op, "num_segments", group.max(check.largest(xp, ids, -1)[None])[0] + 1)
 
 
 class SplitSegments(NamedTuple):

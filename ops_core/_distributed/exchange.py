@@ -7,7 +7,7 @@ from typing import Any
 from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Size, Tensor
-from ops_core._distributed.group import GroupBackend, largest
+from ops_core._distributed.group import GroupBackend
 from ops_core._keys import Keys
 from ops_core._ops.selection import checked_jagged, longest_possible
 from ops_core._primitives.padding import pad_rows, unpad_rows
@@ -57,7 +57,7 @@ def jagged_all_to_all(
     out_offsets = _offsets_of(xp, received.reshape((count,)))
     sent_rows, received_rows = (xp.cast(n.sum(1), bounds.dtype) for n in (sent, received))
     # If only the device that overflows raised, the others would wait for it for ever.
-    most = devices.max(xp.concat([out_offsets[-1:], largest(xp, sent_rows, 0)], 0))
+    most = devices.max(xp.concat([out_offsets[-1:], check.largest(xp, sent_rows, 0)[None]], 0))
 
     rows = xp.read_size(_OP, "capacity", out_offsets[-1]) if capacity is None else capacity
     if pair_capacity is not None:

@@ -38,11 +38,6 @@ class GroupBackend(Backend[_In, _Out], Protocol[_In, _Out]):
 AnyGroupBackend: TypeAlias = GroupBackend[Any, Any]
 
 
-def largest(xp: AnyBackend, x: Tensor, least: int) -> Tensor:
-    """The largest of `least` and the 1-D `x`, as an array of one entry."""
-    return xp.concat([x, xp.full((1,), least, x.dtype, x)], 0).max()[None]
-
-
 def rows_before(xp: AnyBackend, group: Group, x: Tensor) -> tuple[Tensor, Tensor]:
     """How many rows `x` has on the devices before this one, and on all of them."""
     devices = xp.arange(group.size, "int64", x)

@@ -15,7 +15,7 @@ endif()
 include(../../cmake/cpu.cmake)
 
 find_package(Threads REQUIRED)
-add_executable(fuzz fuzz.cc)
+add_executable(fuzz fuzz.cc ${native}/bindings/backends.cc)
 target_link_libraries(fuzz PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB cpu_runtime ${native}/runtime/cpu/*.cc)

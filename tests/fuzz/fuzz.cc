@@ -4,7 +4,6 @@
 // several, with other bytes in all the memory that the kernel did not get from its caller. A stray
 // read, an unwritten element or a dependence on threads then shows as a difference. A case follows
 // from its number alone.
-#include <dlfcn.h>
 #include <malloc.h>
 #include <sys/syscall.h>
 
@@ -12,8 +11,8 @@
 #include <cstdio>
 #include <list>
 
+#include "bindings/backends.h"
 #include "mutate.h"
-#include "runtime/backend.h"
 #include "runtime/borrowed_pool.h"
 #include "surroundings.h"
 
@@ -90,12 +89,6 @@ void compare(const Outcome& one, const Outcome& other) {
   }
 }
 
-const Backend& open_backend(const char* path) {
-  void* library = dlopen(path, RTLD_NOW);
-  if (!library) throw std::runtime_error(dlerror());
-  return *reinterpret_cast<decltype(&jagged_backend)>(dlsym(library, "jagged_backend"))();
-}
-
 void fuzz(const Backend& backend, const std::vector<Sample>& samples, bool large, int64_t first,
           int64_t last) {
   // Small calls are quick, and large ones reach the threads.
@@ -127,6 +120,6 @@ int main(int count, char** args) {
   using namespace jagged::fuzz;
   require(count == 6, "usage: fuzz LIBRARY CORPUS small|large FIRST LAST");
   for (const int fatal : {SIGABRT, SIGSEGV, SIGBUS, SIGFPE}) std::signal(fatal, name_the_case);
-  fuzz(open_backend(args[1]), read_samples(args[2]), args[3] == std::string_view("large"),
+  fuzz(*jagged::open_backend(args[1]), read_samples(args[2]), args[3] == std::string_view("large"),
        std::stoll(args[4]), std::stoll(args[5]));
 }
