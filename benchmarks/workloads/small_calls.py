@@ -13,7 +13,11 @@ import ops_torch as ops
 from benchmarks.data import Data
 from benchmarks.workload import OURS, Contenders, Race, workload
 
-_ORDER = torch.arange(10).flip(0)
+
+@functools.cache
+def _order(device: torch.device) -> torch.Tensor:
+    return torch.arange(10, device=device).flip(0)
+
 
 # Each takes rows, and offsets or ids.
 _CALLS: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
@@ -23,7 +27,10 @@ _CALLS: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
     "segment_softmax": ("offsets", lambda x, offsets: ops.segment_softmax(x, offsets=offsets)),
     "gather_reduce": ("ids", lambda x, ids: ops.gather_reduce(x, ids, ids, 10)),
     "jagged_to_padded": ("offsets", lambda x, offsets: ops.jagged_to_padded(x, offsets, 10)),
-    "jagged_select": ("offsets", lambda x, at: ops.jagged_select(x, at, _ORDER, capacity=100)[0]),
+    "jagged_select": (
+        "offsets",
+        lambda x, at: ops.jagged_select(x, at, _order(x.device), capacity=100)[0],
+    ),
 }
 
 
