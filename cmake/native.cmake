@@ -9,6 +9,15 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 cmake_path(SET native NORMALIZE ${CMAKE_CURRENT_LIST_DIR}/../xla_ffi)
 include_directories(${native})
+
+# Kernels see their arguments through views, which are written from the declarations in Python.
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
+  ${Python_EXECUTABLE} -S ${CMAKE_CURRENT_LIST_DIR}/write_views.py ${CMAKE_BINARY_DIR}/views)
+file(GLOB declarations CONFIGURE_DEPENDS ${native}/../ops_core/_primitives/*.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${declarations})
+include_directories(${CMAKE_BINARY_DIR}/views)
+
 set(warnings -Wall -Wextra)
 if(JAGGED_OPS_WERROR)
   list(APPEND warnings -Werror)

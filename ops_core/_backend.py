@@ -25,8 +25,8 @@ _Out = TypeVar("_Out", covariant=True)
 
 
 class Backend(Protocol[_In, _Out]):
-    def bind(self, primitive: Primitive, *operands: Tensor, **params: Any) -> Sequence[Tensor]:
-        """Calls a kernel."""
+    def bind(self, primitive: Primitive, /, **arguments: Any) -> Sequence[Tensor]:
+        """Calls a kernel. The operands that it has updated come before its results."""
 
     def array(self, op: str, name: str, value: _In) -> Tensor:
         """A user's argument as an array, or a TypeError."""
@@ -60,6 +60,9 @@ class Backend(Protocol[_In, _Out]):
 
     def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor: ...
 
+    def sum(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """The axes stay, with extent 1. There may be none."""
+
     def exp(self, x: Tensor) -> Tensor: ...
 
     def concat(self, arrays: Sequence[Tensor], axis: int) -> Tensor: ...
@@ -68,6 +71,12 @@ class Backend(Protocol[_In, _Out]):
 
     def moveaxis(self, x: Tensor, source: int, destination: int) -> _Out:
         """The result is contiguous."""
+
+    def merges_scatters(self, like: Tensor) -> bool:
+        """Whether `scatter_rows` of such values, and a sum with its result, touch only its rows."""
+
+    def scatter_rows(self, values: Tensor, rows: Tensor, count: Size) -> Tensor:
+        """`count` rows of zeros, but for `values` at the distinct `rows`, of which -1 is none."""
 
     def stop_gradient(self, x: Tensor) -> Tensor: ...
 

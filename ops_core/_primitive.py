@@ -1,32 +1,19 @@
-"""The description of a kernel: its results' shapes and its derivatives, for both frameworks.
+"""A declared kernel with its derivatives, for both frameworks.
 
-Operands are contiguous arrays of fixed rank behind any number of batch axes, the same number on
-all of them, which broadcast as in NumPy. So rules count axes from the end, and the front ends sum
-gradients over the batch axes that an operand lacks.
+Operands have a fixed rank behind any number of batch axes, the same number on all of them, which
+broadcast as in NumPy. So rules count axes from the end. The gradient of an operand that the batch
+shares is a sum over it: a rule passes `summed=wanted[name]`, and the kernel adds up as it goes.
+Without that, the front end sums afterwards.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from enum import Enum
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from ops_core._backend import AnyBackend, DType, Size, Tensor
-
-
-class Spec(NamedTuple):
-    shape: tuple[Size, ...]
-    dtype: DType
-
-
-class Param(Enum):
-    SIZE = "size"  # May be symbolic.
-    SIZES = "sizes"  # A tuple of those. It shapes the results, and the kernel does not get it.
-    INT = "int"
-    FLAG = "flag"
-    TEXT = "text"
-    SCALAR = "scalar"
-    FILL = "fill"  # A scalar that a linear primitive writes, and that is 0 in its derivative.
+from ops_core._backend import AnyBackend, DType, Tensor
+from ops_core._declaration import Call, Declaration, Grouped, Operand, Type
 
 
 class Degree(Enum):
@@ -42,87 +29,56 @@ class Reads(NamedTuple):
     results: bool = False
 
 
-class Node(NamedTuple):
-    """One call, as its rules see it. An array that was not kept has only `shape` and `dtype`."""
-
-    operands: Sequence[Tensor]
-    results: Sequence[Tensor]
-    params: Mapping[str, Any]
-
-
-# One entry for each operand or result. None stands for zeros, and a missing tail for Nones.
+# One entry for each result. None stands for zeros, and a missing tail for Nones.
 Derivatives: TypeAlias = Sequence[Tensor | None]
+# Tangents or gradients by operand, with a list for a list. What is missing or None is zeros.
+ByOperand: TypeAlias = Mapping[str, Any]
+# The operands that need a gradient, each with the `summed` that gives it their batch axes.
+Wanted: TypeAlias = Mapping[str, tuple[int, ...]]
 
-Operands: TypeAlias = Sequence[Tensor]
-Params: TypeAlias = Mapping[str, Any]
-Wanted: TypeAlias = Sequence[bool]
+# What the kernels that group rows into segments have in common.
+GROUPING = Grouped(into="segments", attribute="keys")
+BY_ROW, BY_SEGMENT = Operand(2, space="rows"), Operand(2, space="segments")
 
+# By kernel, such as "gather_rows_v1".
 PRIMITIVES: dict[str, Primitive] = {}
 
 
-class Primitive:
-    name: ClassVar[str]
-    # Exported programs keep name and version, so a changed signature needs a new version.
-    version: ClassVar[int] = 1
-    # The rank of the first operand without batch axes.
-    rank: ClassVar[int]
-    params: ClassVar[Mapping[str, Param]] = {}
-
+class Primitive(Declaration):
     def __init__(self) -> None:
-        self.kernel = f"{self.name}_v{self.version}"
-        PRIMITIVES[self.name] = self
+        super().__init__()
+        if PRIMITIVES.setdefault(self.kernel, self) is not self:
+            raise ValueError(f"{self.kernel} is declared twice")
 
-    def __repr__(self) -> str:
-        return self.name
-
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        """Shapes without the batch axes."""
-        raise NotImplementedError
-
-    def degree(self, params: Params) -> Degree:
+    def degree(self, params: Mapping[str, Any]) -> Degree:
+        """`params` are those of a flat call."""
         return Degree.NONLINEAR
 
-    def reads(self, params: Params) -> Reads:
+    def reads(self, params: Mapping[str, Any]) -> Reads:
         return Reads()
 
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
         """Gradients for the `wanted` operands. At least one cotangent is not None."""
         raise NotImplementedError(f"{self.name} has no reverse-mode derivative")
 
-    def jvp(self, xp: AnyBackend, node: Node, tangents: Derivatives) -> Derivatives:
-        """Tangents of the results. Only nonlinear primitives have to state this."""
-        degree = self.degree(node.params)
-        if degree is Degree.NONLINEAR:
-            raise NotImplementedError(f"{self.name} has no forward-mode derivative")
-        params = {k: 0 if self.params[k] is Param.FILL else v for k, v in node.params.items()}
-        if degree is Degree.LINEAR:
-            like = first_given(tangents)
-            operands = [
-                or_zeros(xp, tangent, x, like) if is_inexact(xp.dtype(x)) else x
-                for x, tangent in zip(node.operands, tangents)
-            ]
-            return xp.bind(self, *operands, **params)
-        terms = [
-            xp.bind(self, *node.operands[:i], tangent, *node.operands[i + 1 :], **params)
-            for i, tangent in enumerate(tangents)
-            if tangent is not None
-        ]
-        return [add(*parts) for parts in zip(*terms)]
+    def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
+        """Tangents of the results. A nonlinear primitive states them, and ignores `summed`."""
+        raise NotImplementedError(f"{self.name} has no forward-mode derivative")
 
-    def kept(
-        self, xp: AnyBackend, operands: Operands, results: int, params: Params, wanted: Wanted
-    ) -> list[bool]:
-        """For each operand and then each result, whether the rules need its values."""
-        degree = self.degree(params)
-        floats, keeps_results = self.reads(params) if degree is Degree.NONLINEAR else (False, False)
-        factors = sum(wanted) if degree is Degree.MULTILINEAR else 0
-        kept = [
-            floats or factors > own or not is_inexact(xp.dtype(x))
-            for x, own in zip(operands, wanted)
-        ]
-        return kept + [keeps_results] * results
+    def without_fills(self, call: Call) -> dict[str, Any]:
+        """The arguments of a linear call's derivative."""
+        fills = [name for name, param in self.params.items() if param.type is Type.FILL]
+        return call.with_(**{name: 0 for name in fills if getattr(call, name) is not None})
+
+
+class Linear(Primitive):
+    def degree(self, params: Mapping[str, Any]) -> Degree:
+        return Degree.LINEAR
+
+
+class Multilinear(Primitive):
+    def degree(self, params: Mapping[str, Any]) -> Degree:
+        return Degree.MULTILINEAR
 
 
 def is_inexact(dtype: str) -> bool:
@@ -147,10 +103,6 @@ def add(*terms: Tensor | None) -> Tensor | None:
         if term is not None:
             total = term if total is None else total + term
     return total
-
-
-def padded(derivatives: Derivatives, count: int) -> list[Tensor | None]:
-    return [*derivatives, *[None] * (count - len(derivatives))]
 
 
 def widest(*indices: Tensor) -> DType:

@@ -7,30 +7,32 @@ from typing import Any
 
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Size, Tensor
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 
 
-def checked_keys(xp: AnyBackend, op: str, segment_ids: Any, offsets: Any) -> Keys:
+def checked_grouping(xp: AnyBackend, op: str, segment_ids: Any, offsets: Any) -> Grouping:
     if (segment_ids is None) == (offsets is None):
         got = "neither" if offsets is None else "both"
         raise ValueError(f"{op}: expected exactly one of segment_ids and offsets, but got {got}")
     if offsets is None:
-        return Keys(check.index(xp, op, "segment_ids", segment_ids), "ids", f"{op}: segment_ids")
-    return Keys(check.offsets(xp, op, "offsets", offsets), "offsets", f"{op}: offsets")
+        return Grouping(
+            check.index(xp, op, "segment_ids", segment_ids), "ids", f"{op}: segment_ids"
+        )
+    return Grouping(check.offsets(xp, op, "offsets", offsets), "offsets", f"{op}: offsets")
 
 
 def checked_segments(
     xp: AnyBackend, op: str, rows: Size, of: str, segment_ids: Any, num_segments: Any, offsets: Any
-) -> tuple[Keys, Size]:
-    """The keys for the `rows` rows of the argument `of`, and the number of segments."""
-    keys = checked_keys(xp, op, segment_ids, offsets)
-    if keys.kind == "ids":
-        check.length(xp, op, "segment_ids", keys.array, rows, f"one for each row of {of}")
-        return keys, check.id_count(xp, op, "num_segments", num_segments, keys.array)
+) -> tuple[Grouping, Size]:
+    """The grouping for the `rows` rows of the argument `of`, and the number of segments."""
+    grouping = checked_grouping(xp, op, segment_ids, offsets)
+    if grouping.kind == "ids":
+        check.length(xp, op, "segment_ids", grouping.array, rows, f"one for each row of {of}")
+        return grouping, check.id_count(xp, op, "num_segments", num_segments, grouping.array)
     if num_segments is not None:
         count = check.size(xp, op, "num_segments", num_segments)
-        check.length(xp, op, "offsets", keys.array, count + 1, "one more than num_segments")
-    return keys, keys.array.shape[0] - 1
+        check.length(xp, op, "offsets", grouping.array, count + 1, "one more than num_segments")
+    return grouping, grouping.array.shape[0] - 1
 
 
 def segmented(
@@ -43,12 +45,14 @@ def segmented(
     indices_are_sorted: Any,
     unique_indices: Any,
     offsets: Any,
-) -> tuple[Tensor, Keys, Size]:
-    """Checked data, its keys and the number of segments."""
+) -> tuple[Tensor, Grouping, Size]:
+    """Checked data, its grouping and the number of segments."""
     # Kernels see for themselves whether ids are sorted, so a false hint does no harm.
     if indices_are_sorted is not False or unique_indices is not False:
         check.flag(op, "indices_are_sorted", indices_are_sorted)
         check.flag(op, "unique_indices", unique_indices)
     x = check.rows(xp, op, "data", data, dtypes)
-    keys, count = checked_segments(xp, op, x.shape[0], "data", segment_ids, num_segments, offsets)
-    return x, keys, count
+    grouping, count = checked_segments(
+        xp, op, x.shape[0], "data", segment_ids, num_segments, offsets
+    )
+    return x, grouping, count

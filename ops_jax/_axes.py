@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ops_core._primitive import Spec
+from ops_core._declaration import Spec, batch_of_result
 from ops_jax import _sharding
 
 
@@ -26,19 +26,24 @@ def varying_alike(operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def result_types(
-    avals: Sequence[Any], batch_rank: int, specs: Sequence[Spec], inner_batch_rank: int = 0
+    avals: Sequence[Any],
+    batch_rank: int,
+    specs: Sequence[Spec],
+    inner_batch_rank: int = 0,
+    summed: Sequence[int] = (),
 ) -> list[Any]:
     """`specs` lack the first `batch_rank` axes, and begin with `inner_batch_rank` more."""
     batch = jnp.broadcast_shapes(*(aval.shape[:batch_rank] for aval in avals))
     like, sharding = avals[0], _sharding.batch_sharding(avals, batch_rank + inner_batch_rank)
+    shapes = [(*batch_of_result(batch, summed, i), *spec.shape) for i, spec in enumerate(specs)]
     return [
         like.update(
-            shape=(*batch, *spec.shape),
+            shape=shape,
             dtype=jax.dtypes.canonicalize_dtype(spec.dtype),
             weak_type=False,
-            sharding=sharding,
+            sharding=_sharding.for_shape(sharding, shape),
         )
-        for spec in specs
+        for spec, shape in zip(specs, shapes)
     ]
 
 
@@ -60,14 +65,8 @@ def batching_rule(bind: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
 
 
 def fit_tangent(tangent: Any, aval: Any) -> Any:
-    """Gives a rule's tangent the type of its result."""
+    """Gives a derivative the type of its array."""
     tangent = jnp.broadcast_to(tangent.astype(aval.dtype), aval.shape)
     tangent = _sharding.sharded_as(tangent, aval.sharding)
     missing = aval.manual_axis_type.varying - jax.typeof(tangent).manual_axis_type.varying
     return jax.lax.pcast(tangent, tuple(sorted(missing)), to="varying") if missing else tangent
-
-
-def fit_gradient(gradient: Any, aval: Any) -> Any:
-    """Sums a rule's gradient over the batch axes that its operand was broadcast along."""
-    axes = tuple(i for i, extent in enumerate(aval.shape) if extent == 1 != gradient.shape[i])
-    return fit_tangent(gradient.sum(axes, keepdims=True) if axes else gradient, aval)

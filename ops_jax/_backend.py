@@ -51,8 +51,8 @@ _cached_constants = functools.lru_cache(maxsize=256)(_numpy_constants)
 
 
 class JaxBackend:
-    def bind(self, primitive: Primitive, *operands: Any, **params: Any) -> Sequence[Any]:
-        return _primitives.bind(primitive, operands, params)
+    def bind(self, primitive: Primitive, /, **arguments: Any) -> Sequence[Any]:
+        return _primitives.bind(primitive, *primitive.flat(arguments))
 
     def array(self, op: str, name: str, value: ArrayLike) -> Any:
         is_jax = isinstance(value, jax.Array)
@@ -110,6 +110,9 @@ class JaxBackend:
     def where(self, condition: Any, x: Any, y: Any) -> Any:
         return jnp.where(condition, x, y)
 
+    def sum(self, x: Any, axes: Sequence[int]) -> Any:
+        return x.sum(tuple(axes), keepdims=True) if axes else x
+
     def exp(self, x: Any) -> Any:
         return jnp.exp(x)
 
@@ -121,6 +124,14 @@ class JaxBackend:
 
     def moveaxis(self, x: Any, source: int, destination: int) -> jax.Array:
         return x if source == destination else jnp.moveaxis(x, source, destination)
+
+    def merges_scatters(self, like: Any) -> bool:
+        # On the CPU, XLA would widen the whole of a half array to add to some rows.
+        return isinstance(like, jax.core.Tracer) and like.dtype.itemsize > 2
+
+    def scatter_rows(self, values: Any, rows: Any, count: Size) -> Any:
+        zeros = jnp.zeros((count, *values.shape[1:]), values.dtype)
+        return zeros.at[rows].add(values, mode="drop", wrap_negative_indices=False)
 
     def stop_gradient(self, x: Any) -> Any:
         return jax.lax.stop_gradient(x)

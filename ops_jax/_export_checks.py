@@ -1,6 +1,6 @@
 import jax
 
-from xla_ffi import _bindings
+from ops_jax import _lowering
 
 
 def disabled_export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -13,4 +13,4 @@ def disabled_export_checks() -> list[jax.export.DisabledSafetyCheck]:
     True
     """
     allow = jax.export.DisabledSafetyCheck.custom_call
-    return [allow(f"jagged_ops_{kernel}") for kernel in _bindings.cpu_kernels()]
+    return [allow(target) for target in _lowering.targets()]

@@ -9,7 +9,7 @@ import jax
 
 from ops_core._checks import wrong
 from ops_core._distributed.group import Group, GroupBackend
-from ops_core._export import export
+from ops_core._public import public_function
 from ops_jax._backend import ArrayLike, JaxBackend
 
 _P = ParamSpec("_P")
@@ -51,4 +51,4 @@ class _Backend(JaxBackend):
 def public(
     op: Callable[Concatenate[GroupBackend[ArrayLike, jax.Array], _P], _R],
 ) -> Callable[_P, _R]:
-    return export(op, _Backend(), "ops_jax.distributed")
+    return public_function(op, _Backend(), "ops_jax.distributed")

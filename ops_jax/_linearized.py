@@ -16,8 +16,11 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from ops_core import _derivatives
 from ops_core._backend import AnyBackend
-from ops_core._primitive import Derivatives, Node, Primitive, Spec, is_inexact, padded
+from ops_core._declaration import Spec
+from ops_core._derivatives import Node
+from ops_core._primitive import Derivatives, Primitive, is_inexact
 from ops_jax import _axes
 
 
@@ -26,21 +29,14 @@ def is_zero(derivative: Any) -> bool:
 
 
 def gradients_of(
-    xp: AnyBackend,
-    primitive: Primitive,
-    node: Node,
-    cotangents: Sequence[Any],
-    avals: Sequence[Any],
+    xp: AnyBackend, node: Node, cotangents: Sequence[Any], avals: Sequence[Any]
 ) -> list[Any]:
     """The description's `vjp`, for the operands that have an entry in `avals`."""
     given = [None if is_zero(g) else g for g in cotangents]
     if all(g is None for g in given):
         return [None] * len(avals)
-    gradients = primitive.vjp(xp, node, given, [aval is not None for aval in avals])
-    return [
-        None if g is None or aval is None else _axes.fit_gradient(g, aval)
-        for g, aval in zip(padded(gradients, len(avals)), avals)
-    ]
+    gradients = _derivatives.gradients(xp, node, given, [aval and aval.shape for aval in avals])
+    return [None if g is None else _axes.fit_tangent(g, aval) for g, aval in zip(gradients, avals)]
 
 
 @dataclass(frozen=True)
@@ -62,21 +58,19 @@ class _Point:
         rest = iter(args)
         arrays = [next(rest) if keep else spec for keep, spec in zip(self.kept, self.specs)]
         count = len(self.wanted)
-        node = Node(arrays[:count], arrays[count:], dict(self.params))
+        node = Node(self.primitive, arrays[:count], arrays[count:], dict(self.params))
         return node, [next(rest) if wanted else None for wanted in self.wanted]
 
     def has_tangent(self) -> list[bool]:
         return [is_inexact(spec.dtype.name) for spec in self.specs[len(self.wanted) :]]
 
 
-def tangents_of(
-    xp: AnyBackend, primitive: Primitive, node: Node, tangents: Derivatives
-) -> Derivatives:
+def tangents_of(xp: AnyBackend, node: Node, tangents: Derivatives) -> Derivatives:
     wanted = tuple(t is not None for t in tangents)
-    kept = tuple(primitive.kept(xp, node.operands, len(node.results), node.params, wanted))
+    kept = tuple(_derivatives.kept(xp, node, wanted))
     arrays = (*node.operands, *node.results)
     specs = tuple(Spec(x.shape, x.dtype) for x in arrays)
-    point = _Point(xp, primitive, tuple(node.params.items()), specs, kept, wanted)
+    point = _Point(xp, node.primitive, tuple(node.params.items()), specs, kept, wanted)
     if not any(point.has_tangent()):
         return [None] * len(node.results)
     args = [x for x, keep in zip(arrays, kept) if keep] + [t for t in tangents if t is not None]
@@ -96,7 +90,7 @@ def _abstract_eval(*avals: Any, point: _Point) -> list[Any]:
 
 def _run(*args: Any, point: _Point) -> list[Any]:
     node, tangents = point.split(args)
-    results = padded(point.primitive.jvp(point.xp, node, tangents), len(node.results))
+    results = _derivatives.tangents(point.xp, node, tangents)
     results = [t for t, has in zip(results, point.has_tangent()) if has]
     return [
         _axes.fit_tangent(jnp.zeros((), aval.dtype) if t is None else t, aval)
@@ -121,7 +115,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, point: _Point) -> list[Any
     rest = iter(cotangents)
     nothing = ad.Zero(jax.core.ShapedArray((), jax.dtypes.float0))
     by_result = [next(rest) if has else nothing for has in point.has_tangent()]
-    gradients = gradients_of(point.xp, point.primitive, node, by_result, avals)
+    gradients = gradients_of(point.xp, node, by_result, avals)
     return [None] * sum(point.kept) + [g for g, wanted in zip(gradients, point.wanted) if wanted]
 
 

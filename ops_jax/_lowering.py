@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 
-from ops_core._primitive import Param, Primitive
+from ops_core._primitive import Primitive
 from ops_jax import _sharding
 from xla_ffi import _bindings, _loader
 
@@ -26,10 +26,13 @@ def target_of(primitive: Primitive) -> str:
     return f"jagged_ops_{primitive.kernel}"
 
 
+def targets() -> list[str]:
+    """Those of every kernel, with the older versions that exported programs may call."""
+    return [f"jagged_ops_{name}" for name in _bindings.cpu_kernels() + _bindings.replaced_kernels()]
+
+
 def register_targets() -> None:
-    """Registers every kernel, with the older versions that exported programs may call."""
-    for kernel in _bindings.cpu_kernels():
-        target = f"jagged_ops_{kernel}"
+    for target in targets():
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
         _register_cuda_targets(target, "CUDA")
         if _loader.CUDA_EMULATOR:
@@ -67,7 +70,7 @@ def _scratch_of(ctx: Any, attributes: dict[str, Any]) -> Any:
         return None
     inputs, outputs = (
         [(_DTYPE_CODES[aval.dtype.name.partition("_")[0]], aval.shape) for aval in side]
-        for side in (ctx.avals_in, ctx.avals_out)
+        for side in (ctx.avals_in, ctx.avals_out[attributes.get("updated", 0) :])
     )
     params: dict[str, Any] = {
         k: v if isinstance(v, str) else v.item() for k, v in attributes.items()
@@ -89,6 +92,9 @@ def _call(
     symbolic = {k: v for k, v in params.items() if jax.export.is_symbolic_dim(v)}
     attributes = {k: v for k, v in params.items() if k not in symbolic}
     attributes |= {"kernel": primitive.kernel, "batch_rank": ctx.avals_in[0].ndim - primitive.rank}
+    updated = primitive.spans(len(operands), params).updated
+    if updated:
+        attributes["updated"] = len(updated)
     if symbolic:
         # An attribute cannot hold a symbolic size, but the shape of an empty operand can.
         attributes["symbolic"] = ",".join(symbolic)
@@ -102,7 +108,12 @@ def _call(
     if on_device and not partitioning and (scratch := _scratch_of(ctx, attributes)) is not None:
         target += _WITH_SCRATCH
         ctx = ctx.replace(avals_out=[*ctx.avals_out, scratch])
-    call = jax.ffi.ffi_lowering(target, has_side_effect=kept, extra_attributes=partitioning)
+    call = jax.ffi.ffi_lowering(
+        target,
+        operand_output_aliases={operand: result for result, operand in enumerate(updated)},
+        has_side_effect=kept,
+        extra_attributes=partitioning,
+    )
     return list(call(ctx, *operands, **attributes))[:count]
 
 
@@ -110,7 +121,7 @@ def custom_call(primitive: Primitive, platform: str) -> Callable[..., Any]:
     on_device = platform == "cuda" or bool(_loader.CUDA_EMULATOR)
 
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
-        params = {k: v for k, v in params.items() if primitive.params[k] is not Param.SIZES}
+        params = primitive.kernel_params(params)
         call = partial(_call, primitive, on_device, params)
         blocks = _sharding.batch_blocks(ctx, ctx.avals_in[0].ndim - primitive.rank)
         if blocks is None or any(map(jax.export.is_symbolic_dim, params.values())):

@@ -12,15 +12,20 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir, xla
 
 import ops_core._primitives  # noqa: F401  Fills PRIMITIVES.
+from ops_core import _derivatives
 from ops_core._backend import AnyBackend
 from ops_core._checks import LARGEST_SIZE
-from ops_core._primitive import PRIMITIVES, Degree, Node, Primitive, Spec
+from ops_core._declaration import Spec
+from ops_core._derivatives import Node
+from ops_core._primitive import PRIMITIVES, Degree, Primitive
 from ops_jax import _axes, _linearized, _lowering, _portable, _sharding
 
 _DEFINED: dict[Primitive, core.Primitive] = {}
 
 
-class _NegativeZero(float):
+class _Only(float):
+    """A float that equals itself, and nothing else."""
+
     def __eq__(self, other: object) -> bool:
         return self is other
 
@@ -28,13 +33,15 @@ class _NegativeZero(float):
         return id(self)
 
 
-_NEGATIVE_ZERO = _NegativeZero(-0.0)
+_NEGATIVE_ZERO, _NAN = _Only(-0.0), _Only(math.nan)
 
 
 def _distinct(value: Any) -> Any:
-    """JAX caches programs by their parameters, so those that compare equal have to be the same."""
-    if type(value) is not float or not value.is_integer() or abs(value) >= 2**31:
+    """JAX caches programs by their parameters, so just those that are the same have to be equal."""
+    if type(value) is not float:
         return value
+    if not value.is_integer() or abs(value) >= 2**31:
+        return _NAN if math.isnan(value) else value
     return _NEGATIVE_ZERO if value == 0 and math.copysign(1, value) < 0 else int(value)
 
 
@@ -56,7 +63,11 @@ def _run_eagerly(p: core.Primitive, *operands: Any, **params: Any) -> Any:
 
 def _abstract_eval(primitive: Primitive, *avals: Any, **params: Any) -> list[Any]:
     batch_rank = len(avals[0].shape) - primitive.rank
-    results = _axes.result_types(avals, batch_rank, primitive.results(avals, params))
+    call = primitive.named(avals, params)
+    updated = [getattr(call, name) for name in primitive.updated]
+    specs = [*(Spec(x.shape[batch_rank:], x.dtype) for x in updated), *primitive.results(call)]
+    results = _axes.result_types(avals, batch_rank, specs, summed=call.summed)
+    primitive.check_updated(call, results[0].shape[:batch_rank])
     for aval in results:
         # XLA aborts on a size that overflows.
         if math.prod(n for n in aval.shape if isinstance(n, int)) > LARGEST_SIZE:
@@ -67,16 +78,16 @@ def _abstract_eval(primitive: Primitive, *avals: Any, **params: Any) -> list[Any
 def _jvp(
     xp: AnyBackend, primitive: Primitive, operands: Any, tangents: Any, **params: Any
 ) -> tuple[Any, Any]:
-    node = Node(operands, bind(primitive, operands, params), params)
+    node = Node(primitive, operands, bind(primitive, operands, params), params)
     given = [None if _linearized.is_zero(t) else t for t in tangents]
     avals = [jax.typeof(result).to_tangent_aval() for result in node.results]
     derivatives: Sequence[Any]
     if all(t is None for t in given):
         derivatives = [None] * len(avals)
     elif primitive.degree(params) is Degree.NONLINEAR:
-        derivatives = _linearized.tangents_of(xp, primitive, node, given)
+        derivatives = _linearized.tangents_of(xp, node, given)
     else:
-        derivatives = primitive.jvp(xp, node, given)
+        derivatives = _derivatives.tangents(xp, node, given)
     return node.results, [
         ad.Zero(aval)
         if t is None or aval.dtype == jax.dtypes.float0
@@ -101,13 +112,13 @@ def _transpose(
             **params,
         )
     ]
-    node = Node(known, results, params)
+    node = Node(primitive, known, results, params)
     avals = [x if unknown else None for x, unknown in zip(known, wanted)]
-    return _linearized.gradients_of(xp, primitive, node, cotangents, avals)
+    return _linearized.gradients_of(xp, node, cotangents, avals)
 
 
-def _define(xp: AnyBackend, primitive: Primitive) -> core.Primitive:
-    p = core.Primitive(f"jagged_ops_{primitive.name}")
+def define(xp: AnyBackend, primitive: Primitive) -> None:
+    p = _DEFINED[primitive] = core.Primitive(f"jagged_ops_{primitive.kernel}")
     p.multiple_results = True
     p.def_impl(partial(_run_eagerly, p))
     p.def_abstract_eval(partial(_abstract_eval, primitive))
@@ -119,10 +130,9 @@ def _define(xp: AnyBackend, primitive: Primitive) -> core.Primitive:
         rule = _portable.unless_selected(primitive, kernel)
         mlir.register_lowering(p, _sharding.by_shard(p, primitive, rule), platform=platform)
     mlir.register_lowering(p, _sharding.by_shard(p, primitive, _portable.rule(primitive)))
-    return p
 
 
 def define_all(xp: AnyBackend) -> None:
     _lowering.register_targets()
     for primitive in PRIMITIVES.values():
-        _DEFINED[primitive] = _define(xp, primitive)
+        define(xp, primitive)

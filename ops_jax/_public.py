@@ -6,7 +6,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import jax
 
 from ops_core._backend import Backend
-from ops_core._export import export
+from ops_core._public import public_function
 from ops_jax._backend import JAX, ArrayLike
 
 _P = ParamSpec("_P")
@@ -16,4 +16,4 @@ _R = TypeVar("_R")
 def public(
     op: Callable[Concatenate[Backend[ArrayLike, jax.Array], _P], _R], module: str = "ops_jax"
 ) -> Callable[_P, _R]:
-    return export(op, JAX, module)
+    return public_function(op, JAX, module)

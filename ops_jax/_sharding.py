@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -38,6 +37,12 @@ def batch_sharding(avals: Sequence[Any], batch_rank: int) -> Any:
         taken = {name for entry in entries for name in _names(entry)}
         offered = (x.sharding.spec[axis] for x in avals if x.shape[axis] != 1)
         entries.append(next((e for e in offered if e and taken.isdisjoint(_names(e))), None))
+    return sharding.update(spec=PartitionSpec(*entries))
+
+
+def for_shape(sharding: Any, shape: Sequence[Any]) -> Any:
+    """`sharding`, but not along axes of extent 1, which may have been summed over."""
+    entries = [None if n == 1 else entry for entry, n in zip(sharding.spec, shape)]
     return sharding.update(spec=PartitionSpec(*entries))
 
 
@@ -71,11 +76,27 @@ def by_shard(p: Any, primitive: Primitive, rule: Callable[..., Any]) -> Callable
             PartitionSpec(*(None if n == 1 else entry for n, entry in zip(x.shape, batch)))
             for x in ctx.avals_in
         )
+        out_specs = [
+            PartitionSpec(*(None if n == 1 else entry for n, entry in zip(y.shape, batch)))
+            for y in ctx.avals_out
+        ]
+
+        def run(*shards: Any) -> list[Any]:
+            """A result that is summed over a sharded axis still has to be summed over devices."""
+            results = p.bind(*shards, **params)
+            for number, spec in enumerate(out_specs):
+                lost = [
+                    name for entry, own in zip(batch, spec) if not own for name in _names(entry)
+                ]
+                if lost:
+                    results[number] = jax.lax.psum(results[number], tuple(lost))
+            return results
+
         local = jax.shard_map(
-            partial(p.bind, **params),
+            run,
             mesh=mesh,
             in_specs=specs,
-            out_specs=PartitionSpec(*batch),
+            out_specs=out_specs,
             axis_names=frozenset(mesh.explicit_axes),
             check_vma=False,
         )
@@ -113,12 +134,16 @@ def _most_blocks(extent: int, axes: Sequence[int]) -> int:
     return math.lcm(*counts)
 
 
+def batch_of(ctx: Any, batch_rank: int) -> tuple[Any, ...]:
+    return jnp.broadcast_shapes(*(x.shape[:batch_rank] for x in ctx.avals_in))
+
+
 def batch_blocks(ctx: Any, batch_rank: int) -> tuple[int, ...] | None:
     """For each batch axis, the most equal blocks that XLA could cut it into. None if it cannot."""
     shapes = [x.shape for x in (*ctx.avals_in, *ctx.avals_out)]
     if batch_rank == 0 or not all(isinstance(n, int) for shape in shapes for n in shape):
         return None
-    batch, axes = shapes[-1][:batch_rank], _automatic_axes(ctx)
+    batch, axes = batch_of(ctx, batch_rank), _automatic_axes(ctx)
     if 0 in batch or batch_rank + max(map(len, shapes)) > _KERNEL_MAX_RANK:
         return None
     blocks = tuple(_most_blocks(n, axes) for n in batch)
@@ -132,8 +157,9 @@ def in_blocks(
 
     XLA's partitioner cuts all operands alike, even along an axis of extent 1. So an operand that
     the batch shares is repeated, but only once for each block: once a device, if all are used.
+    Likewise each block has its own part of a summed result.
     """
-    rank, batch = len(blocks), ctx.avals_out[0].shape[: len(blocks)]
+    rank, batch = len(blocks), batch_of(ctx, len(blocks))
     outer, front = tuple(range(0, 2 * rank, 2)), tuple(range(rank))
 
     def cut(x: Any) -> Any:
@@ -141,8 +167,10 @@ def in_blocks(
         x = jnp.moveaxis(x.reshape(*sum(pairs, ()), *x.shape[rank:]), outer, front)
         return jnp.broadcast_to(x, (*blocks, *x.shape[rank:]))
 
-    def join(y: Any) -> Any:
-        return jnp.moveaxis(y, front, outer).reshape(*batch, *y.shape[2 * rank :])
+    def join(y: Any, whole: Any) -> Any:
+        if summed := [axis for axis in front if whole.shape[axis] != batch[axis]]:
+            y = y.sum(summed, keepdims=True)
+        return jnp.moveaxis(y, front, outer).reshape(whole.shape)
 
     def cut_type(x: Any) -> Any:
         inner = [max(n // count, 1) for n, count in zip(x.shape, blocks)]
@@ -154,7 +182,8 @@ def in_blocks(
         attributes["sdy.sharding_rule"] = _shardy_rule(ins, outs, blocks)
     operands = mlir.lower_fun(lambda *xs: [cut(x) for x in xs])(ctx.replace(), *operands)
     results = call(ctx.replace(avals_in=ins, avals_out=outs), operands, attributes)
-    return mlir.lower_fun(lambda *ys: [join(y) for y in ys])(ctx.replace(avals_in=outs), *results)
+    joined = mlir.lower_fun(lambda *ys: list(map(join, ys, ctx.avals_out)))
+    return joined(ctx.replace(avals_in=outs), *results)
 
 
 def _shardy_rule(ins: Sequence[Any], outs: Sequence[Any], blocks: Sequence[int]) -> Any:

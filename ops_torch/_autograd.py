@@ -12,31 +12,42 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
+from ops_core import _derivatives
 from ops_core._backend import AnyBackend
-from ops_core._primitive import Node, Primitive, Spec, is_inexact, padded
-from ops_torch import _launch, _private
+from ops_core._declaration import Spec
+from ops_core._derivatives import Node
+from ops_core._primitive import Primitive, is_inexact
+from ops_torch import _private
 
 _Tensors = Sequence[torch.Tensor]
 
 
-class Call(NamedTuple):
+class Recording(NamedTuple):
+    """A flat call, without its arrays."""
+
     xp: AnyBackend
     primitive: Primitive
     params: dict[str, Any]
-
-    def launch(self, operands: _Tensors) -> _Tensors:
-        return _launch.launch(self.primitive, operands, self.params)
 
 
 def _has_tangent(operands: _Tensors) -> bool:
     return any(forward_ad.unpack_dual(x, level=0).tangent is not None for x in operands)
 
 
-def differentiable(call: Call, run: Callable[[_Tensors], _Tensors], operands: _Tensors) -> _Tensors:
+def is_recorded(operands: _Tensors) -> bool:
+    """Whether a call on these needs a derivative, in either mode."""
+    reverse = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
+    return reverse or _has_tangent(operands)
+
+
+def differentiable(
+    recording: Recording, run: Callable[[_Tensors], _Tensors], operands: _Tensors
+) -> _Tensors:
     """`run(operands)`, recorded for whichever modes are on."""
-    forward = _has_tangent(operands)
-    if not forward and not (torch.is_grad_enabled() and any(x.requires_grad for x in operands)):
-        return run(operands)
+    if recording.primitive.updated:
+        raise NotImplementedError(
+            f"{recording.primitive.name} updates in place: it has no derivative"
+        )
     modes = torch.is_grad_enabled(), _private.is_forward_grad_enabled()
 
     def run_in_callers_modes(operands: _Tensors) -> _Tensors:
@@ -44,22 +55,26 @@ def differentiable(call: Call, run: Callable[[_Tensors], _Tensors], operands: _T
         with torch.set_grad_enabled(modes[0]), _private.set_forward_grad_enabled(modes[1]):
             return run(operands)
 
+    forward = _has_tangent(operands)
     with _private.enable_single_level_autograd_function():
-        return list(JaggedOp.apply(call, run_in_callers_modes, forward, *operands))
+        return list(JaggedOp.apply(recording, run_in_callers_modes, forward, *operands))
 
 
 def _node(ctx: Any, arrays: Sequence[Any]) -> Node:
     count = len(ctx.needs_input_grad) - 3
-    return Node(arrays[:count], arrays[count:], ctx.call.params)
+    return Node(ctx.recording.primitive, arrays[:count], arrays[count:], ctx.recording.params)
 
 
 class JaggedOp(_private.SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, call: Call, run: Any, forward: bool, *operands: torch.Tensor) -> Any:
+    def forward(
+        ctx: Any, recording: Recording, run: Any, forward: bool, *operands: torch.Tensor
+    ) -> Any:
         results = run(operands)
         arrays = (*operands, *results)
-        xp, primitive, params = ctx.call = call
-        kept = primitive.kept(xp, operands, len(results), params, ctx.needs_input_grad[3:])
+        xp, primitive, params = ctx.recording = recording
+        node = Node(primitive, operands, results, params)
+        kept = _derivatives.kept(xp, node, ctx.needs_input_grad[3:])
         ctx.save_for_backward(*[x if keep else None for x, keep in zip(arrays, kept)])
         if forward:
             ctx.save_for_forward(*arrays)
@@ -70,17 +85,18 @@ class JaggedOp(_private.SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
         wanted = ctx.needs_input_grad[3:]
-        gradients: Sequence[Any] = []
-        if any(g is not None for g in cotangents):
-            arrays = [spec if x is None else x for x, spec in zip(ctx.saved_tensors, ctx.specs)]
-            gradients = ctx.call.primitive.vjp(ctx.call.xp, _node(ctx, arrays), cotangents, wanted)
-        # The engine sums each gradient over broadcast axes, and casts it.
-        gradients = padded(gradients, len(wanted))
-        return None, None, None, *(g if want else None for g, want in zip(gradients, wanted))
+        if all(g is None for g in cotangents):
+            return (None,) * len(ctx.needs_input_grad)
+        node = _node(
+            ctx, [spec if x is None else x for x, spec in zip(ctx.saved_tensors, ctx.specs)]
+        )
+        shapes = [x.shape if want else None for x, want in zip(node.operands, wanted)]
+        # The engine casts each gradient.
+        return None, None, None, *_derivatives.gradients(ctx.recording.xp, node, cotangents, shapes)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: torch.Tensor | None) -> Any:
-        xp, primitive, _ = ctx.call
+        xp = ctx.recording.xp
         # Without forward mode on and the saved tensors unpacked, jvp of jvp is silently wrong.
         with _private.set_forward_grad_enabled(True):
             node = _node(
@@ -88,7 +104,7 @@ class JaggedOp(_private.SingleLevelFunction):  # type: ignore[misc]
             )
             if not any(is_inexact(xp.dtype(result)) for result in node.results):
                 return (None,) * len(node.results)
-            derivatives = padded(primitive.jvp(xp, node, tangents[3:]), len(node.results))
+            derivatives = _derivatives.tangents(xp, node, tangents[3:])
             return tuple(_fit(xp, t, result) for t, result in zip(derivatives, node.results))
 
 

@@ -13,8 +13,9 @@ from torch.fx.experimental.symbolic_shapes import guard_or_true, has_static_valu
 
 from ops_core._backend import DType, Size
 from ops_core._checks import LARGEST_SIZE, addressable, wrong
+from ops_core._declaration import Call
 from ops_core._primitive import Primitive
-from ops_torch import _autograd, _library, _private
+from ops_torch import _autograd, _library, _private, _released
 from ops_torch._launch import DTYPE_NAMES, DTYPES, KERNEL_DTYPES, launch
 
 
@@ -32,18 +33,21 @@ def _cached_constants(build: Callable[..., Sequence[Any]], key: Any, device: Any
 
 
 class TorchBackend:
-    def bind(self, primitive: Primitive, *operands: Any, **params: Any) -> Sequence[Any]:
-        if is_dynamo_compiling() or not _private.nothing_intercepts(operands):
-            return getattr(torch.ops.jagged_ops, primitive.name).default(list(operands), **params)
+    def bind(self, primitive: Primitive, /, **arguments: Any) -> Sequence[Any]:
+        if is_dynamo_compiling() or primitive.updated or _private.in_forward_mode():
+            return _library.dispatch(primitive, arguments)
+        operands, params = primitive.flat(arguments)
+        if not _private.nothing_intercepts(operands):
+            return _library.dispatch(primitive, arguments)
         # The dispatcher would lead here too, and take longer than a small kernel does.
-        if _private.in_forward_mode():
-            call = _autograd.Call(self, primitive, params)
-            return _autograd.differentiable(call, call.launch, operands)
+        call = Call(primitive.defaults | arguments)
         for x in operands:
             if x.requires_grad and torch.is_grad_enabled():
-                call = _autograd.Call(self, primitive, params)
-                return _autograd.JaggedOp.apply(call, call.launch, False, *operands)
-        return launch(primitive, operands, params)
+                recording = _autograd.Recording(self, primitive, params)
+                return _autograd.JaggedOp.apply(
+                    recording, lambda own: launch(primitive, own, params, call), False, *operands
+                )
+        return launch(primitive, operands, params, call)
 
     def array(self, op: str, name: str, value: torch.Tensor) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -123,6 +127,9 @@ class TorchBackend:
     def where(self, condition: Any, x: Any, y: Any) -> Any:
         return torch.where(condition, x, y)
 
+    def sum(self, x: Any, axes: Sequence[int]) -> Any:
+        return x.sum(tuple(axes), keepdim=True) if axes else x
+
     def exp(self, x: Any) -> Any:
         return torch.exp(x)
 
@@ -134,6 +141,12 @@ class TorchBackend:
 
     def moveaxis(self, x: Any, source: int, destination: int) -> torch.Tensor:
         return x if source == destination else x.movedim(source, destination).contiguous()
+
+    def merges_scatters(self, like: Any) -> bool:
+        return False
+
+    def scatter_rows(self, values: Any, rows: Any, count: Size) -> Any:
+        raise NotImplementedError("torch's gradients are dense")
 
     def stop_gradient(self, x: Any) -> Any:
         return x.detach()
@@ -153,3 +166,4 @@ class TorchBackend:
 
 TORCH = TorchBackend()
 _library.define_all(TORCH)
+_released.define_all()

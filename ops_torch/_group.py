@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 
 from ops_core._checks import wrong
 from ops_core._distributed.group import Group, GroupBackend
-from ops_core._export import export
+from ops_core._public import public_function
 from ops_torch import _private
 from ops_torch._backend import TorchBackend
 
@@ -116,4 +116,4 @@ class _Backend(TorchBackend):
 def public(
     op: Callable[Concatenate[GroupBackend[torch.Tensor, torch.Tensor], _P], _R],
 ) -> Callable[_P, _R]:
-    return export(op, _Backend(), "ops_torch.distributed")
+    return public_function(op, _Backend(), "ops_torch.distributed")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from ops_core._declaration import Call, batch_of_result
 from ops_core._primitive import Primitive
 from ops_torch import _private
 from xla_ffi import _bindings, _loader
@@ -30,66 +32,77 @@ KERNEL_DTYPES = {
 }
 
 _LIBRARY = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"
-_bindings.attach_torch(str(_LIBRARY), KERNEL_DTYPES, DTYPES, _private.empty_on_cpu)
+_bindings.attach_torch(str(_LIBRARY), KERNEL_DTYPES, _private.empty_on_cpu)
+
+
+def _attach_cuda(emulated: bool) -> None:
+    stand_ins = _private.empty_on_cpu, int, int, lambda device: 0
+    _bindings.attach_torch_cuda(stand_ins if emulated else _private.CUDA_HOOKS, emulated)
+
+
+_attach_cuda(bool(_loader.CUDA_EMULATOR))
+
+
+@contextmanager
+def cpu_tensors_to_cuda(on: bool) -> Iterator[None]:
+    """For tests: sets whether the CUDA library gets the tensors that are on the CPU."""
+    _attach_cuda(on)
+    try:
+        yield
+    finally:
+        _attach_cuda(bool(_loader.CUDA_EMULATOR))
+
+
+def _broadcast(shapes: Sequence[Any]) -> Sequence[Any]:
+    if all(type(n) is int for shape in shapes for n in shape):
+        return np.broadcast_shapes(*shapes)  # Several times as quick.
+    return torch.broadcast_shapes(*shapes)
+
+
+def result_types(
+    primitive: Primitive, operands: Sequence[torch.Tensor], call: Call
+) -> list[tuple[Any, torch.dtype]]:
+    """Each result's whole shape, and its dtype."""
+    specs, batch_rank = primitive.results(call), operands[0].ndim - primitive.rank
+    if batch_rank <= 0:
+        return [(shape, DTYPES[dtype]) for shape, dtype in specs]
+    batch = _broadcast([x.shape[:batch_rank] for x in operands])
+    primitive.check_updated(call, batch)
+    return [
+        ((*batch_of_result(batch, call.summed, number), *shape), DTYPES[dtype])
+        for number, (shape, dtype) in enumerate(specs)
+    ]
+
+
+def _check_devices(primitive: Primitive, operands: Sequence[torch.Tensor]) -> None:
+    for x in operands:
+        if x.device != operands[0].device:
+            raise ValueError(
+                f"{primitive.name}: expected all tensors to be on one device, "
+                f"but got {operands[0].device} and {x.device}"
+            )
 
 
 def allocate(
-    primitive: Primitive, operands: Sequence[torch.Tensor], params: Mapping[str, Any]
+    primitive: Primitive, operands: Sequence[torch.Tensor], call: Call
 ) -> list[torch.Tensor]:
-    first = operands[0]
-    on_cpu = first.is_cpu
-    for x in operands:
-        if not (on_cpu and x.is_cpu) and x.device != first.device:
-            raise ValueError(
-                f"{primitive.name}: expected all tensors to be on one device, "
-                f"but got {first.device} and {x.device}"
-            )
-    batch_rank = first.ndim - primitive.rank
-    batch = torch.broadcast_shapes(*[x.shape[:batch_rank] for x in operands]) if batch_rank else ()
-    specs = primitive.results(operands, params)
-    return [first.new_empty((*batch, *shape), dtype=DTYPES[dtype]) for shape, dtype in specs]
+    _check_devices(primitive, operands)
+    types = result_types(primitive, operands, call)
+    return [operands[0].new_empty(shape, dtype=dtype) for shape, dtype in types]
 
 
 def launch(
-    primitive: Primitive, operands: Sequence[torch.Tensor], params: dict[str, Any]
+    primitive: Primitive, operands: Sequence[torch.Tensor], params: Mapping[str, Any], call: Call
 ) -> list[torch.Tensor]:
-    first = operands[0]
-    batch_rank = first.ndim - primitive.rank
-    if not batch_rank and first.is_cpu and not _loader.CUDA_EMULATOR:
-        specs = primitive.results(operands, params)
-        if results := _bindings.launch_torch(primitive.kernel, operands, specs, params):
-            return results
-    results = allocate(primitive, operands, params)
-    inputs = list(map(torch.Tensor.contiguous, operands))
-    if first.is_cuda:
-        with torch.cuda.device(first.device.index):
-            stream = torch.cuda.current_stream(first.device.index).cuda_stream
-            _run_on_stream(primitive.kernel, batch_rank, inputs, results, params, stream)
-    elif _loader.CUDA_EMULATOR:
-        _run_on_stream(primitive.kernel, batch_rank, inputs, results, params, 0)
-    else:
-        _bindings.run_torch(primitive.kernel, batch_rank, inputs, results, params)
-    return results
-
-
-def _aligned(x: torch.Tensor) -> torch.Tensor:
-    """CUDA kernels read rows in the widest words that divide them, which a view may not allow."""
-    excess = x.data_ptr() % 16
-    if excess and excess % math.gcd(16, math.prod(x.shape[-1:]) * x.itemsize):
-        return x.clone()
-    return x
-
-
-def _run_on_stream(
-    kernel: str,
-    batch_rank: int,
-    inputs: list[torch.Tensor],
-    results: list[torch.Tensor],
-    params: dict[str, Any],
-    stream: int,
-) -> None:
-    def scratch(size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=inputs[0].device)
-
-    aligned = [_aligned(x) for x in inputs]
-    _bindings.run_torch_cuda(kernel, batch_rank, aligned, results, params, stream, scratch)
+    """Takes one call both flat and by name."""
+    results = _bindings.launch_torch(
+        primitive.kernel,
+        operands[0].ndim - primitive.rank,
+        operands,
+        primitive.spans(len(operands), params).modes,
+        result_types(primitive, operands, call),
+        params,
+    )
+    if results is None:
+        _check_devices(primitive, operands)
+    return results or []

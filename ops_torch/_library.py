@@ -1,71 +1,165 @@
-"""A custom op in the namespace `jagged_ops` for each description."""
+"""A custom op for each declaration: `torch.ops.jagged_ops.<name>.v<version>`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import ops_core._primitives  # noqa: F401  Fills PRIMITIVES.
 from ops_core._backend import AnyBackend
-from ops_core._primitive import PRIMITIVES, Param, Primitive
+from ops_core._declaration import REQUIRED, Call, Grouped, Type
+from ops_core._grouping import Grouping
+from ops_core._primitive import PRIMITIVES, Primitive
 from ops_torch import _autograd, _launch, _private
 
 _SCHEMA_TYPES = {
-    Param.SIZE: "SymInt",
-    Param.SIZES: "SymInt[]",
-    Param.INT: "int",
-    Param.FLAG: "bool",
-    Param.TEXT: "str",
-    Param.SCALAR: "Scalar",
-    Param.FILL: "Scalar",
+    Type.SIZE: "SymInt",
+    Type.LIMIT: "SymInt",
+    Type.INT: "int",
+    Type.FLAG: "bool",
+    Type.TEXT: "str",
+    Type.SCALAR: "Scalar",
+    Type.FILL: "Scalar",
+    Type.SIZES: "SymInt[]",
+    Type.INTS: "int[]",
+    Type.DTYPE: "str",
 }
 
-_library = torch.library.Library("jagged_ops", "DEF")
+LIBRARY = torch.library.Library("jagged_ops", "DEF")
 
 
-def _define(xp: AnyBackend, primitive: Primitive) -> None:
-    name = primitive.name
-    params = "".join(f", {_SCHEMA_TYPES[kind]} {key}" for key, kind in primitive.params.items())
-    _library.define(
-        f"{name}(Tensor[] operands{params}) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag]
-    )
-    op = getattr(torch.ops.jagged_ops, name).default
+def _schema_arguments(primitive: Primitive) -> Iterator[str]:
+    for number, (name, x) in enumerate(primitive.operands.items()):
+        tensor = f"Tensor(a{number}!)" if x.in_place else "Tensor"
+        suffix = "[]" if x.many or isinstance(x, Grouped) else "?" if x.optional else ""
+        yield f"{tensor}{suffix} {name}"
+    for name in primitive.attributes:
+        yield f"str {name}_kind, str {name}_name"
+    for name, param in primitive.all_params.items():
+        kind, default = _SCHEMA_TYPES[param.type], param.default
+        if default is REQUIRED:
+            yield f"{kind} {name}"
+        else:
+            shown = list(default) if isinstance(default, tuple) else default
+            yield f"{kind}{'?' * (default is None)} {name}={shown!r}"
 
-    def named(values: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(primitive.params, values))
 
-    def kernel(operands: Any, *values: Any) -> Any:
-        return _launch.launch(primitive, operands, named(values))
+def _returns_list(primitive: Primitive) -> bool:
+    return any(x.many for x in primitive.outputs.values())
 
-    def fake(operands: Any, *values: Any) -> Any:
-        return _launch.allocate(primitive, operands, named(values))
 
-    def autograd(keyset: Any, operands: Any, *values: Any) -> Any:
-        def run(tensors: Sequence[torch.Tensor]) -> Any:
-            return _private.below_autograd(op, keyset, list(tensors), *values)
+def schema_of(primitive: Primitive) -> str:
+    tensors = ", ".join(["Tensor"] * len(primitive.outputs))
+    returns = "Tensor[]" if _returns_list(primitive) else f"({tensors})"
+    arguments = ", ".join(_schema_arguments(primitive))
+    return f"{primitive.name}.{primitive.overload}({arguments}) -> {returns}"
 
-        return _autograd.differentiable(_autograd.Call(xp, primitive, named(values)), run, operands)
 
-    def vmap(info: Any, axes: Any, operands: Any, *values: Any) -> Any:
-        front = [x[None] if d is None else x.movedim(d, 0) for x, d in zip(operands, axes[0])]
-        results = op(front, *values)
-        return results, [0] * len(results)
+def op_of(primitive: Primitive) -> Any:
+    return getattr(getattr(torch.ops.jagged_ops, primitive.name), primitive.overload)
 
-    def legacy_vmap(operands: Any, *values: Any) -> Any:
-        level = _private.legacy_vmap_level()
-        results = op([_private.legacy_unbatch(x, level) for x in operands], *values)
-        return [_private.legacy_batch(result, level) for result in results]
 
-    _library.impl(name, kernel, "CPU")
-    _library.impl(name, kernel, "CUDA")
-    _library.impl(name, autograd, "Autograd", with_keyset=True)
-    _library.impl(name, legacy_vmap, "Batched")
-    torch.library.register_fake(op, fake, lib=_library)
-    torch.library.register_vmap(op, vmap, lib=_library)
+def _for_schema(primitive: Primitive, arguments: Mapping[str, Any]) -> list[Any]:
+    """Named arguments in the schema's order. torch.compile traces this."""
+    tensors, texts = [], []
+    for name in primitive.operands:
+        value = arguments.get(name)
+        if isinstance(value, Grouping):
+            texts += [value.kind, value.name]
+            value = [value.array, *value.prepared]
+        tensors.append(value)
+    params = [arguments.get(name, primitive.defaults.get(name)) for name in primitive.all_params]
+    return [*tensors, *texts, *params]
+
+
+def arguments_of(primitive: Primitive, values: Sequence[Any]) -> dict[str, Any]:
+    """The inverse of `_for_schema`. The dispatcher leaves out defaults at the end."""
+    rest = iter(values)
+    arguments = primitive.defaults | dict(zip(primitive.operands, rest))
+    for name in primitive.attributes:
+        array, *prepared = arguments[name]
+        arguments[name] = Grouping(array, next(rest), next(rest), tuple(prepared))
+    return arguments | dict(zip(primitive.all_params, rest))
+
+
+def _as_list(returned: Any) -> list[Any]:
+    if isinstance(returned, torch.Tensor):
+        return [returned]
+    return [] if returned is None else list(returned)
+
+
+def dispatch(primitive: Primitive, arguments: Mapping[str, Any]) -> list[torch.Tensor]:
+    """Calls the custom op. Updated operands come before its results."""
+    results = _as_list(op_of(primitive)(*_for_schema(primitive, arguments)))
+    return [arguments[name] for name in primitive.updated] + results
+
+
+def define(xp: AnyBackend, primitive: Primitive) -> None:
+    LIBRARY.define(schema_of(primitive), tags=[torch.Tag.pt2_compliant_tag])
+    op, returns_list = op_of(primitive), _returns_list(primitive)
+
+    def returned(results: Sequence[Any]) -> Any:
+        if returns_list:
+            return list(results)
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def flat(values: Sequence[Any]) -> tuple[list[Any], dict[str, Any], Call]:
+        arguments = arguments_of(primitive, values)
+        return *primitive.flat(arguments), Call(arguments)
+
+    def again(call: Callable[..., Any], operands: Sequence[Any], params: Any) -> list[Any]:
+        return _as_list(call(*_for_schema(primitive, vars(primitive.named(operands, params)))))
+
+    def kernel(*values: Any) -> Any:
+        return returned(_launch.launch(primitive, *flat(values)))
+
+    def fake(*values: Any) -> Any:
+        operands, _, call = flat(values)
+        return returned(_launch.allocate(primitive, operands, call))
+
+    def autograd(keyset: Any, *values: Any) -> Any:
+        operands, params, _ = flat(values)
+        below = _private.below_autograd(op, keyset)
+        if not _autograd.is_recorded(operands):
+            return below(*values)
+        recording = _autograd.Recording(xp, primitive, params)
+        return returned(
+            _autograd.differentiable(recording, lambda x: again(below, x, params), operands)
+        )
+
+    def count_updates(keyset: Any, *values: Any) -> Any:
+        for tensor, declared in zip(values, primitive.operands.values()):
+            if declared.in_place:
+                torch.autograd.graph.increment_version(tensor)
+        return _private.below_updates(op, keyset)(*values)
+
+    def vmap(info: Any, axes: Any, *values: Any) -> Any:
+        operands, params, _ = flat(values)
+        own_axes = tree_leaves(
+            [axis for axis, x, _ in zip(axes, values, primitive.operands) if x is not None]
+        )
+        front = [x[None] if d is None else x.movedim(d, 0) for x, d in zip(operands, own_axes)]
+        results = again(op, front, params)
+        return returned(results), returned([0] * len(results))
+
+    def legacy_vmap(*values: Any) -> Any:
+        (operands, params, _), level = flat(values), _private.legacy_vmap_level()
+        results = again(op, [_private.legacy_unbatch(x, level) for x in operands], params)
+        return returned([_private.legacy_batch(result, level) for result in results])
+
+    LIBRARY.impl(op, kernel, "CPU")
+    LIBRARY.impl(op, kernel, "CUDA")
+    LIBRARY.impl(op, autograd, "Autograd", with_keyset=True)
+    LIBRARY.impl(op, legacy_vmap, "Batched")
+    if primitive.updated:
+        LIBRARY.impl(op, count_updates, "ADInplaceOrView", with_keyset=True)
+    torch.library.register_fake(op, fake, lib=LIBRARY)
+    torch.library.register_vmap(op, vmap, lib=LIBRARY)
 
 
 def define_all(xp: AnyBackend) -> None:
     for primitive in PRIMITIVES.values():
-        _define(xp, primitive)
+        define(xp, primitive)

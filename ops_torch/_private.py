@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,13 @@ is_forward_grad_enabled = _C._is_fwd_grad_enabled
 check = torch._check
 # (sizes, strides, dtype). It parses no keywords, and so takes a third of the time of `empty`.
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
+# What inductor's own launch code uses. See `attach_cuda` in tensors.h.
+CUDA_HOOKS = (
+    _C._dynamo.guards._empty_strided_cuda,
+    torch.cuda._exchange_device,
+    torch.cuda._maybe_exchange_device,
+    lambda device: _C._cuda_getCurrentRawStream(device),
+)
 
 
 def _mask(*names: str) -> int:
@@ -71,9 +78,20 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def below_autograd(op: Any, keyset: Any, *args: Any) -> Any:
-    with _C._AutoDispatchBelowAutograd():
-        return op.redispatch(keyset & _C._after_autograd_keyset, *args)
+def below_autograd(op: Any, keyset: Any) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        with _C._AutoDispatchBelowAutograd():
+            return op.redispatch(keyset & _C._after_autograd_keyset, *args)
+
+    return call
+
+
+def below_updates(op: Any, keyset: Any) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        with _C._AutoDispatchBelowADInplaceOrView():
+            return op.redispatch(keyset & _C._after_ADInplaceOrView_keyset, *args)
+
+    return call
 
 
 def is_vmapped(x: torch.Tensor) -> bool:

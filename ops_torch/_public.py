@@ -6,7 +6,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import torch
 
 from ops_core._backend import Backend
-from ops_core._export import export
+from ops_core._public import public_function
 from ops_torch._backend import TORCH
 
 _P = ParamSpec("_P")
@@ -17,4 +17,4 @@ def public(
     op: Callable[Concatenate[Backend[torch.Tensor, torch.Tensor], _P], _R],
     module: str = "ops_torch",
 ) -> Callable[_P, _R]:
-    return export(op, TORCH, module)
+    return public_function(op, TORCH, module)

@@ -1,12 +1,12 @@
 """The device that CUDA tests run on: the emulator, or a GPU."""
 
 import ctypes
-from contextlib import contextmanager
 
 import pytest
 import torch
 from examples_of_ops import EXAMPLES, Example
 
+from ops_torch._launch import cpu_tensors_to_cuda
 from parity import _compat
 from parity._frameworks import public_function
 from parity._runner import flattened
@@ -38,12 +38,9 @@ def set_schedule(seed):
         _emulator.emulator_set_seed(ctypes.c_ulonglong(seed))
 
 
-@contextmanager
 def cpu_kernels():
     """Gives torch's CPU tensors back to the CPU kernels."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_loader, "CUDA_EMULATOR", "")
-        yield
+    return cpu_tensors_to_cuda(False)
 
 
 def in_a_graph(step):

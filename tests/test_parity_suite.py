@@ -15,10 +15,12 @@ import torch
 
 import ops_jax
 import ops_torch
+from ops_torch import _launch, _private
 from parity import _cli, _frameworks, assert_parity
 from parity._ops import OPS
 from parity._runner import Tally, check_case
 from parity._scenarios import QUICK
+from xla_ffi import _bindings
 
 
 def _failures(name, scenario, variant, planted):
@@ -58,12 +60,13 @@ def test_an_unwritten_element():
 
 
 def test_poison_reaches_what_a_kernel_leaves_unwritten():
-    from xla_ffi import _bindings
-
     out = torch.zeros(1, 2, dtype=torch.uint8)
-    params = {"keys": "strict", "keys_name": "a bad index"}
-    with pytest.raises(ValueError, match="a bad index"):
-        _bindings.run_torch("gather_rows_v1", 0, [out.clone(), torch.tensor([5])], [out], params)
+    _bindings.attach_torch(str(_launch._LIBRARY), _launch.KERNEL_DTYPES, lambda *_: out)
+    try:
+        with pytest.raises(ValueError, match="is outside"):
+            ops_torch.index_select(out.clone(), 0, torch.tensor([5]))
+    finally:
+        _bindings.attach_torch(str(_launch._LIBRARY), _launch.KERNEL_DTYPES, _private.empty_on_cpu)
     assert out.tolist() == [[0x7F, 0x7F]]
 
 

@@ -38,8 +38,9 @@ def test_the_kept_programs_call_every_kernel():
         program = jax.export.deserialize(bytearray((folder / "kernels.jax").read_bytes()))
         in_jax.update(re.findall(r"custom_call @jagged_ops_(\w+)", program.mlir_module()))
         saved = (folder / "kernels.pt2").read_bytes().decode("latin-1")
-        in_torch.update(re.findall(r"torch\.ops\.jagged_ops\.(\w+)", saved))
-    assert {primitive.kernel for primitive in PRIMITIVES.values()} - in_jax == set()
+        ops = re.findall(r"torch\.ops\.jagged_ops\.(\w+)\.(\w+)", saved)
+        in_torch.update(f"{name}_{overload.replace('default', 'v1')}" for name, overload in ops)
+    assert set(PRIMITIVES) - in_jax == set()
     assert set(PRIMITIVES) - in_torch == set()
 
 

@@ -19,7 +19,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "jagged_ops":
-            self.calls[func.name().partition("::")[2]].append(args)
+            self.calls[func.name().partition("::")[2].replace(".", "_")].append(args)
         return func(*args, **(kwargs or {}))
 
 
@@ -32,9 +32,15 @@ def train(function, arrays, differentiable=True):
     return results, torch.autograd.grad(outputs, moving, cotangents) if outputs else []
 
 
+def call_the_rest():
+    """Only JAX calls this kernel by itself."""
+    for ids, segments in [([7, -1, 2, 7, 9], 10), (torch.arange(3000) * 7919 % 901, 70_000)]:
+        torch.ops.jagged_ops.used_segments.v1([torch.as_tensor(ids)], "padded", "ids", segments)
+
+
 @functools.cache
 def recorded_calls():
-    """For each primitive, the arguments of its calls."""
+    """For each kernel, the arguments of its calls."""
     compat = [Example(op, variant) for op in fbgemm.OPS for variant in op.variants]
     with Recorder() as recorder:
         for example in EXAMPLES + compat:
@@ -43,4 +49,5 @@ def recorded_calls():
                 if case := example.case(slack=False, dtype=dtype):
                     function, arrays = call_of(TORCH, case)
                     train(function, arrays, has_gradient(example.op))
+        call_the_rest()
     return dict(recorder.calls)

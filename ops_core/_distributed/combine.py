@@ -9,11 +9,11 @@ from ops_core import _checks as check
 from ops_core._arrays import widened
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._distributed.group import Group
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._primitive import is_inexact
 from ops_core._primitives import winners
 from ops_core._primitives.reduce import count_rows, gather_rows, reduce_rows, sum_rows
-from ops_core._segments import checked_keys
+from ops_core._segments import checked_grouping
 
 
 def agreed_count(
@@ -22,7 +22,7 @@ def agreed_count(
     """`num_segments`, which for ids defaults to one more than the largest on any device."""
     if num_segments is not None or offsets is not None:
         return num_segments
-    ids = checked_keys(xp, op, segment_ids, offsets).array
+    ids = checked_grouping(xp, op, segment_ids, offsets).array
     return xp.read_size(op, "num_segments", group.max(check.largest(xp, ids, -1)[None])[0] + 1)
 
 
@@ -31,7 +31,7 @@ class SplitSegments(NamedTuple):
 
     xp: AnyBackend
     group: Group
-    keys: Keys
+    grouping: Grouping
     rows: Size
     count: Size
 
@@ -39,8 +39,8 @@ class SplitSegments(NamedTuple):
         """The result is in float32 or wider, if it is a float."""
         xp, data = self.xp, widened(self.xp, data)
         if name in ("sum", "mean"):
-            return self.from_sums(sum_rows(xp, data, self.keys, self.count), name, fill)
-        local = reduce_rows(xp, data, self.keys, self.count, name)[0]
+            return self.from_sums(sum_rows(xp, data, self.grouping, self.count), name, fill)
+        local = reduce_rows(xp, data, self.grouping, self.count, name)[0]
         if is_inexact(xp.dtype(data)):
             return self._float_extreme(data, local, name == "max", fill)
         # Unlike negation, ~ reverses the order of integers without overflow.
@@ -60,12 +60,12 @@ class SplitSegments(NamedTuple):
         xp, data = self.xp, widened(self.xp, data)
         # Any shift cancels, so it needs no derivative. A NaN spreads through the total instead.
         top = self.group.max(
-            reduce_rows(xp, xp.stop_gradient(data), self.keys, self.count, "max")[0]
+            reduce_rows(xp, xp.stop_gradient(data), self.grouping, self.count, "max")[0]
         )
         shifted = data - self._spread(xp.where(top == -inf, 0, top))
         is_live = self._spread(xp.full((self.count, 1), 1, "bool", data))
         powers = xp.exp(xp.where(is_live, shifted, -inf))
-        total = self.group.sum(sum_rows(xp, powers, self.keys, self.count))
+        total = self.group.sum(sum_rows(xp, powers, self.grouping, self.count))
         return xp.where(is_live, powers * self._spread(self._reciprocal(total)), 0)
 
     def _float_extreme(
@@ -79,8 +79,8 @@ class SplitSegments(NamedTuple):
 
         # A device shares its gradient evenly among its ties, so it is weighed by their number.
         ones = xp.full(own.shape, 1, own.dtype, own)
-        is_tied = winners.share(xp, xp.stop_gradient(data), ones, self.keys, is_max) > 0
-        ties = xp.where(wins, sum_rows(xp, xp.cast(is_tied, "int32"), self.keys, self.count), 0)
+        is_tied = winners.share(xp, xp.stop_gradient(data), ones, self.grouping, is_max) > 0
+        ties = xp.where(wins, sum_rows(xp, xp.cast(is_tied, "int32"), self.grouping, self.count), 0)
         all_ties = self.group.sum(ties)
         share = xp.cast(ties, own.dtype) * self._reciprocal(xp.cast(all_ties, own.dtype))
 
@@ -91,11 +91,11 @@ class SplitSegments(NamedTuple):
         return xp.where(all_ties == 0, -sign * inf if fill is None else fill, result)
 
     def _lengths(self) -> Tensor:
-        own = count_rows(self.xp, self.keys, self.rows, self.count)
+        own = count_rows(self.xp, self.grouping, self.rows, self.count)
         return self.group.sum(self.xp.cast(own, "int64"))[:, None]
 
     def _spread(self, table: Tensor) -> Tensor:
-        return gather_rows(self.xp, table, self.keys, self.rows)
+        return gather_rows(self.xp, table, self.grouping, self.rows)
 
     def _reciprocal(self, x: Tensor) -> Tensor:
         """1 / x, and 0 for 0."""

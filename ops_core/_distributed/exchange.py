@@ -8,7 +8,7 @@ from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Size, Tensor
 from ops_core._distributed.group import GroupBackend
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._ops.selection import checked_jagged, longest_possible
 from ops_core._primitives.padding import pad_rows, unpad_rows
 from ops_core._primitives.plans import LENGTHS_TO_OFFSETS, SELECT_PLAN
@@ -51,7 +51,7 @@ def jagged_all_to_all(
     if pair_capacity is not None:
         pair_capacity = check.size(xp, _OP, "pair_capacity", pair_capacity)
 
-    lengths = count_rows(xp, Keys(bounds, "offsets", _OFFSETS), x.shape[0], count)
+    lengths = count_rows(xp, Grouping(bounds, "offsets", _OFFSETS), x.shape[0], count)
     sent = lengths.reshape((devices.size, count // devices.size))
     received = devices.exchange(sent)
     out_offsets = _offsets_of(xp, received.reshape((count,)))
@@ -82,7 +82,7 @@ def jagged_all_to_all(
 
 
 def _offsets_of(xp: AnyBackend, lengths: Tensor) -> Tensor:
-    return xp.bind(LENGTHS_TO_OFFSETS, lengths, name=f"{_OP}: the lengths received")[0]
+    return xp.bind(LENGTHS_TO_OFFSETS, lengths=lengths, name=f"{_OP}: the lengths received")[0]
 
 
 def _at_most(xp: AnyBackend, x: Tensor, limit: Tensor) -> Tensor:
@@ -96,8 +96,8 @@ def _fitted(xp: AnyBackend, rows: Tensor, capacity: Size | None, name: str) -> T
     zero = xp.full((1,), 0, rows.dtype, rows)
     _, offsets = xp.bind(
         SELECT_PLAN,
-        xp.concat([zero, rows], 0),
-        zero,
+        offsets=xp.concat([zero, rows], 0),
+        indices=zero,
         rows=min(longest_possible(rows), check.LARGEST_SIZE),
         name=_OFFSETS,
         capacity=capacity,

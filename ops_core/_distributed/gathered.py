@@ -9,7 +9,7 @@ from ops_core._arrays import as_matrix, widened, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Tensor
 from ops_core._distributed.combine import SplitSegments, agreed_count
 from ops_core._distributed.group import Group, GroupBackend, all_rows, most_rows, rows_before
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._ops.gathered import checked_gather
 from ops_core._primitives import edges
 from ops_core._primitives.labels import label_rows
@@ -59,14 +59,14 @@ def gather_reduce(
     if split != "indices":
         picks = _own_rows(xp, devices, x, picks)
 
-    source = Keys(picks, "padded", source.name)
-    live = Keys(xp.where(picks == -1, -1, ids), "ids", target.name)
+    source = Grouping(picks, "padded", source.name)
+    live = Grouping(xp.where(picks == -1, -1, ids), "ids", target.name)
     segments = SplitSegments(xp, devices, live, picks.shape[0], count)
     if reduce in ("min", "max") or _rows_are_cheaper_to_widen(xp, x, picks):
         out = segments.reduce(_weighted_rows(xp, as_matrix(x), source, scales), reduce, fill)
     else:
         # Ids stay in the order they came in, with no gaps, as sorted ones are the fastest.
-        pairs = edges.Edges(source, Keys(ids, "ids", target.name))
+        pairs = edges.Edges(source, Grouping(ids, "ids", target.name))
         sums = edges.gather_reduce(xp, widened(xp, as_matrix(x)), pairs, count, scales)
         out = segments.from_sums(sums, reduce, fill)
     return with_rows_like(xp.cast(out, x.dtype), x)
@@ -92,7 +92,9 @@ def _rows_are_cheaper_to_widen(xp: AnyBackend, table: Tensor, indices: Tensor) -
     return not (xp.is_static(rows) and xp.is_static(picked) and rows <= picked)
 
 
-def _weighted_rows(xp: AnyBackend, table: Tensor, source: Keys, weights: Tensor | None) -> Tensor:
+def _weighted_rows(
+    xp: AnyBackend, table: Tensor, source: Grouping, weights: Tensor | None
+) -> Tensor:
     rows = widened(xp, gather_rows(xp, table, source, source.array.shape[0]))
     if weights is None:
         return rows

@@ -7,7 +7,7 @@ from typing import Any
 from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._primitives import edges
 from ops_core._segments import checked_segments
 
@@ -47,13 +47,13 @@ def gather_reduce(
 
 def checked_gather(
     xp: AnyBackend, table: Any, indices: Any, weights: Any, reduce: Any, fill_value: Any
-) -> tuple[Tensor, Keys, Tensor | None, float | None]:
+) -> tuple[Tensor, Grouping, Tensor | None, float | None]:
     """The table, indices, [N, H] weights and fill of a `gather_reduce`."""
     op = "gather_reduce"
     check.choice(op, "reduce", reduce, ("sum", "mean", "min", "max"))
     dtypes = check.FLOATS if reduce == "mean" else check.NUMBERS
     x = check.rows(xp, op, "table", table, dtypes)
-    source = Keys(check.index(xp, op, "indices", indices), "padded", f"{op}: indices")
+    source = Grouping(check.index(xp, op, "indices", indices), "padded", f"{op}: indices")
     count = source.array.shape[0]
     scales = None
     if weights is not None:
@@ -99,8 +99,8 @@ def gather_dot(
     ):
         expected = f"have rows of shape {tuple(left.shape[1:])}, as a"
         raise ValueError(check.wrong(op, "b", expected, f"shape {tuple(right.shape)}"))
-    source = Keys(check.index(xp, op, "a_indices", a_indices), "padded", f"{op}: a_indices")
-    target = Keys(check.index(xp, op, "b_indices", b_indices), "padded", f"{op}: b_indices")
+    source = Grouping(check.index(xp, op, "a_indices", a_indices), "padded", f"{op}: a_indices")
+    target = Grouping(check.index(xp, op, "b_indices", b_indices), "padded", f"{op}: b_indices")
     count = source.array.shape[0]
     check.length(xp, op, "b_indices", target.array, count, "one for each of a_indices")
     left, right = check.promoted(xp, op, "a and b", [left, right])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import Array, ArrayLike, Backend, Tensor
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._primitives.reduce import gather_rows, reduce_rows
 
 _SCATTER_KERNELS = {
@@ -48,14 +48,14 @@ def scatter(
     data: Tensor = xp.moveaxis(given, dim, 0)
     check.length(xp, op, "index", ids, data.shape[0], "one for each slice of src")
     groups = check.id_count(xp, op, "dim_size", dim_size, ids)
-    keys = Keys(ids, "strict", "scatter: index")
+    grouping = Grouping(ids, "strict", "scatter: index")
     if reduce == "any":
         numbers = xp.arange(ids.shape[0], ids.dtype, ids)[:, None]
-        last = reduce_rows(xp, numbers, keys, groups, "max", -1)[0][:, 0]
-        out = gather_rows(xp, as_matrix(data), Keys(last, "padded", keys.name), groups)
+        last = reduce_rows(xp, numbers, grouping, groups, "max", -1)[0][:, 0]
+        out = gather_rows(xp, as_matrix(data), Grouping(last, "padded", grouping.name), groups)
     else:
         fill = 1 if reduce == "mul" else 0
-        out = reduce_rows(xp, as_matrix(data), keys, groups, _SCATTER_KERNELS[reduce], fill)[0]
+        out = reduce_rows(xp, as_matrix(data), grouping, groups, _SCATTER_KERNELS[reduce], fill)[0]
     return xp.moveaxis(with_rows_like(out, data), 0, dim)
 
 
@@ -72,11 +72,11 @@ def index_select(xp: Backend[ArrayLike, Array], x: ArrayLike, dim: int, index: A
     ids = check.array(xp, op, "index", index, check.INDICES)
     if ids.ndim > 1:
         raise ValueError(check.wrong(op, "index", "be 0-D or 1-D", f"shape {tuple(ids.shape)}"))
-    keys = Keys(ids if ids.ndim == 1 else ids.reshape(1), "strict", "index_select: index")
+    grouping = Grouping(ids if ids.ndim == 1 else ids.reshape(1), "strict", "index_select: index")
     dim = check.axis(op, "dim", dim, max(table.ndim, 1))
     if table.ndim == 0:
-        check.length(xp, op, "index", keys.array, 1, "as x is 0-D")
-        return gather_rows(xp, table.reshape(1, 1), keys, 1).reshape(())
+        check.length(xp, op, "index", grouping.array, 1, "as x is 0-D")
+        return gather_rows(xp, table.reshape(1, 1), grouping, 1).reshape(())
     table = xp.moveaxis(table, dim, 0)
-    out = gather_rows(xp, as_matrix(table), keys, keys.array.shape[0])
+    out = gather_rows(xp, as_matrix(table), grouping, grouping.array.shape[0])
     return xp.moveaxis(with_rows_like(out, table), 0, dim)

@@ -46,11 +46,10 @@ def jagged_concat(
     dtype = widest(*bounds)
     out, out_offsets = xp.bind(
         JOIN_SEGMENTS,
-        xp.full((1,), 0, dtype, bounds[0]),
-        *[x if x.dtype == dtype else xp.cast(x, dtype) for x in bounds],
-        *[as_matrix(x) for x in check.promoted(xp, op, "values_list", parts)],
+        origin=xp.full((1,), 0, dtype, bounds[0]),
+        offsets=[x if x.dtype == dtype else xp.cast(x, dtype) for x in bounds],
+        values=[as_matrix(x) for x in check.promoted(xp, op, "values_list", parts)],
         rows=(rows,),
-        transposed=False,
         name=f"{op}: offsets_list",
         names="\n".join([f"{op}: {name}" for name in names]),
     )
@@ -89,10 +88,9 @@ def jagged_split(
     _, tails = plan_slice(xp, op, x, bounds, cuts, everything, name, given[1], "capacities[1]")
     left, right, _ = xp.bind(
         JOIN_SEGMENTS,
-        bounds,
-        heads,
-        tails,
-        as_matrix(x),
+        origin=bounds,
+        offsets=[heads, tails],
+        values=[as_matrix(x)],
         rows=(
             result_rows(xp, op, "capacities", given[0], heads, x),
             result_rows(xp, op, "capacities", given[1], tails, x),

@@ -54,9 +54,9 @@ def keyed_jagged_index_select_dim1(
     capacity = check.size(xp, op, name, selected_lengths_sum) if given else -1
     out_lengths, starts, out_offsets = xp.bind(
         KEYED_SELECT_PLAN,
-        counts,
-        bounds,
-        picks,
+        lengths=counts,
+        offsets=bounds,
+        indices=picks,
         rows=rows,
         batch_size=batch,
         capacity=capacity,

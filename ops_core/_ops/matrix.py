@@ -129,15 +129,17 @@ def jagged_attention(
     _check_extent(xp, op, "k", keys, 2, queries.shape[2], "like q")
     check.length(xp, op, "v", values, keys.shape[0], "one for each row of k")
     _check_extent(xp, op, "v", values, 1, kv_heads, "one for each head of k")
+    queries, keys, values = factors(xp, op, (queries, keys, values))
     return xp.bind(
         JAGGED_ATTENTION,
-        *factors(xp, op, (queries, keys, values)),
-        bounds,
-        kv_bounds,
+        q=queries,
+        k=keys,
+        v=values,
+        offsets=bounds,
+        kv_offsets=kv_bounds,
         causal=check.flag(op, "causal", causal),
         silu=check.choice(op, "activation", activation, ("softmax", "silu")) == "silu",
-        has_scale=scale is not None,
-        scale=0.0 if scale is None else check.real(op, "scale", scale),
+        scale=None if scale is None else check.real(op, "scale", scale),
         name="jagged_attention: offsets",
         kv_name=kv_name,
     )[0]

@@ -21,7 +21,7 @@ def lengths_to_offsets(xp: Backend[ArrayLike, Array], lengths: ArrayLike) -> Arr
     """
     op = "lengths_to_offsets"
     counts = check.index(xp, op, "lengths", lengths)
-    return xp.bind(LENGTHS_TO_OFFSETS, counts, name=f"{op}: lengths")[0]
+    return xp.bind(LENGTHS_TO_OFFSETS, lengths=counts, name=f"{op}: lengths")[0]
 
 
 def offsets_to_segment_ids(

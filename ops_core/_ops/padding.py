@@ -8,7 +8,7 @@ from typing import Any
 from ops_core import _checks as check
 from ops_core._arrays import as_matrix
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._primitives.padding import pad_rows, unpad_rows
 from ops_core._primitives.reduce import count_rows, gather_rows
 from ops_core._sizes import check_result
@@ -113,18 +113,20 @@ def _product(sizes: Sequence[Size]) -> Size:
     return product
 
 
-def _levels(xp: AnyBackend, op: str, offsets: Any) -> list[Keys]:
+def _levels(xp: AnyBackend, op: str, offsets: Any) -> list[Grouping]:
     if not isinstance(offsets, (list, tuple)):
         named = [("offsets", offsets)]
     elif len(offsets) == 0:
         raise ValueError(check.wrong(op, "offsets", "have at least one level", "none"))
     else:
         named = [(f"offsets[{i}]", level) for i, level in enumerate(offsets)]
-    return [Keys(check.offsets(xp, op, name, x), "offsets", f"{op}: {name}") for name, x in named]
+    return [
+        Grouping(check.offsets(xp, op, name, x), "offsets", f"{op}: {name}") for name, x in named
+    ]
 
 
 def _max_lengths(
-    xp: AnyBackend, op: str, levels: Sequence[Keys], rows: Size, max_length: Any
+    xp: AnyBackend, op: str, levels: Sequence[Grouping], rows: Size, max_length: Any
 ) -> list[Size]:
     depth = len(levels)
     if max_length is None:
@@ -142,9 +144,9 @@ def _max_lengths(
     ]
 
 
-def _longest(xp: AnyBackend, levels: Sequence[Keys], level: int, rows: Size) -> Tensor:
+def _longest(xp: AnyBackend, levels: Sequence[Grouping], level: int, rows: Size) -> Tensor:
     """The longest segment of a level, apart from those that are slack to the levels above."""
-    counts = [keys.array.shape[0] - 1 for keys in levels] + [rows]
+    counts = [grouping.array.shape[0] - 1 for grouping in levels] + [rows]
     # Counting checks the offsets, so that bad ones never size an allocation.
     lengths = count_rows(xp, levels[level], counts[level + 1], counts[level])
     if level > 0:
@@ -156,7 +158,7 @@ def _longest(xp: AnyBackend, levels: Sequence[Keys], level: int, rows: Size) -> 
 
 
 def _layout(
-    xp: AnyBackend, op: str, levels: Sequence[Keys], lengths: Sequence[Size], right: bool
+    xp: AnyBackend, op: str, levels: Sequence[Grouping], lengths: Sequence[Size], right: bool
 ) -> list[Tensor]:
     """The innermost level's layout. The outer levels pad segment numbers, so rows move once."""
     layout = [levels[0].array]

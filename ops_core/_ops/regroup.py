@@ -118,7 +118,18 @@ def _regroup(
 ) -> list[Tensor]:
     if len(widths) == 0:
         return []
-    return list(xp.bind(REGROUP, *plan, *embs, widths=tuple(widths), transposed=False, op=op))
+    permutes, ins, outs = plan
+    return list(
+        xp.bind(
+            REGROUP,
+            permutes=permutes,
+            in_shapes=ins,
+            out_shapes=outs,
+            sources=list(embs),
+            widths=tuple(widths),
+            op=op,
+        )
+    )
 
 
 def _frozen_layout(op: str, keys: Any, lengths: Any, groups: Any) -> tuple[_Names, _Widths, _Names]:

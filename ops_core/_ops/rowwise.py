@@ -7,16 +7,16 @@ from typing import Any
 from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._primitives.reduce import gather_rows
 from ops_core._primitives.scan import SEGMENT_CUMSUM
 from ops_core._primitives.softmax import softmax
-from ops_core._segments import checked_keys, segmented
+from ops_core._segments import checked_grouping, segmented
 
 
 def _softmax(xp: AnyBackend, op: str, given: Any, log: bool) -> Tensor:
-    x, keys, segments = segmented(xp, op, check.FLOATS, *given)
-    return with_rows_like(softmax(xp, as_matrix(x), keys, segments, log), x)
+    x, grouping, segments = segmented(xp, op, check.FLOATS, *given)
+    return with_rows_like(softmax(xp, as_matrix(x), grouping, segments, log), x)
 
 
 def segment_softmax(
@@ -78,12 +78,11 @@ def segment_cumsum(
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
     op = "segment_cumsum"
-    x, keys, segments = segmented(xp, op, check.NUMBERS, *given)
+    x, grouping, segments = segmented(xp, op, check.NUMBERS, *given)
     (sums,) = xp.bind(
         SEGMENT_CUMSUM,
-        as_matrix(x),
-        keys.array,
-        **keys.params(),
+        terms=as_matrix(x),
+        grouping=grouping,
         segments=segments,
         exclusive=check.flag(op, "exclusive", exclusive),
         reverse=check.flag(op, "reverse", reverse),
@@ -108,11 +107,13 @@ def segment_broadcast(
     """
     op = "segment_broadcast"
     x = check.rows(xp, op, "data", data)
-    keys = checked_keys(xp, op, segment_ids, offsets)
-    given = keys.array.shape[0]
-    if keys.kind == "offsets":
-        check.length(xp, op, "offsets", keys.array, x.shape[0] + 1, "one more than data has rows")
-        rows = check.size_or_read(xp, op, "capacity", capacity, lambda: keys.array[-1])
+    grouping = checked_grouping(xp, op, segment_ids, offsets)
+    given = grouping.array.shape[0]
+    if grouping.kind == "offsets":
+        check.length(
+            xp, op, "offsets", grouping.array, x.shape[0] + 1, "one more than data has rows"
+        )
+        rows = check.size_or_read(xp, op, "capacity", capacity, lambda: grouping.array[-1])
     elif capacity is None:
         rows = given
     else:
@@ -120,6 +121,8 @@ def segment_broadcast(
         if not xp.holds(rows >= given):
             raise ValueError(check.wrong(op, "capacity", f"hold the {given} segment_ids", rows))
         # Cut to size afterwards, as the difference of two sizes would be guarded at 0 and 1.
-        slack = xp.full((rows,), -1, keys.array.dtype, keys.array)
-        keys = Keys(xp.concat([keys.array, slack], 0)[:rows], keys.kind, keys.name)
-    return with_rows_like(gather_rows(xp, as_matrix(x), keys, rows), x)
+        slack = xp.full((rows,), -1, grouping.array.dtype, grouping.array)
+        grouping = Grouping(
+            xp.concat([grouping.array, slack], 0)[:rows], grouping.kind, grouping.name
+        )
+    return with_rows_like(gather_rows(xp, as_matrix(x), grouping, rows), x)

@@ -95,7 +95,9 @@ def select(
     x, bounds = checked_jagged(xp, op, values, offsets)
     picks = check.index(xp, op, "indices", indices)
     params = _plan_params(xp, op, x, capacity, capacity_name)
-    plan = xp.bind(SELECT_PLAN, bounds, picks, **params, argument_name=f"{op}: indices")
+    plan = xp.bind(
+        SELECT_PLAN, offsets=bounds, indices=picks, **params, argument_name=f"{op}: indices"
+    )
     return _copied(xp, op, x, plan, capacity, capacity_name)
 
 
@@ -107,9 +109,11 @@ def masked(
     keeps = check.array(xp, op, "mask", mask, ("bool",), 1)
     check.length(xp, op, "mask", keeps, x.shape[0], "one for each row of values")
     params = _plan_params(xp, op, x, capacity, "capacity")
-    places, out_offsets = xp.bind(MASK_PLAN, bounds, keeps, **params)
+    places, out_offsets = xp.bind(MASK_PLAN, offsets=bounds, mask=keeps, **params)
     rows = result_rows(xp, op, "capacity", capacity, out_offsets, x)
-    (out,) = xp.bind(COMPACT_ROWS, as_matrix(x), places, out_offsets, capacity=rows)
+    (out,) = xp.bind(
+        COMPACT_ROWS, values=as_matrix(x), places=places, offsets=out_offsets, capacity=rows
+    )
     return with_rows_like(out, x), out_offsets
 
 
@@ -156,7 +160,9 @@ def plan_slice(
 ) -> Sequence[Tensor]:
     params = _plan_params(xp, op, values, capacity, capacity_name)
     name = f"{op}: {lengths_name}"
-    return xp.bind(SLICE_PLAN, offsets, lengths, starts, **params, argument_name=name)
+    return xp.bind(
+        SLICE_PLAN, offsets=offsets, length=lengths, start=starts, **params, argument_name=name
+    )
 
 
 def _plan_params(

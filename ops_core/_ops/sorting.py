@@ -6,7 +6,7 @@ from typing import Any
 
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._primitives.ranges import copy_ranges
 from ops_core._primitives.sorting import (
     JAGGED_UNIQUE,
@@ -39,7 +39,7 @@ def group_by(
     ids = check.index(xp, op, "segment_ids", segment_ids)
     segments = check.id_count(xp, op, "num_segments", num_segments, ids)
     check_result(xp, op, "num_segments", (segments,), ids)
-    order, offsets = group_rows(xp, Keys(ids, "ids", "group_by: segment_ids"), segments)
+    order, offsets = group_rows(xp, Grouping(ids, "ids", "group_by: segment_ids"), segments)
     return order, offsets
 
 
@@ -75,7 +75,7 @@ def segment_argsort(
     [1, 0, 3, 2, -1]
     """
     op = "segment_argsort"
-    x, keys, segments = segmented(
+    x, grouping, segments = segmented(
         xp,
         op,
         check.NUMBERS,
@@ -88,10 +88,8 @@ def segment_argsort(
     )
     return xp.bind(
         SEGMENT_ARGSORT,
-        xp.stop_gradient(x),
-        keys.array,
-        keys=keys.kind,
-        keys_name=keys.name,
+        data=xp.stop_gradient(x),
+        grouping=grouping,
         segments=segments,
         descending=check.flag(op, "descending", descending),
     )[0]
@@ -120,7 +118,7 @@ def segment_topk(
     ([[4.0, 3.0], [2.0, 0.0]], [[2, 0], [3, -1]])
     """
     op = "segment_topk"
-    x, keys, segments = segmented(
+    x, grouping, segments = segmented(
         xp,
         op,
         check.NUMBERS,
@@ -135,10 +133,8 @@ def segment_topk(
     check_result(xp, op, "k", (segments, k), x)
     values, rows = xp.bind(
         SEGMENT_TOPK,
-        x,
-        keys.array,
-        keys=keys.kind,
-        keys_name=keys.name,
+        data=x,
+        grouping=grouping,
         segments=segments,
         k=k,
         largest=check.flag(op, "largest", largest),
@@ -178,10 +174,8 @@ def unique(
     room = result_rows(xp, op, "capacity", capacity, offsets, values) if given else values.shape[0]
     distinct, bounds, inverse = xp.bind(
         JAGGED_UNIQUE,
-        values,
-        offsets,
-        keys="offsets",
-        keys_name=f"{op}: offsets",
+        values=values,
+        grouping=Grouping(offsets, "offsets", f"{op}: offsets"),
         capacity=room,
         capacity_name=f"{op}: capacity",
     )

@@ -2,39 +2,30 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 from ops_core._backend import AnyBackend
-from ops_core._primitive import (
-    Derivatives,
-    Node,
-    Operands,
-    Param,
-    Params,
-    Primitive,
-    Reads,
-    Spec,
-    Wanted,
-)
+from ops_core._declaration import OFF, TEXT, VECTOR, Call, Operand, Param, Spec, Type
+from ops_core._primitive import ByOperand, Derivatives, Primitive, Reads, Wanted
+
+_HEADS = Operand(3)
 
 
 class _FirstOrderOnly(Primitive):
-    rank = 3
+    operands = {"q": _HEADS, "k": _HEADS, "v": _HEADS, "offsets": VECTOR, "kv_offsets": VECTOR}
     params = {
-        "causal": Param.FLAG,
-        "silu": Param.FLAG,
-        "has_scale": Param.FLAG,
-        "scale": Param.SCALAR,
-        "name": Param.TEXT,
-        "kv_name": Param.TEXT,
+        "causal": OFF,
+        "silu": OFF,
+        "scale": Param(Type.SCALAR, None),
+        "name": TEXT,
+        "kv_name": TEXT,
     }
 
-    def jvp(self, xp: AnyBackend, node: Node, tangents: Derivatives) -> Derivatives:
+    def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
         _refuse("forward-mode")
 
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
         _refuse("second")
 
 
@@ -45,31 +36,36 @@ def _refuse(kind: str) -> NoReturn:
 
 
 class _JaggedAttention(_FirstOrderOnly):
-    """The second result holds the softmax's norms. It is for the backward kernel alone."""
+    """The softmax's `norms` are for the backward kernel alone."""
 
     name = "jagged_attention"
+    outputs = {"out": _HEADS, "norms": _HEADS}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        q, _, v = operands[:3]
+    def results(self, call: Call) -> list[Spec]:
+        q = call.q
         rows, heads = q.shape[-3], q.shape[-2]
         wide = q.dtype if q.dtype.itemsize > 2 else "float32"
-        return [Spec((rows, heads, v.shape[-1]), q.dtype), Spec((rows, heads, 2), wide)]
+        return [Spec((rows, heads, call.v.shape[-1]), q.dtype), Spec((rows, heads, 2), wide)]
 
-    def reads(self, params: Params) -> Reads:
+    def reads(self, params: Mapping[str, Any]) -> Reads:
         return Reads(results=True)
 
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        operands = (*node.operands, *node.results, cotangents[0])
-        return xp.bind(JAGGED_ATTENTION_BACKWARD, *operands, **node.params)
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        out, norms = call.results
+        summed = tuple(sum(wanted.get(name, ())) for name in "qkv")
+        arguments = call.with_(
+            out=out, norms=norms, d_out=cotangents[0], summed=summed if any(summed) else ()
+        )
+        return dict(zip("qkv", xp.bind(JAGGED_ATTENTION_BACKWARD, **arguments)))
 
 
 class _JaggedAttentionBackward(_FirstOrderOnly):
     name = "jagged_attention_backward"
+    operands = {**_FirstOrderOnly.operands, "out": _HEADS, "norms": _HEADS, "d_out": _HEADS}
+    outputs = {"d_q": _HEADS, "d_k": _HEADS, "d_v": _HEADS}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        return [Spec(x.shape[-3:], x.dtype) for x in operands[:3]]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec(x.shape[-3:], x.dtype) for x in (call.q, call.k, call.v)]
 
 
 JAGGED_ATTENTION, JAGGED_ATTENTION_BACKWARD = _JaggedAttention(), _JaggedAttentionBackward()

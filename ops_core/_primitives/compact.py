@@ -3,40 +3,37 @@
 from __future__ import annotations
 
 from ops_core._backend import AnyBackend
-from ops_core._keys import Keys
-from ops_core._primitive import (
-    Degree,
-    Derivatives,
-    Node,
-    Operands,
-    Param,
-    Params,
-    Primitive,
+from ops_core._declaration import (
+    SIZE,
+    VECTOR,
+    Call,
+    Operand,
     Spec,
+)
+from ops_core._grouping import Grouping
+from ops_core._primitive import (
+    ByOperand,
+    Derivatives,
+    Linear,
     Wanted,
 )
 from ops_core._primitives.reduce import gather_rows
 
 
-class _CompactRows(Primitive):
-    """Operands are the values, and the two results of `mask_plan`."""
+class _CompactRows(Linear):
+    """`places` and `offsets` are the results of `mask_plan`."""
 
     name = "compact_rows"
-    rank = 2
-    params = {"capacity": Param.SIZE}
+    operands = {"values": Operand(2), "places": VECTOR, "offsets": VECTOR}
+    outputs = {"out": Operand(2)}
+    params = {"capacity": SIZE}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        values = operands[0]
-        return [Spec((params["capacity"], values.shape[-1]), values.dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.capacity, call.values.shape[-1]), call.values.dtype)]
 
-    def degree(self, params: Params) -> Degree:
-        return Degree.LINEAR
-
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        places = node.operands[1]
-        return [gather_rows(xp, cotangents[0], Keys(places, "ids", self.name), places.shape[-1])]
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        places, rows = Grouping(call.places, "ids", self.name), call.places.shape[-1]
+        return {"values": gather_rows(xp, cotangents[0], places, rows, wanted["values"])}
 
 
 COMPACT_ROWS = _CompactRows()

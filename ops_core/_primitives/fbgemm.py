@@ -2,38 +2,66 @@
 
 from __future__ import annotations
 
-from ops_core._primitive import Operands, Param, Params, Primitive, Spec, widest
+from ops_core._declaration import (
+    OFF,
+    SIZE,
+    SIZES,
+    VECTOR,
+    Call,
+    Spec,
+)
+from ops_core._primitive import (
+    Primitive,
+    widest,
+)
 
 
 class _IntegerCumsum(Primitive):
     name = "integer_cumsum"
-    rank = 1
-    params = {"exclusive": Param.FLAG, "size": Param.SIZE}
+    operands = {"terms": VECTOR}
+    outputs = {"out": VECTOR}
+    params = {"exclusive": OFF, "size": SIZE}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        return [Spec((params["size"],), operands[0].dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.size,), call.terms.dtype)]
 
 
 class _ExpandPermute(Primitive):
     name = "expand_permute"
-    rank = 1
-    params = {"rows": Param.SIZE}
+    operands = dict.fromkeys(("permute", "input_offsets", "output_offsets"), VECTOR)
+    outputs = {"out": VECTOR}
+    params = {"rows": SIZE}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        return [Spec((params["rows"],), widest(*operands))]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.rows,), widest(call.permute, call.input_offsets, call.output_offsets))]
 
 
 class _BlockBucketize(Primitive):
-    """Results are lengths, indices, and three kinds of row numbers with `numbers` entries."""
+    """The last three results are row numbers, with `numbers` entries."""
 
     name = "block_bucketize"
-    rank = 1
-    params = {"buckets": Param.SIZE, "keeps_all_ids": Param.FLAG, "numbers": Param.SIZES}
+    operands = dict.fromkeys(
+        (
+            "indices",
+            "offsets",
+            "block_sizes",
+            "feature_offsets",
+            "total_blocks",
+            "keeps_ids",
+            "boundaries",
+            "boundary_offsets",
+        ),
+        VECTOR,
+    )
+    outputs = dict.fromkeys(
+        ("out_lengths", "out_indices", "origins", "positions", "destinations"), VECTOR
+    )
+    params = {"buckets": SIZE, "keeps_all_ids": OFF, "numbers": SIZES}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        indices, offsets = operands[:2]
-        lengths = Spec((params["buckets"] * (offsets.shape[-1] - 1),), offsets.dtype)
-        sizes = (indices.shape[-1], *params["numbers"])
+    def results(self, call: Call) -> list[Spec]:
+        indices, offsets = call.indices, call.offsets
+        lengths = Spec((call.buckets * (offsets.shape[-1] - 1),), offsets.dtype)
+        sizes = (indices.shape[-1], *call.numbers)
         return [lengths, *(Spec((size,), indices.dtype) for size in sizes)]
 
 

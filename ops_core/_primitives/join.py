@@ -3,57 +3,51 @@
 from __future__ import annotations
 
 from ops_core._backend import AnyBackend
-from ops_core._primitive import (
-    Degree,
-    Derivatives,
-    Node,
-    Operands,
-    Param,
-    Params,
-    Primitive,
+from ops_core._declaration import (
+    OFF,
+    SIZES,
+    TEXT,
+    VECTOR,
+    Call,
+    Operand,
     Spec,
+)
+from ops_core._primitive import (
+    ByOperand,
+    Derivatives,
+    Linear,
     Wanted,
     first_given,
     or_zeros,
 )
 
 
-class _JoinSegments(Primitive):
-    """Operands are the origin, each part's offsets, and then the parts' values or, `transposed`,
-    the joined ones. Results are the other values, with `rows` rows, and the joined offsets."""
+class _JoinSegments(Linear):
+    """`values` are the parts' or, `transposed`, the joined ones alone. `moved` are the others, with
+    `rows` rows."""
 
     name = "join_segments"
-    rank = 1
-    params = {
-        "rows": Param.SIZES,
-        "transposed": Param.FLAG,
-        "name": Param.TEXT,
-        "names": Param.TEXT,
-    }
+    version = 2
+    operands = {"origin": VECTOR, "offsets": Operand(1, many=True), "values": Operand(2, many=True)}
+    outputs = {"moved": Operand(2, many=True), "joined_offsets": VECTOR}
+    params = {"rows": SIZES, "transposed": OFF, "name": TEXT, "names": TEXT}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        offsets, values = operands[1], operands[-1]
-        moved = [Spec((rows, values.shape[-1]), values.dtype) for rows in params["rows"]]
+    def results(self, call: Call) -> list[Spec]:
+        offsets, values = call.offsets[0], call.values[0]
+        moved = [Spec((rows, values.shape[-1]), values.dtype) for rows in call.rows]
         return [*moved, Spec((offsets.shape[-1],), offsets.dtype)]
 
-    def degree(self, params: Params) -> Degree:
-        return Degree.LINEAR
-
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        transposed, like = node.params["transposed"], first_given(cotangents[:-1])
-        count = len(node.operands) - 1 if transposed else len(node.operands) // 2 + 1
-        gradients = xp.bind(
-            self,
-            *node.operands[:count],
-            *(or_zeros(xp, g, result, like) for g, result in zip(cotangents, node.results[:-1])),
-            rows=tuple(x.shape[-2] for x in node.operands[count:]),
-            transposed=not transposed,
-            name=node.params["name"],
-            names=node.params["names"],
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        like = first_given(cotangents[:-1])
+        arguments = call.with_(
+            values=[
+                or_zeros(xp, g, result, like) for g, result in zip(cotangents, call.results[:-1])
+            ],
+            rows=tuple(x.shape[-2] for x in call.values),
+            transposed=not call.transposed,
+            summed=wanted["values"],
         )
-        return [*[None] * count, *gradients[:-1]]
+        return {"values": xp.bind(self, **arguments)[:-1]}
 
 
 JOIN_SEGMENTS = _JoinSegments()

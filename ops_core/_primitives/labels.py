@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 from ops_core._backend import AnyBackend, Size, Tensor
-from ops_core._primitive import Operands, Param, Params, Primitive, Spec
+from ops_core._declaration import (
+    OFF,
+    SIZE,
+    TEXT,
+    VECTOR,
+    Call,
+    Spec,
+)
+from ops_core._primitive import (
+    Primitive,
+)
 
 
 class _LabelRows(Primitive):
     name = "label_rows"
-    rank = 1
-    params = {
-        "rows": Param.SIZE,
-        "name": Param.TEXT,
-        "is_capacity": Param.FLAG,
-        "positions": Param.FLAG,
-    }
+    operands = {"offsets": VECTOR}
+    outputs = {"out": VECTOR}
+    params = {"rows": SIZE, "name": TEXT, "is_capacity": OFF, "positions": OFF}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        return [Spec((params["rows"],), operands[0].dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.rows,), call.offsets.dtype)]
 
 
 LABEL_ROWS = _LabelRows()
@@ -36,5 +42,10 @@ def label_rows(
     `is_capacity` says that the user chose `rows`, so that an error can point there too.
     """
     return xp.bind(
-        LABEL_ROWS, offsets, rows=rows, name=name, is_capacity=is_capacity, positions=positions
+        LABEL_ROWS,
+        offsets=offsets,
+        rows=rows,
+        name=name,
+        is_capacity=is_capacity,
+        positions=positions,
     )[0]

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from ops_core._backend import AnyBackend, Tensor
-from ops_core._keys import Keys
+from ops_core._declaration import (
+    OFF,
+    TEXT,
+    VECTOR,
+    Call,
+    Operand,
+    Spec,
+)
+from ops_core._grouping import Grouping
 from ops_core._primitive import (
+    ByOperand,
     Degree,
     Derivatives,
-    Node,
-    Operands,
-    Param,
-    Params,
+    Multilinear,
     Primitive,
-    Spec,
     Wanted,
     add,
 )
@@ -21,70 +29,66 @@ from ops_core._primitives import reduce
 
 class _JaggedMatmul(Primitive):
     name = "jagged_matmul"
-    rank = 2
-    params = {"transposed": Param.FLAG, "has_bias": Param.FLAG, "name": Param.TEXT}
+    operands = {
+        "values": Operand(2),
+        "offsets": VECTOR,
+        "weights": Operand(3),
+        "bias": Operand(2, optional=True),
+    }
+    outputs = {"out": Operand(2)}
+    params = {"transposed": OFF, "name": TEXT}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        values, _, weights = operands[:3]
-        width = weights.shape[-2 if params["transposed"] else -1]
-        return [Spec((values.shape[-2], width), values.dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        width = call.weights.shape[-2 if call.transposed else -1]
+        return [Spec((call.values.shape[-2], width), call.values.dtype)]
 
-    def degree(self, params: Params) -> Degree:
+    def degree(self, params: Mapping[str, Any]) -> Degree:
         return Degree.NONLINEAR if params["has_bias"] else Degree.MULTILINEAR
 
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        values, offsets, weights = node.operands[:3]
-        g, transposed, name = cotangents[0], node.params["transposed"], node.params["name"]
-        gradients: list[Tensor | None] = [None] * len(wanted)
-        if wanted[0]:
-            gradients[0] = matmul(xp, g, offsets, weights, name, not transposed)
-        if wanted[2]:
-            x, y = (g, values) if transposed else (values, g)
-            gradients[2] = outer(xp, x, y, offsets, name)
-        if node.params["has_bias"] and wanted[3]:
-            gradients[3] = reduce.sum_rows(xp, g, Keys(offsets, "offsets", name), weights.shape[-3])
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        g, offsets, name, gradients = cotangents[0], call.offsets, call.name, {}
+        if "values" in wanted:
+            gradients["values"] = matmul(
+                xp, g, offsets, call.weights, name, not call.transposed, summed=wanted["values"]
+            )
+        if "weights" in wanted:
+            x, y = (g, call.values) if call.transposed else (call.values, g)
+            gradients["weights"] = outer(xp, x, y, offsets, name, wanted["weights"])
+        if "bias" in wanted:
+            grouping, segments = Grouping(offsets, "offsets", name), call.weights.shape[-3]
+            gradients["bias"] = reduce.sum_rows(xp, g, grouping, segments, wanted["bias"])
         return gradients
 
-    def jvp(self, xp: AnyBackend, node: Node, tangents: Derivatives) -> Derivatives:
-        if not node.params["has_bias"]:
-            return super().jvp(xp, node, tangents)
-        values, offsets, weights, _ = node.operands
-        d_values, _, d_weights, d_bias = tangents
-        transposed, name = node.params["transposed"], node.params["name"]
+    def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
+        pairs = (tangents.get("values"), call.weights), (call.values, tangents.get("weights"))
         terms = [
-            matmul(xp, x, offsets, w, name, transposed)
-            for x, w in ((d_values, weights), (values, d_weights))
+            matmul(xp, x, call.offsets, w, call.name, call.transposed)
+            for x, w in pairs
             if x is not None and w is not None
         ]
-        if d_bias is not None:
-            keys = Keys(offsets, "offsets", name)
-            terms.append(reduce.gather_rows(xp, d_bias, keys, values.shape[-2]))
+        if "bias" in tangents:
+            grouping = Grouping(call.offsets, "offsets", call.name)
+            terms.append(reduce.gather_rows(xp, tangents["bias"], grouping, call.values.shape[-2]))
         return [add(*terms)]
 
 
-class _JaggedOuter(Primitive):
+class _JaggedOuter(Multilinear):
     name = "jagged_outer"
-    rank = 2
-    params = {"name": Param.TEXT}
+    operands = {"x": Operand(2), "y": Operand(2), "offsets": VECTOR}
+    outputs = {"out": Operand(3)}
+    params = {"name": TEXT}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        x, y, offsets = operands
-        return [Spec((offsets.shape[-1] - 1, x.shape[-1], y.shape[-1]), x.dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        x, y = call.x, call.y
+        return [Spec((call.offsets.shape[-1] - 1, x.shape[-1], y.shape[-1]), x.dtype)]
 
-    def degree(self, params: Params) -> Degree:
-        return Degree.MULTILINEAR
-
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        x, y, offsets = node.operands
-        g, name = cotangents[0], node.params["name"]
-        return [
-            matmul(xp, y, offsets, g, name, transposed=True) if wanted[0] else None,
-            matmul(xp, x, offsets, g, name) if wanted[1] else None,
-        ]
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        g, offsets, name, gradients = cotangents[0], call.offsets, call.name, {}
+        if "x" in wanted:
+            gradients["x"] = matmul(xp, call.y, offsets, g, name, True, summed=wanted["x"])
+        if "y" in wanted:
+            gradients["y"] = matmul(xp, call.x, offsets, g, name, summed=wanted["y"])
+        return gradients
 
 
 JAGGED_MATMUL, JAGGED_OUTER = _JaggedMatmul(), _JaggedOuter()
@@ -98,13 +102,23 @@ def matmul(
     name: str,
     transposed: bool = False,
     bias: Tensor | None = None,
+    summed: tuple[int, ...] = (),
 ) -> Tensor:
     """[N, K] by [S, K, M], or by [S, M, K] if `transposed`. Bad offsets are called `name`."""
-    operands = (values, offsets, weights) if bias is None else (values, offsets, weights, bias)
-    has_bias = bias is not None
-    return xp.bind(JAGGED_MATMUL, *operands, transposed=transposed, has_bias=has_bias, name=name)[0]
+    return xp.bind(
+        JAGGED_MATMUL,
+        values=values,
+        offsets=offsets,
+        weights=weights,
+        bias=bias,
+        transposed=transposed,
+        name=name,
+        summed=summed,
+    )[0]
 
 
-def outer(xp: AnyBackend, x: Tensor, y: Tensor, offsets: Tensor, name: str) -> Tensor:
+def outer(
+    xp: AnyBackend, x: Tensor, y: Tensor, offsets: Tensor, name: str, summed: tuple[int, ...] = ()
+) -> Tensor:
     """[N, K] and [N, M] to [S, K, M]. Bad offsets are called `name`."""
-    return xp.bind(JAGGED_OUTER, x, y, offsets, name=name)[0]
+    return xp.bind(JAGGED_OUTER, x=x, y=y, offsets=offsets, name=name, summed=summed)[0]

@@ -3,62 +3,70 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from ops_core._backend import AnyBackend, Size, Tensor
-from ops_core._primitive import (
-    Degree,
-    Derivatives,
-    Node,
-    Operands,
-    Param,
-    Params,
-    Primitive,
+from ops_core._declaration import (
+    FILL,
+    OFF,
+    SIZE,
+    TEXT,
+    VECTOR,
+    Call,
+    Operand,
     Spec,
+)
+from ops_core._primitive import (
+    ByOperand,
+    Derivatives,
+    Linear,
     Wanted,
 )
 
-_PARAMS = {"name": Param.TEXT, "is_capacity": Param.FLAG, "right": Param.FLAG, "fill": Param.FILL}
+# None, or each slot's segment and each segment's slot, in which -1 stands for none.
+_MAPS = Operand(1, many=True)
+_PARAMS = {"name": TEXT, "is_capacity": OFF, "right": OFF, "fill": FILL}
 
 
-class _PadRows(Primitive):
+class _PadRows(Linear):
+    """[N, D] to [slots, length, D]."""
+
     name = "pad_rows"
-    rank = 2
-    params = _PARAMS | {"length": Param.SIZE}
+    operands = {"values": Operand(2), "offsets": VECTOR, "maps": _MAPS}
+    outputs = {"padded": Operand(3)}
+    params = _PARAMS | {"length": SIZE}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        values, offsets, *maps = operands
-        slots = maps[0].shape[-1] if maps else offsets.shape[-1] - 1
-        return [Spec((slots, params["length"], values.shape[-1]), values.dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        slots = call.maps[0].shape[-1] if call.maps else call.offsets.shape[-1] - 1
+        return [Spec((slots, call.length, call.values.shape[-1]), call.values.dtype)]
 
-    def degree(self, params: Params) -> Degree:
-        return Degree.LINEAR
-
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        values, *layout = node.operands
-        name, right = node.params["name"], node.params["right"]
-        return [unpad_rows(xp, cotangents[0], layout, values.shape[-2], name, right)]
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        rows, summed = call.values.shape[-2], wanted["values"]
+        (g,) = xp.bind(UNPAD_ROWS, padded=cotangents[0], rows=rows, summed=summed, **_places(call))
+        return {"values": g}
 
 
-class _UnpadRows(Primitive):
+class _UnpadRows(Linear):
+    """[slots, length, D] to [rows, D]."""
+
     name = "unpad_rows"
-    rank = 3
-    params = _PARAMS | {"rows": Param.SIZE}
+    operands = {"padded": Operand(3), "offsets": VECTOR, "maps": _MAPS}
+    outputs = {"values": Operand(2)}
+    params = _PARAMS | {"rows": SIZE}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        padded = operands[0]
-        return [Spec((params["rows"], padded.shape[-1]), padded.dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.rows, call.padded.shape[-1]), call.padded.dtype)]
 
-    def degree(self, params: Params) -> Degree:
-        return Degree.LINEAR
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        length, summed = call.padded.shape[-2], wanted["padded"]
+        (g,) = xp.bind(
+            PAD_ROWS, values=cotangents[0], length=length, summed=summed, **_places(call)
+        )
+        return {"padded": g}
 
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        padded, *layout = node.operands
-        name, right = node.params["name"], node.params["right"]
-        return [pad_rows(xp, cotangents[0], layout, padded.shape[-2], name, right)]
+
+def _places(call: Call) -> dict[str, Any]:
+    return {"offsets": call.offsets, "maps": call.maps, "name": call.name, "right": call.right}
 
 
 PAD_ROWS, UNPAD_ROWS = _PadRows(), _UnpadRows()
@@ -73,17 +81,13 @@ def pad_rows(
     right: bool = False,
     fill: float = 0,
 ) -> Tensor:
-    """[N, D] to [slots, length, D].
-
-    `layout` is `[offsets]`, for a slot for each segment, or `[offsets, segment_of_slot,
-    slot_of_segment]`, where -1 stands for none.
-    """
+    """`layout` is the offsets, and then any maps."""
     return xp.bind(
         PAD_ROWS,
-        values,
-        *layout,
+        values=values,
+        offsets=layout[0],
+        maps=list(layout[1:]),
         name=name,
-        is_capacity=False,
         right=right,
         fill=fill,
         length=length,
@@ -100,11 +104,12 @@ def unpad_rows(
     fill: float = 0,
     is_capacity: bool = False,
 ) -> Tensor:
-    """[slots, length, D] to [rows, D], for a `layout` as in `pad_rows`."""
+    """`layout` is the offsets, and then any maps."""
     return xp.bind(
         UNPAD_ROWS,
-        padded,
-        *layout,
+        padded=padded,
+        offsets=layout[0],
+        maps=list(layout[1:]),
         name=name,
         is_capacity=is_capacity,
         right=right,

@@ -2,61 +2,70 @@
 
 from __future__ import annotations
 
-from ops_core._primitive import Operands, Param, Params, Primitive, Spec
+from ops_core._declaration import (
+    LIMIT,
+    SIZE,
+    TEXT,
+    VECTOR,
+    Call,
+    Spec,
+)
+from ops_core._primitive import (
+    Primitive,
+)
 
-# `capacity` is -1 if the result's size is to be read from its offsets.
-_PLAN_PARAMS = {
-    "rows": Param.SIZE,
-    "name": Param.TEXT,
-    "capacity": Param.SIZE,
-    "capacity_name": Param.TEXT,
-}
+# Without a `capacity`, the result's size is to be read from its offsets.
+_PLAN_PARAMS = {"rows": SIZE, "name": TEXT, "capacity": LIMIT, "capacity_name": TEXT}
+_RANGES = {"starts": VECTOR, "out_offsets": VECTOR}
 
 
 class _LengthsToOffsets(Primitive):
     name = "lengths_to_offsets"
-    rank = 1
-    params = {"name": Param.TEXT}
+    operands = {"lengths": VECTOR}
+    outputs = {"out": VECTOR}
+    params = {"name": TEXT}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        lengths = operands[0]
-        return [Spec((lengths.shape[-1] + 1,), lengths.dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.lengths.shape[-1] + 1,), call.lengths.dtype)]
 
 
 class _SelectPlan(Primitive):
-    """Offsets and indices, to the starts and offsets for `copy_ranges`."""
+    """Gives the ranges for `copy_ranges`."""
 
     name = "select_plan"
-    rank = 1
-    params = _PLAN_PARAMS | {"argument_name": Param.TEXT}
+    operands = {"offsets": VECTOR, "indices": VECTOR}
+    outputs = _RANGES
+    params = _PLAN_PARAMS | {"argument_name": TEXT}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        dtype, count = operands[0].dtype, operands[1].shape[-1]
+    def results(self, call: Call) -> list[Spec]:
+        dtype, count = call.offsets.dtype, call.indices.shape[-1]
         return [Spec((count,), dtype), Spec((count + 1,), dtype)]
 
 
 class _SlicePlan(Primitive):
-    """Offsets, lengths and starts within segments, to the starts and offsets for `copy_ranges`."""
+    """Gives the ranges for `copy_ranges`, from each one's `length` and `start` in its segment."""
 
     name = "slice_plan"
-    rank = 1
-    params = _PLAN_PARAMS | {"argument_name": Param.TEXT}
+    operands = {"offsets": VECTOR, "length": VECTOR, "start": VECTOR}
+    outputs = _RANGES
+    params = _PLAN_PARAMS | {"argument_name": TEXT}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        dtype, count = operands[0].dtype, operands[0].shape[-1]
+    def results(self, call: Call) -> list[Spec]:
+        dtype, count = call.offsets.dtype, call.offsets.shape[-1]
         return [Spec((count - 1,), dtype), Spec((count,), dtype)]
 
 
 class _MaskPlan(Primitive):
-    """Offsets and a mask, to the places and offsets for `compact_rows`."""
+    """Gives the places and offsets for `compact_rows`."""
 
     name = "mask_plan"
-    rank = 1
+    operands = {"offsets": VECTOR, "mask": VECTOR}
+    outputs = {"places": VECTOR, "out_offsets": VECTOR}
     params = _PLAN_PARAMS
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        offsets = operands[0]
-        return [Spec((params["rows"],), offsets.dtype), Spec((offsets.shape[-1],), offsets.dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        offsets = call.offsets
+        return [Spec((call.rows,), offsets.dtype), Spec((offsets.shape[-1],), offsets.dtype)]
 
 
 LENGTHS_TO_OFFSETS = _LengthsToOffsets()

@@ -2,74 +2,73 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ops_core._backend import AnyBackend, Size, Tensor
-from ops_core._primitive import (
-    Degree,
-    Derivatives,
-    Node,
-    Operands,
-    Param,
-    Params,
-    Primitive,
+from ops_core._declaration import (
+    FILL,
+    LIMIT,
+    SIZE,
+    TEXT,
+    VECTOR,
+    Call,
+    Operand,
     Spec,
+)
+from ops_core._primitive import (
+    ByOperand,
+    Derivatives,
+    Linear,
+    Primitive,
     Wanted,
     widest,
 )
 
 
-class _CopyRanges(Primitive):
+class _Ranges(Linear):
+    operands = {"values": Operand(2), "starts": VECTOR, "offsets": VECTOR}
+    outputs = {"out": Operand(2)}
+
+    def _transposed(
+        self, xp: AnyBackend, other: Primitive, call: Call, **arguments: Any
+    ) -> ByOperand:
+        ranges = {"starts": call.starts, "offsets": call.offsets, "name": call.name}
+        return {"values": xp.bind(other, **ranges, **arguments)[0]}
+
+
+class _CopyRanges(_Ranges):
     name = "copy_ranges"
-    rank = 2
-    params = {"capacity": Param.SIZE, "fill": Param.FILL, "name": Param.TEXT}
+    params = {"capacity": SIZE, "fill": FILL, "name": TEXT}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        values = operands[0]
-        return [Spec((params["capacity"], values.shape[-1]), values.dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.capacity, call.values.shape[-1]), call.values.dtype)]
 
-    def degree(self, params: Params) -> Degree:
-        return Degree.LINEAR
-
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        values, starts, offsets = node.operands
-        rows, name = values.shape[-2], node.params["name"]
-        return xp.bind(SUM_RANGES, cotangents[0], starts, offsets, rows=rows, name=name)
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        g, rows, summed = cotangents[0], call.values.shape[-2], wanted["values"]
+        return self._transposed(xp, SUM_RANGES, call, values=g, rows=rows, summed=summed)
 
 
-class _SumRanges(Primitive):
+class _SumRanges(_Ranges):
     name = "sum_ranges"
-    rank = 2
-    params = {"rows": Param.SIZE, "name": Param.TEXT}
+    params = {"rows": SIZE, "name": TEXT}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        values = operands[0]
-        return [Spec((params["rows"], values.shape[-1]), values.dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.rows, call.values.shape[-1]), call.values.dtype)]
 
-    def degree(self, params: Params) -> Degree:
-        return Degree.LINEAR
-
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        values, starts, offsets = node.operands
-        name = node.params["name"]
-        return [copy_ranges(xp, cotangents[0], starts, offsets, values.shape[-2], name)]
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        g, rows, summed = cotangents[0], call.values.shape[-2], wanted["values"]
+        return self._transposed(xp, COPY_RANGES, call, values=g, capacity=rows, summed=summed)
 
 
 class _KeyedSelectPlan(Primitive):
     name = "keyed_select_plan"
-    rank = 1
-    params = {
-        "rows": Param.SIZE,
-        "batch_size": Param.SIZE,
-        "capacity": Param.SIZE,
-        "selected": Param.SIZE,
-    }
+    operands = {"lengths": VECTOR, "offsets": VECTOR, "indices": VECTOR}
+    outputs = {"out_lengths": VECTOR, "out_starts": VECTOR, "out_offsets": VECTOR}
+    params = {"rows": SIZE, "batch_size": SIZE, "capacity": LIMIT, "selected": SIZE}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        selected, dtype = params["selected"], widest(*operands)
-        starts = Spec((selected,), operands[1].dtype)
+    def results(self, call: Call) -> list[Spec]:
+        selected, dtype = call.selected, widest(call.lengths, call.offsets, call.indices)
+        starts = Spec((selected,), call.offsets.dtype)
         return [Spec((selected,), dtype), starts, Spec((selected + 1,), dtype)]
 
 
@@ -89,4 +88,12 @@ def copy_ranges(
 
     For the gradient, ranges that overlap must be the same range.
     """
-    return xp.bind(COPY_RANGES, values, starts, offsets, capacity=capacity, fill=fill, name=name)[0]
+    return xp.bind(
+        COPY_RANGES,
+        values=values,
+        starts=starts,
+        offsets=offsets,
+        capacity=capacity,
+        fill=fill,
+        name=name,
+    )[0]

@@ -2,103 +2,110 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from ops_core._backend import AnyBackend, Size, Tensor
-from ops_core._keys import KEY_PARAMS, Keys, keys_of
+from ops_core._declaration import (
+    OPTIONAL_FILL,
+    SIZE,
+    Call,
+    Operand,
+    Param,
+    Spec,
+    Type,
+)
+from ops_core._grouping import Grouping
 from ops_core._primitive import (
+    BY_ROW,
+    BY_SEGMENT,
+    GROUPING,
+    ByOperand,
     Degree,
     Derivatives,
-    Node,
-    Operands,
-    Param,
-    Params,
+    Linear,
     Primitive,
     Reads,
-    Spec,
     Wanted,
     add,
 )
-from ops_core._primitives import reduce_rules
+from ops_core._primitives import reduce_rules, sparse
+
+_SHAREABLE = replace(GROUPING, shareable=True)
 
 
-class _GatherRows(Primitive):
+class _GatherRows(Linear):
     name = "gather_rows"
-    rank = 2
-    params = KEY_PARAMS | {"rows": Param.SIZE}
+    operands = {"table": BY_SEGMENT, "grouping": _SHAREABLE}
+    outputs = {"out": BY_ROW}
+    params = {"rows": SIZE}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        table = operands[0]
-        return [Spec((params["rows"], table.shape[-1]), table.dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.rows, call.table.shape[-1]), call.table.dtype)]
 
-    def degree(self, params: Params) -> Degree:
-        return Degree.LINEAR
-
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        return [sum_rows(xp, cotangents[0], keys_of(node, 1), node.operands[0].shape[-2])]
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        g, segments = cotangents[0], call.table.shape[-2]
+        return {"table": sum_reads(xp, g, call.grouping, segments, wanted["table"])}
 
 
 class _SegmentCount(Primitive):
     name = "segment_count"
-    rank = 1
-    params = KEY_PARAMS | {"rows": Param.SIZE, "segments": Param.SIZE}
+    operands = {"grouping": GROUPING}
+    outputs = {"out": Operand(1, space="segments")}
+    params = {"rows": SIZE, "segments": SIZE}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        return [Spec((params["segments"],), operands[0].dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.segments,), call.grouping.array.dtype)]
 
 
 class _SegmentReduce(Primitive):
     name = "segment_reduce"
-    rank = 2
-    params = KEY_PARAMS | {
-        "segments": Param.SIZE,
-        "reduce": Param.TEXT,
-        "has_fill": Param.FLAG,
-        "fill": Param.FILL,
-        "correction": Param.SCALAR,
+    operands = {"data": BY_ROW, "grouping": _SHAREABLE}
+    outputs = {"out": replace(BY_SEGMENT, many=True)}
+    params = {
+        "segments": SIZE,
+        "reduce": Param(Type.TEXT, "sum"),
+        "fill": OPTIONAL_FILL,
+        "correction": Param(Type.SCALAR, 0),
     }
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        data = operands[0]
-        spec = Spec((params["segments"], data.shape[-1]), data.dtype)
-        return [spec] * (params["reduce"].count(",") + 1)
+    def results(self, call: Call) -> list[Spec]:
+        spec = Spec((call.segments, call.data.shape[-1]), call.data.dtype)
+        return [spec] * (call.reduce.count(",") + 1)
 
-    def degree(self, params: Params) -> Degree:
+    def degree(self, params: Mapping[str, Any]) -> Degree:
         return Degree.LINEAR if params["reduce"] in ("sum", "mean") else Degree.NONLINEAR
 
-    def reads(self, params: Params) -> Reads:
+    def reads(self, params: Mapping[str, Any]) -> Reads:
         return Reads(results="std" in params["reduce"])
 
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        pairs = zip(reduce_rules.reductions(xp, node), cotangents)
-        return [add(*(reduction.vjp(g) for reduction, g in pairs if g is not None))]
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        pairs = zip(reduce_rules.reductions(xp, call), cotangents)
+        return {"data": add(*(own.vjp(g, wanted["data"]) for own, g in pairs if g is not None))}
 
-    def jvp(self, xp: AnyBackend, node: Node, tangents: Derivatives) -> Derivatives:
-        return [reduction.jvp(tangents[0]) for reduction in reduce_rules.reductions(xp, node)]
+    def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
+        return [reduction.jvp(tangents["data"]) for reduction in reduce_rules.reductions(xp, call)]
 
 
 GATHER_ROWS, SEGMENT_COUNT, SEGMENT_REDUCE = _GatherRows(), _SegmentCount(), _SegmentReduce()
 
 
-def gather_rows(xp: AnyBackend, table: Tensor, keys: Keys, rows: Size) -> Tensor:
+def gather_rows(
+    xp: AnyBackend, table: Tensor, grouping: Grouping, rows: Size, summed: tuple[int, ...] = ()
+) -> Tensor:
     """[S, D] to [rows, D]: each row gets its segment's, and slack gets 0."""
-    return xp.bind(GATHER_ROWS, table, keys.array, keys=keys.kind, keys_name=keys.name, rows=rows)[
-        0
-    ]
+    return xp.bind(GATHER_ROWS, table=table, grouping=grouping, rows=rows, summed=summed)[0]
 
 
-def count_rows(xp: AnyBackend, keys: Keys, rows: Size, segments: Size) -> Tensor:
-    return xp.bind(SEGMENT_COUNT, keys.array, **keys.params(), rows=rows, segments=segments)[0]
+def count_rows(xp: AnyBackend, grouping: Grouping, rows: Size, segments: Size) -> Tensor:
+    return xp.bind(SEGMENT_COUNT, grouping=grouping, rows=rows, segments=segments)[0]
 
 
 def reduce_rows(
     xp: AnyBackend,
     data: Tensor,
-    keys: Keys,
+    grouping: Grouping,
     segments: Size,
     reduce: str,
     fill: float | None = None,
@@ -107,17 +114,29 @@ def reduce_rows(
     """[N, D] to [segments, D], for each name in the comma-separated `reduce`."""
     return xp.bind(
         SEGMENT_REDUCE,
-        data,
-        keys.array,
-        keys=keys.kind,
-        keys_name=keys.name,
+        data=data,
+        grouping=grouping,
         segments=segments,
         reduce=reduce,
-        has_fill=fill is not None,
-        fill=0 if fill is None else fill,
+        fill=fill,
         correction=correction,
     )
 
 
-def sum_rows(xp: AnyBackend, data: Tensor, keys: Keys, segments: Size) -> Tensor:
-    return reduce_rows(xp, data, keys, segments, "sum")[0]
+def sum_rows(
+    xp: AnyBackend, data: Tensor, grouping: Grouping, segments: Size, summed: tuple[int, ...] = ()
+) -> Tensor:
+    return xp.bind(SEGMENT_REDUCE, data=data, grouping=grouping, segments=segments, summed=summed)[
+        0
+    ]
+
+
+def sum_reads(
+    xp: AnyBackend, cotangent: Tensor, reads: Grouping, table_rows: Size, summed: tuple[int, ...]
+) -> Tensor:
+    """`sum_rows`, as the gradient of a table."""
+    count, batch = cotangent.shape[-2], cotangent.shape[:-2]
+    if reads.kind == "offsets" or not sparse.pays(xp, cotangent, count, table_rows, summed):
+        return sum_rows(xp, cotangent, reads, table_rows, summed)
+    rows = sparse.UsedRows(xp, reads, table_rows, batch)
+    return rows.spread(sum_rows(xp, sparse.joined(xp, cotangent, batch), rows.ids, rows.count))

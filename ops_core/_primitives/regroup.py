@@ -3,48 +3,49 @@
 from __future__ import annotations
 
 from ops_core._backend import AnyBackend
-from ops_core._primitive import (
-    Degree,
-    Derivatives,
-    Node,
-    Operands,
-    Param,
-    Params,
-    Primitive,
+from ops_core._declaration import (
+    OFF,
+    SIZES,
+    TEXT,
+    VECTOR,
+    Call,
+    Operand,
     Spec,
+)
+from ops_core._primitive import (
+    ByOperand,
+    Derivatives,
+    Linear,
     Wanted,
     first_given,
     or_zeros,
 )
 
 
-class _Regroup(Primitive):
-    """Operands are permutes, in_shapes, out_shapes and then the tensors."""
-
+class _Regroup(Linear):
     name = "regroup"
-    rank = 2
-    params = {"widths": Param.SIZES, "transposed": Param.FLAG, "op": Param.TEXT}
+    operands = {
+        "permutes": Operand(2),
+        "in_shapes": VECTOR,
+        "out_shapes": VECTOR,
+        "sources": Operand(2, many=True),
+    }
+    outputs = {"targets": Operand(2, many=True)}
+    params = {"widths": SIZES, "transposed": OFF, "op": TEXT}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        first = operands[3]
-        return [Spec((first.shape[-2], width), first.dtype) for width in params["widths"]]
+    def results(self, call: Call) -> list[Spec]:
+        first = call.sources[0]
+        return [Spec((first.shape[-2], width), first.dtype) for width in call.widths]
 
-    def degree(self, params: Params) -> Degree:
-        return Degree.LINEAR
-
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
         like = first_given(cotangents)
-        gradients = xp.bind(
-            self,
-            *node.operands[:3],
-            *(or_zeros(xp, g, result, like) for g, result in zip(cotangents, node.results)),
-            widths=tuple(x.shape[-1] for x in node.operands[3:]),
-            transposed=not node.params["transposed"],
-            op=node.params["op"],
+        arguments = call.with_(
+            sources=[or_zeros(xp, g, result, like) for g, result in zip(cotangents, call.results)],
+            widths=tuple(x.shape[-1] for x in call.sources),
+            transposed=not call.transposed,
+            summed=wanted["sources"],
         )
-        return [None, None, None, *gradients]
+        return {"sources": xp.bind(self, **arguments)}
 
 
 REGROUP = _Regroup()

@@ -2,71 +2,82 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from ops_core._backend import AnyBackend, Size, Tensor
-from ops_core._keys import KEY_PARAMS, Keys
-from ops_core._primitive import (
-    Degree,
-    Derivatives,
-    Node,
-    Operands,
+from ops_core._declaration import (
+    OFF,
+    SIZE,
+    Call,
     Param,
-    Params,
+    Spec,
+    Type,
+)
+from ops_core._grouping import Grouping
+from ops_core._primitive import (
+    BY_ROW,
+    GROUPING,
+    ByOperand,
+    Derivatives,
+    Linear,
     Primitive,
     Reads,
-    Spec,
     Wanted,
     add,
 )
 
 
-class _SegmentCumsum(Primitive):
+class _SegmentCumsum(Linear):
     name = "segment_cumsum"
-    rank = 2
-    params = KEY_PARAMS | {"segments": Param.SIZE, "exclusive": Param.FLAG, "reverse": Param.FLAG}
+    operands = {"terms": BY_ROW, "grouping": GROUPING}
+    outputs = {"out": BY_ROW}
+    params = {"segments": SIZE, "exclusive": OFF, "reverse": OFF}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        return [Spec(operands[0].shape[-2:], operands[0].dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec(call.terms.shape[-2:], call.terms.dtype)]
 
-    def degree(self, params: Params) -> Degree:
-        return Degree.LINEAR
-
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        params = {**node.params, "reverse": not node.params["reverse"]}
-        return xp.bind(self, cotangents[0], node.operands[1], **params)
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        back = call.with_(terms=cotangents[0], reverse=not call.reverse, summed=wanted["terms"])
+        return {"terms": xp.bind(self, **back)[0]}
 
 
 class _SegmentRecurrence(Primitive):
     name = "segment_recurrence"
-    rank = 2
-    params = KEY_PARAMS | {"segments": Param.SIZE, "start": Param.INT, "reverse": Param.FLAG}
+    operands = {"terms": BY_ROW, "factors": BY_ROW, "grouping": GROUPING}
+    outputs = {"out": BY_ROW}
+    params = {"segments": SIZE, "start": Param(Type.INT, 0), "reverse": OFF}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        return [Spec(operands[0].shape[-2:], operands[0].dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec(call.terms.shape[-2:], call.terms.dtype)]
 
-    def reads(self, params: Params) -> Reads:
+    def reads(self, params: Mapping[str, Any]) -> Reads:
         return Reads(results=True)
 
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        params = {**node.params, "start": 0, "reverse": not node.params["reverse"]}
-        (adjoint,) = xp.bind(self, cotangents[0], *node.operands[1:], **params)
-        return [adjoint, adjoint * node.results[0] if wanted[1] else None]
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        back = call.with_(terms=cotangents[0], start=0, reverse=not call.reverse)
+        (adjoint,) = xp.bind(self, **back)
+        by_factors = adjoint * call.results[0] if "factors" in wanted else None
+        return {"terms": adjoint, "factors": by_factors}
 
-    def jvp(self, xp: AnyBackend, node: Node, tangents: Derivatives) -> Derivatives:
-        terms = add(tangents[0], None if tangents[1] is None else tangents[1] * node.results[0])
-        return xp.bind(self, terms, *node.operands[1:], **{**node.params, "start": 0})
+    def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
+        by_factors = tangents["factors"] * call.results[0] if "factors" in tangents else None
+        return xp.bind(self, **call.with_(terms=add(tangents.get("terms"), by_factors), start=0))
 
 
 SEGMENT_CUMSUM, SEGMENT_RECURRENCE = _SegmentCumsum(), _SegmentRecurrence()
 
 
-def product_of_others(xp: AnyBackend, data: Tensor, keys: Keys, segments: Size) -> Tensor:
+def product_of_others(xp: AnyBackend, data: Tensor, grouping: Grouping, segments: Size) -> Tensor:
     """For each row, the product of the other rows of its segment. Slack has 0."""
     zeros = xp.full(data.shape, 0, data.dtype, data)
-    params = {**keys.params(), "segments": segments, "start": 1}
-    (before,) = xp.bind(SEGMENT_RECURRENCE, zeros, data, keys.array, **params, reverse=False)
-    (after,) = xp.bind(SEGMENT_RECURRENCE, zeros, data, keys.array, **params, reverse=True)
+    chain = {
+        "terms": zeros,
+        "factors": data,
+        "grouping": grouping,
+        "segments": segments,
+        "start": 1,
+    }
+    (before,) = xp.bind(SEGMENT_RECURRENCE, **chain)
+    (after,) = xp.bind(SEGMENT_RECURRENCE, **chain, reverse=True)
     return before * after

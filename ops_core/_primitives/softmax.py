@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from ops_core._arrays import widened
 from ops_core._backend import AnyBackend, Size, Tensor
-from ops_core._keys import KEY_PARAMS, Keys, keys_of
+from ops_core._declaration import (
+    OFF,
+    SIZE,
+    Call,
+    Spec,
+)
+from ops_core._grouping import Grouping
 from ops_core._primitive import (
+    BY_ROW,
+    GROUPING,
+    ByOperand,
     Derivatives,
-    Node,
-    Operands,
-    Param,
-    Params,
     Primitive,
     Reads,
-    Spec,
     Wanted,
     add,
 )
@@ -21,69 +28,78 @@ from ops_core._primitives import reduce
 
 
 class _RowShaped(Primitive):
-    rank = 2
-    params = KEY_PARAMS | {"segments": Param.SIZE, "log": Param.FLAG}
+    outputs = {"out": BY_ROW}
+    params = {"segments": SIZE, "log": OFF}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        return [Spec(operands[0].shape[-2:], operands[0].dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec(call.data.shape[-2:], call.data.dtype)]
 
 
 class _Softmax(_RowShaped):
     name = "segment_softmax"
+    operands = {"data": BY_ROW, "grouping": GROUPING}
 
-    def reads(self, params: Params) -> Reads:
+    def reads(self, params: Mapping[str, Any]) -> Reads:
         return Reads(operands=False, results=True)
 
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        return [_Jacobian(xp, node, node.results[0]).pull_back(cotangents[0])]
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        return {
+            "data": _Jacobian(xp, call, call.results[0]).pull_back(cotangents[0], wanted["data"])
+        }
 
-    def jvp(self, xp: AnyBackend, node: Node, tangents: Derivatives) -> Derivatives:
-        return [_Jacobian(xp, node, node.results[0]).push_forward(tangents[0])]
+    def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
+        return [_Jacobian(xp, call, call.results[0]).push_forward(tangents["data"])]
 
 
 class _SoftmaxGradient(_RowShaped):
-    """Operands are the softmax `y`, keys, and a cotangent `g`. With T for a segment's total, the
-    result is y (g - T(y g)), or for log-softmax g - e^y T(g)."""
+    """`data` is the softmax y, and `cotangent` is g. With T for a segment's total, the result is
+    y (g - T(y g)), or for log-softmax g - e^y T(g)."""
 
     name = "segment_softmax_gradient"
+    operands = {"data": BY_ROW, "grouping": GROUPING, "cotangent": BY_ROW}
 
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        at = _Jacobian(xp, node, node.operands[0])
-        by_result = None
-        if wanted[0]:
-            y, g, c = at.wide(at.result), at.wide(node.operands[2]), at.wide(cotangents[0])
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        at, gradients = _Jacobian(xp, call, call.data), {}
+        if "data" in wanted:
+            y, g, c = at.wide(at.result), at.wide(call.cotangent), at.wide(cotangents[0])
             if at.log:
-                by_result = -c * xp.exp(y) * at.total(g)
+                gradients["data"] = -c * xp.exp(y) * at.total(g)
             else:
-                by_result = c * (g - at.total(y * g)) - g * at.total(y * c)
-        return [by_result, None, at.push_forward(cotangents[0]) if wanted[2] else None]
+                gradients["data"] = c * (g - at.total(y * g)) - g * at.total(y * c)
+        if "cotangent" in wanted:
+            gradients["cotangent"] = at.push_forward(cotangents[0])
+        return gradients
 
-    def jvp(self, xp: AnyBackend, node: Node, tangents: Derivatives) -> Derivatives:
-        at = _Jacobian(xp, node, node.operands[0])
-        by_result = None
-        if tangents[0] is not None:
-            y, g, dy = at.wide(at.result), at.wide(node.operands[2]), at.wide(tangents[0])
+    def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
+        at, terms = _Jacobian(xp, call, call.data), []
+        if "data" in tangents:
+            y, g, dy = at.wide(at.result), at.wide(call.cotangent), at.wide(tangents["data"])
             if at.log:
-                by_result = -dy * xp.exp(y) * at.total(g)
+                terms.append(-dy * xp.exp(y) * at.total(g))
             else:
-                by_result = dy * (g - at.total(y * g)) - y * at.total(dy * g)
-        return [add(by_result, None if tangents[2] is None else at.pull_back(tangents[2]))]
+                terms.append(dy * (g - at.total(y * g)) - y * at.total(dy * g))
+        if "cotangent" in tangents:
+            terms.append(at.pull_back(tangents["cotangent"]))
+        return [add(*terms)]
 
 
 class _Jacobian:
     """The derivative of softmax where it gave `result`."""
 
-    def __init__(self, xp: AnyBackend, node: Node, result: Tensor) -> None:
-        self.xp, self.result, self.params = xp, result, node.params
-        self.keys, self.log = keys_of(node, 1), node.params["log"]
+    def __init__(self, xp: AnyBackend, call: Call, result: Tensor) -> None:
+        self.xp, self.result = xp, result
+        self.grouping, self.segments, self.log = call.grouping, call.segments, call.log
 
-    def pull_back(self, cotangent: Tensor) -> Tensor:
-        operands = self.result, self.keys.array, cotangent
-        return self.xp.bind(SOFTMAX_GRADIENT, *operands, **self.params)[0]
+    def pull_back(self, cotangent: Tensor, summed: tuple[int, ...] = ()) -> Tensor:
+        return self.xp.bind(
+            SOFTMAX_GRADIENT,
+            data=self.result,
+            grouping=self.grouping,
+            cotangent=cotangent,
+            segments=self.segments,
+            log=self.log,
+            summed=summed,
+        )[0]
 
     def push_forward(self, tangent: Tensor) -> Tensor:
         if not self.log:
@@ -93,18 +109,20 @@ class _Jacobian:
 
     def total(self, x: Tensor) -> Tensor:
         """For each row, the sum of its segment."""
-        sums = reduce.sum_rows(self.xp, x, self.keys, self.params["segments"])
-        return reduce.gather_rows(self.xp, sums, self.keys, x.shape[-2])
+        sums = reduce.sum_rows(self.xp, x, self.grouping, self.segments)
+        return reduce.gather_rows(self.xp, sums, self.grouping, x.shape[-2])
 
     def wide(self, x: Tensor) -> Tensor:
         """`x` in float32 or wider, with 0 in slack."""
-        xp, shape = self.xp, (*[1] * (x.ndim - 2), self.params["segments"], 1)
-        is_live = reduce.gather_rows(xp, xp.full(shape, 1, "bool", x), self.keys, x.shape[-2])
+        xp, shape = self.xp, (*[1] * (x.ndim - 2), self.segments, 1)
+        is_live = reduce.gather_rows(xp, xp.full(shape, 1, "bool", x), self.grouping, x.shape[-2])
         return xp.where(is_live, widened(xp, x), 0)
 
 
 SOFTMAX, SOFTMAX_GRADIENT = _Softmax(), _SoftmaxGradient()
 
 
-def softmax(xp: AnyBackend, data: Tensor, keys: Keys, segments: Size, log: bool = False) -> Tensor:
-    return xp.bind(SOFTMAX, data, keys.array, **keys.params(), segments=segments, log=log)[0]
+def softmax(
+    xp: AnyBackend, data: Tensor, grouping: Grouping, segments: Size, log: bool = False
+) -> Tensor:
+    return xp.bind(SOFTMAX, data=data, grouping=grouping, segments=segments, log=log)[0]

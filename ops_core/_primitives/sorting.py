@@ -2,51 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from ops_core._backend import AnyBackend, Size, Tensor
-from ops_core._keys import KEY_PARAMS, Keys
-from ops_core._primitive import (
-    Derivatives,
-    Node,
-    Operands,
+from ops_core._declaration import (
+    FILL,
+    OFF,
+    SIZE,
+    TEXT,
+    VECTOR,
+    Call,
+    Grouped,
+    Operand,
     Param,
-    Params,
+    Spec,
+    Type,
+)
+from ops_core._grouping import Grouping
+from ops_core._primitive import (
+    BY_SEGMENT,
+    GROUPING,
+    ByOperand,
+    Derivatives,
     Primitive,
     Reads,
-    Spec,
     Wanted,
 )
 from ops_core._primitives import reduce
 
+# These kernels lay all segments' rows end to end, so a batch's elements have to stay apart.
+_APART = Grouped(attribute="keys")
+
 
 class _GroupBy(Primitive):
     name = "group_by"
-    rank = 1
-    params = KEY_PARAMS | {"segments": Param.SIZE}
+    operands = {"grouping": _APART}
+    outputs = {"order": VECTOR, "offsets": VECTOR}
+    params = {"segments": SIZE}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        ids = operands[0]
-        return [Spec((ids.shape[-1],), ids.dtype), Spec((params["segments"] + 1,), ids.dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        ids = call.grouping.array
+        return [Spec((ids.shape[-1],), ids.dtype), Spec((call.segments + 1,), ids.dtype)]
 
 
 class _InvertPermutation(Primitive):
     name = "invert_permutation"
-    rank = 1
-    params = {"name": Param.TEXT}
+    operands = {"order": VECTOR}
+    outputs = {"out": VECTOR}
+    params = {"name": TEXT}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        return [Spec((operands[0].shape[-1],), operands[0].dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.order.shape[-1],), call.order.dtype)]
 
 
 class _SegmentArgsort(Primitive):
     name = "segment_argsort"
-    rank = 1
-    params = KEY_PARAMS | {"segments": Param.SIZE, "descending": Param.FLAG}
+    operands = {"data": VECTOR, "grouping": GROUPING}
+    outputs = {"out": VECTOR}
+    params = {"segments": SIZE, "descending": OFF}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        data, keys = operands
-        return [Spec((data.shape[-1],), keys.dtype)]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.data.shape[-1],), call.grouping.array.dtype)]
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -56,44 +74,40 @@ def _flat(x: Tensor) -> Tensor:
 
 class _SegmentTopk(Primitive):
     name = "segment_topk"
-    rank = 1
-    params = KEY_PARAMS | {
-        "segments": Param.SIZE,
-        "k": Param.SIZE,
-        "largest": Param.FLAG,
-        "fill": Param.FILL,
-    }
+    operands = {"data": Operand(1, space="rows"), "grouping": GROUPING}
+    outputs = {"values": BY_SEGMENT, "winners": replace(BY_SEGMENT, holds_row_numbers=True)}
+    params = {"segments": SIZE, "k": SIZE, "largest": Param(Type.FLAG, True), "fill": FILL}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        return [Spec((params["segments"], params["k"]), x.dtype) for x in operands]
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.segments, call.k), x.dtype) for x in (call.data, call.grouping.array)]
 
-    def reads(self, params: Params) -> Reads:
+    def reads(self, params: Mapping[str, Any]) -> Reads:
         return Reads(operands=False, results=True)
 
-    def vjp(
-        self, xp: AnyBackend, node: Node, cotangents: Derivatives, wanted: Wanted
-    ) -> Derivatives:
-        winners = Keys(_flat(node.results[1]), "ids", "segment_topk: rows")
-        rows = node.operands[0].shape[-1]
-        return [reduce.sum_rows(xp, _flat(cotangents[0])[..., None], winners, rows)[..., 0]]
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        winners = Grouping(_flat(call.results[1]), "ids", "segment_topk: rows")
+        g, rows = _flat(cotangents[0])[..., None], call.data.shape[-1]
+        return {"data": reduce.sum_rows(xp, g, winners, rows, wanted["data"])[..., 0]}
 
-    def jvp(self, xp: AnyBackend, node: Node, tangents: Derivatives) -> Derivatives:
-        tangent: Tensor = tangents[0]
-        rows = node.results[1]
-        winners = Keys(_flat(rows), "ids", "segment_topk: rows")
-        picked = reduce.gather_rows(xp, tangent[..., None], winners, winners.array.shape[-1])
+    def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
+        rows = call.results[1]
+        winners = Grouping(_flat(rows), "ids", "segment_topk: rows")
+        picked = reduce.gather_rows(
+            xp, tangents["data"][..., None], winners, winners.array.shape[-1]
+        )
         return [picked.reshape((*picked.shape[:-2], *rows.shape[-2:]))]
 
 
 class _JaggedUnique(Primitive):
     name = "jagged_unique"
-    rank = 1
-    params = KEY_PARAMS | {"capacity": Param.SIZE, "capacity_name": Param.TEXT}
+    operands = {"values": VECTOR, "grouping": _APART}
+    outputs = {"out": VECTOR, "out_offsets": VECTOR, "inverse": VECTOR}
+    params = {"capacity": SIZE, "capacity_name": TEXT}
 
-    def results(self, operands: Operands, params: Params) -> list[Spec]:
-        values, offsets = operands
+    def results(self, call: Call) -> list[Spec]:
+        values, offsets = call.values, call.grouping.array
         return [
-            Spec((params["capacity"],), values.dtype),
+            Spec((call.capacity,), values.dtype),
             Spec((offsets.shape[-1],), offsets.dtype),
             Spec((values.shape[-1],), offsets.dtype),
         ]
@@ -103,10 +117,10 @@ GROUP_BY, INVERT_PERMUTATION = _GroupBy(), _InvertPermutation()
 SEGMENT_ARGSORT, SEGMENT_TOPK, JAGGED_UNIQUE = _SegmentArgsort(), _SegmentTopk(), _JaggedUnique()
 
 
-def group_rows(xp: AnyBackend, ids: Keys, segments: Size) -> Sequence[Tensor]:
+def group_rows(xp: AnyBackend, ids: Grouping, segments: Size) -> Sequence[Tensor]:
     """(order [N], offsets [segments + 1]): a stable sort by id, with slack last."""
-    return xp.bind(GROUP_BY, ids.array, keys=ids.kind, keys_name=ids.name, segments=segments)
+    return xp.bind(GROUP_BY, grouping=ids, segments=segments)
 
 
 def invert(xp: AnyBackend, order: Tensor, name: str) -> Tensor:
-    return xp.bind(INVERT_PERMUTATION, order, name=name)[0]
+    return xp.bind(INVERT_PERMUTATION, order=order, name=name)[0]

@@ -1,7 +1,7 @@
 """Every primitive in plain `jax.numpy`, for the platforms that have no kernel.
 
-A function here has the operands, parameters and meaning of its kernel's signature header, without
-batch axes. It cannot raise, so it clamps bad data.
+A function here takes its kernel's operands and parameters by their declared names, without batch
+axes. It cannot raise, so it clamps bad data.
 """
 
 import importlib

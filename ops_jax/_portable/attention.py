@@ -59,8 +59,7 @@ class _Problem:
         kv_offsets: Array,
         *,
         causal: bool,
-        has_scale: bool,
-        scale: float,
+        scale: float | None,
         **_: Any,
     ) -> None:
         (self.rows, heads, width), self.kv_heads = q.shape, k.shape[1]
@@ -68,7 +67,7 @@ class _Problem:
         self.tiles = (self.rows * self.group + _TILE - 1) // _TILE
         self.k, self.v = padded(widened(k), _TILE), padded(widened(v), _TILE)
         default = jnp.maximum(as_index(width), 1).astype(self.k.dtype) ** -0.5
-        self.scale = scale if has_scale else default
+        self.scale = default if scale is None else scale
 
         queries, keys = Groups(offsets, self.rows), Groups(kv_offsets, k.shape[0])
         begin, end = queries.spread(keys.starts), queries.spread(keys.starts + keys.counts)
@@ -146,8 +145,8 @@ def _add_by_softmax(keys: _Keys, state: tuple[Array, Array, Array]) -> tuple[Arr
 
 
 @lowers(attention.JAGGED_ATTENTION)
-def _jagged_attention(*operands: Array, silu: bool, **params: Any) -> list[Array]:
-    problem = _Problem(*operands, **params)
+def _jagged_attention(silu: bool, **arguments: Any) -> list[Array]:
+    problem = _Problem(**arguments)
     heads, dtype = (_TILE, problem.kv_heads), problem.v.dtype
 
     def attend(queries: _Queries) -> tuple[Array, Array]:
@@ -165,8 +164,10 @@ def _jagged_attention(*operands: Array, silu: bool, **params: Any) -> list[Array
 
 
 @lowers(attention.JAGGED_ATTENTION_BACKWARD)
-def _jagged_attention_backward(*operands: Array, silu: bool, **params: Any) -> list[Array]:
-    problem, key_rows = _Problem(*operands[:5], **params), operands[1].shape[0]
+def _jagged_attention_backward(
+    out: Array, norms: Array, d_out: Array, silu: bool, **arguments: Any
+) -> list[Array]:
+    problem, key_rows = _Problem(**arguments), arguments["k"].shape[0]
 
     def pull_back(by_keys: tuple[Array, Array], tile: Any) -> tuple[tuple[Array, Array], Array]:
         queries, out, norms, d_out = tile
@@ -192,5 +193,7 @@ def _jagged_attention_backward(*operands: Array, silu: bool, **params: Any) -> l
         return (d_k, d_v), d_q * problem.scale
 
     zeros = jnp.zeros_like(problem.k), jnp.zeros_like(problem.v)
-    by_keys, d_q = lax.scan(pull_back, zeros, (problem.queries, *map(problem.tiled, operands[5:])))
+    by_keys, d_q = lax.scan(
+        pull_back, zeros, (problem.queries, *map(problem.tiled, (out, norms, d_out)))
+    )
     return [problem.untiled(d_q), *(lax.slice_in_dim(x, 0, key_rows) for x in by_keys)]

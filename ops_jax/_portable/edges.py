@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ops_core._backend import Size
+from ops_core._grouping import Grouping
 from ops_core._primitives import edges
 from ops_jax._portable.arrays import is_within, take, widened
 from ops_jax._portable.groups import Groups, GroupsById, group
@@ -19,9 +20,9 @@ from ops_jax._portable.segment import shares, statistic
 _BY_SOURCE, _BY_TARGET, _BY_EDGE = range(3)
 
 
-def _by_target(sources: Array, table: Array, targets: Array, kind: str, segments: Size) -> Groups:
+def _by_target(sources: Array, table: Array, target: Grouping, segments: Size) -> Groups:
     """The edges that have both ends in range."""
-    ids = group(targets, kind, sources.shape[0], segments).ids
+    ids = group(target, sources.shape[0], segments).ids
     return GroupsById(jnp.where(is_within(sources, table.shape[0]), ids, -1), segments)
 
 
@@ -43,29 +44,29 @@ def _sum_heads(terms: Array, heads: Size) -> Array:
 @lowers(edges.GATHER_REDUCE)
 def _gather_reduce(
     table: Array,
-    sources: Array,
-    targets: Array,
+    source: Grouping,
+    target: Grouping,
     weights: Array | None = None,
     *,
-    target: str,
     segments: Size,
     reduce: str,
-    has_fill: bool,
-    fill: float,
+    fill: float | None,
     **_: Any,
 ) -> list[Array]:
-    groups = _by_target(sources, table, targets, target, segments)
+    sources = source.array
+    groups = _by_target(sources, table, target, segments)
     terms = widened(take(table, sources))
     if weights is not None:
         terms *= _by_column(weights, table.shape[1])
-    return [statistic(groups, terms, reduce, fill if has_fill else None)]
+    return [statistic(groups, terms, reduce, fill)]
 
 
 @lowers(edges.GATHER_DOT)
 def _gather_dot(
-    a: Array, sources: Array, targets: Array, b: Array, *, target: str, heads: Size, **_: Any
+    a: Array, source: Grouping, target: Grouping, b: Array, *, heads: Size, **_: Any
 ) -> list[Array]:
-    groups = _by_target(sources, a, targets, target, b.shape[0])
+    sources = source.array
+    groups = _by_target(sources, a, target, b.shape[0])
     terms = widened(take(a, sources)) * widened(groups.spread(b))
     return [groups.without_slack(_sum_heads(terms, heads))]
 
@@ -73,17 +74,19 @@ def _gather_dot(
 @lowers(edges.CONTRACT_WINNERS)
 def _contract_winners(
     table: Array,
-    sources: Array,
-    targets: Array,
+    source: Grouping,
+    target: Grouping,
     weights: Array,
-    *factors: Array,
-    target: str,
+    first: Array,
+    second: Array,
+    *,
     segments: Size,
     largest: bool,
     free: int,
     **_: Any,
 ) -> list[Array]:
-    groups, width = _by_target(sources, table, targets, target, segments), table.shape[1]
+    sources, factors = source.array, (first, second)
+    groups, width = _by_target(sources, table, target, segments), table.shape[1]
     products = widened(take(table, sources)) * _by_column(weights, width)
     is_winner = groups.winners(products, largest)
     readers = (lambda x: take(x, sources), groups.spread, lambda x: _by_column(x, width))

@@ -26,13 +26,13 @@ from ops_jax._portable.lowering import lowers
 
 
 @lowers(fbgemm.INTEGER_CUMSUM)
-def _integer_cumsum(terms: Array, *, exclusive: bool, size: Size) -> list[Array]:
+def _integer_cumsum(terms: Array, *, exclusive: bool, size: Size, **_: Any) -> list[Array]:
     return [lax.slice_in_dim(totals(terms), 0, size) if exclusive else lax.cumsum(terms)]
 
 
 @lowers(fbgemm.EXPAND_PERMUTE)
 def _expand_permute(
-    permute: Array, input_offsets: Array, output_offsets: Array, *, rows: Size
+    permute: Array, input_offsets: Array, output_offsets: Array, *, rows: Size, **_: Any
 ) -> list[Array]:
     groups = Groups(output_offsets, rows)
     starts, ends = (take(x, permute, -1) for x in (input_offsets[:-1], input_offsets[1:]))

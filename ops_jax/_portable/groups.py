@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ops_core._backend import Size
+from ops_core._grouping import Grouping
 from ops_jax._portable.arrays import (
     as_index,
     bit_length,
@@ -175,5 +176,6 @@ class GroupsById(Groups):
         return take(x, put(self.rows, self.order, numbers(self.rows)))
 
 
-def group(array: Array, kind: str, rows: Size, segments: Size) -> Groups:
+def group(grouping: Grouping, rows: Size, segments: Size) -> Groups:
+    array, kind = grouping.array, grouping.kind
     return Groups(array, rows) if kind == "offsets" else GroupsById(array, segments)

@@ -64,13 +64,20 @@ def _mask_plan(offsets: Array, mask: Array, *, rows: Size, capacity: Size, **_: 
 
 
 @lowers(compact.COMPACT_ROWS)
-def _compact_rows(values: Array, places: Array, _: Array, *, capacity: Size) -> list[Array]:
+def _compact_rows(values: Array, places: Array, *, capacity: Size, **_: Any) -> list[Array]:
     return [take(values, put(capacity, places, numbers(values.shape[0]), -1))]
 
 
 @lowers(padding.PAD_ROWS)
 def _pad_rows(
-    values: Array, offsets: Array, *maps: Array, length: Size, right: bool, fill: float, **_: Any
+    values: Array,
+    offsets: Array,
+    maps: Sequence[Array],
+    *,
+    length: Size,
+    right: bool,
+    fill: float,
+    **_: Any,
 ) -> list[Array]:
     groups = Groups(offsets, values.shape[0])
     starts, counts = (
@@ -83,7 +90,14 @@ def _pad_rows(
 
 @lowers(padding.UNPAD_ROWS)
 def _unpad_rows(
-    padded: Array, offsets: Array, *maps: Array, rows: Size, right: bool, fill: float, **_: Any
+    padded: Array,
+    offsets: Array,
+    maps: Sequence[Array],
+    *,
+    rows: Size,
+    right: bool,
+    fill: float,
+    **_: Any,
 ) -> list[Array]:
     groups, (slots, length, width) = Groups(offsets, rows), padded.shape
     slot = groups.spread(as_index(maps[1]), -1) if maps else groups.ids
@@ -107,15 +121,20 @@ def _joined_rows(parts: Sequence[Groups], origin: Array, rows: Size) -> tuple[li
 
 @lowers(join.JOIN_SEGMENTS)
 def _join_segments(
-    origin: Array, *operands: Array, rows: Sequence[Size], transposed: bool, **_: Any
+    origin: Array,
+    offsets: Sequence[Array],
+    values: Sequence[Array],
+    *,
+    rows: Sequence[Size],
+    transposed: bool,
+    **_: Any,
 ) -> list[Array]:
     if transposed:
-        *bounds, joined = operands
-        places, offsets = _joined_rows(list(map(Groups, bounds, rows)), origin, joined.shape[0])
-        return [*(take(joined, own) for own in places), offsets]
-    values = operands[len(operands) // 2 :]
-    parts = [Groups(own, x.shape[0]) for own, x in zip(operands, values)]
-    places, offsets = _joined_rows(parts, origin, rows[0])
+        (joined,) = values
+        places, bounds = _joined_rows(list(map(Groups, offsets, rows)), origin, joined.shape[0])
+        return [*(take(joined, own) for own in places), bounds]
+    parts = [Groups(own, x.shape[0]) for own, x in zip(offsets, values)]
+    places, bounds = _joined_rows(parts, origin, rows[0])
     stacked = jnp.concatenate(values)
     sources = put(rows[0], jnp.concatenate(places), numbers(stacked.shape[0]), -1)
-    return [take(stacked, sources), offsets]
+    return [take(stacked, sources), bounds]

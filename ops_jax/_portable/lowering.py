@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from ops_core._primitive import Primitive
+from ops_jax import _sharding
 
 Rule: TypeAlias = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Callable[..., Sequence[jax.Array]])
@@ -50,18 +51,26 @@ def _over_batch(
     return mapped(*(x[0] if axis is None else x for x, axis in zip(operands, axes)))
 
 
+def _fitted(x: jax.Array, result: Any) -> jax.Array:
+    summed = [axis for axis, extent in enumerate(result.shape) if extent == 1 != x.shape[axis]]
+    return (x.sum(summed, keepdims=True) if summed else x).astype(result.dtype)
+
+
 def rule(primitive: Primitive) -> Rule:
     def lower(ctx: Any, *values: Any, **params: Any) -> Any:
         results = ctx.avals_out
-        batch = results[0].shape[: ctx.avals_in[0].ndim - primitive.rank]
+        batch = _sharding.batch_of(ctx, ctx.avals_in[0].ndim - primitive.rank)
+
+        def element(*operands: jax.Array) -> Sequence[jax.Array]:
+            return LOWERINGS[primitive](**vars(primitive.named(operands, params)))
 
         def run(*operands: jax.Array) -> list[jax.Array]:
             if all(0 in result.shape for result in results):
                 return [jnp.zeros(result.shape, result.dtype) for result in results]
             # Fused into two readers, an operand may be rounded in two ways, and differ from itself.
             operands = jax.lax.optimization_barrier(operands)
-            arrays = _over_batch(partial(LOWERINGS[primitive], **params), batch, *operands)
-            return [x.astype(result.dtype) for x, result in zip(arrays, results, strict=True)]
+            arrays = _over_batch(element, batch, *operands)
+            return [_fitted(x, result) for x, result in zip(arrays, results, strict=True)]
 
         # How operands vary under shard_map is settled by now, and loops would have to restate it.
         plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]

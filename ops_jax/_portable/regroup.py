@@ -38,17 +38,16 @@ def _sources(plan: Array, ins: Sequence[Size], outs: Sequence[Size]) -> Array:
 
 @lowers(regroup.REGROUP)
 def _regroup(
-    plan: Array,
-    _in_shapes: Array,
-    _out_shapes: Array,
-    *tensors: Array,
+    permutes: Array,
+    sources: Sequence[Array],
+    *,
     widths: Sequence[Size],
     transposed: bool,
     **_: Any,
 ) -> list[Array]:
-    given, columns = [x.shape[1] for x in tensors], jnp.concatenate(tensors, 1).T
+    given, columns = [x.shape[1] for x in sources], jnp.concatenate(sources, 1).T
     if transposed:
-        moved = GroupsById(_sources(plan, widths, given), sum(widths)).sum(columns)
+        moved = GroupsById(_sources(permutes, widths, given), sum(widths)).sum(columns)
     else:
-        moved = take(columns, _sources(plan, given, widths))
+        moved = take(columns, _sources(permutes, given, widths))
     return [lax.slice_in_dim(moved, *span).T for span in pairwise([0, *accumulate(widths)])]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ops_core._backend import Size
+from ops_core._grouping import Grouping
 from ops_core._primitive import widest
 from ops_core._primitives import ranges, reduce
 from ops_jax._portable.arrays import as_index, clamped_totals, is_within, numbers, take
@@ -16,8 +17,8 @@ from ops_jax._portable.lowering import lowers
 
 
 @lowers(reduce.GATHER_ROWS)
-def _gather_rows(table: Array, array: Array, *, keys: str, rows: Size, **_: Any) -> list[Array]:
-    return [group(array, keys, rows, table.shape[0]).spread(table)]
+def _gather_rows(table: Array, grouping: Grouping, *, rows: Size, **_: Any) -> list[Array]:
+    return [group(grouping, rows, table.shape[0]).spread(table)]
 
 
 @lowers(ranges.COPY_RANGES)
@@ -45,6 +46,7 @@ def _keyed_select_plan(
     batch_size: Size,
     capacity: Size,
     selected: Size,
+    **_: Any,
 ) -> list[Array]:
     groups = Groups(offsets, rows)
     key, pick = jnp.divmod(numbers(selected), jnp.maximum(as_index(indices.shape[0]), 1))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ops_core._backend import Size
+from ops_core._grouping import Grouping
 from ops_core._primitives import center, reduce, scan, softmax, winners
 from ops_jax._portable.arrays import numbers, where_rows, widened
 from ops_jax._portable.groups import Groups, group
@@ -67,30 +68,26 @@ def statistic(
 @lowers(reduce.SEGMENT_REDUCE)
 def _segment_reduce(
     data: Array,
-    array: Array,
+    grouping: Grouping,
     *,
-    keys: str,
     segments: Size,
     reduce: str,
-    has_fill: bool,
-    fill: float,
+    fill: float | None,
     correction: float,
     **_: Any,
 ) -> list[Array]:
-    groups, empty = group(array, keys, data.shape[0], segments), fill if has_fill else None
-    return [statistic(groups, data, name, empty, correction) for name in reduce.split(",")]
+    groups = group(grouping, data.shape[0], segments)
+    return [statistic(groups, data, name, fill, correction) for name in reduce.split(",")]
 
 
 @lowers(reduce.SEGMENT_COUNT)
-def _segment_count(array: Array, *, keys: str, rows: Size, segments: Size, **_: Any) -> list[Array]:
-    return [group(array, keys, rows, segments).counts]
+def _segment_count(grouping: Grouping, *, rows: Size, segments: Size, **_: Any) -> list[Array]:
+    return [group(grouping, rows, segments).counts]
 
 
 @lowers(center.CENTER_AND_SCALE)
-def _center_and_scale(
-    data: Array, scales: Array, array: Array, *, keys: str, **_: Any
-) -> list[Array]:
-    groups = group(array, keys, data.shape[0], scales.shape[0])
+def _center_and_scale(data: Array, scales: Array, grouping: Grouping, **_: Any) -> list[Array]:
+    groups = group(grouping, data.shape[0], scales.shape[0])
     factors = groups.spread(scales)
     return [jnp.where(factors == 0, 0, _centered(groups, widened(data)) * factors)]
 
@@ -103,26 +100,26 @@ def shares(groups: Groups, is_winner: Array, amounts: Array) -> Array:
 
 @lowers(winners.SHARE_AMONG_WINNERS)
 def _share_among_winners(
-    data: Array, amounts: Array, array: Array, *, keys: str, largest: bool, **_: Any
+    data: Array, amounts: Array, grouping: Grouping, *, largest: bool, **_: Any
 ) -> list[Array]:
-    groups = group(array, keys, data.shape[0], amounts.shape[0])
+    groups = group(grouping, data.shape[0], amounts.shape[0])
     return [shares(groups, groups.winners(data, largest), widened(amounts))]
 
 
 @lowers(winners.SEGMENT_ARG_EXTREME)
 def _segment_arg_extreme(
-    data: Array, array: Array, *, keys: str, segments: Size, largest: bool, **_: Any
+    data: Array, grouping: Grouping, *, segments: Size, largest: bool, **_: Any
 ) -> list[Array]:
-    groups = group(array, keys, data.shape[0], segments)
+    groups = group(grouping, data.shape[0], segments)
     rows = jnp.where(groups.winners(data, largest), numbers(groups.rows)[:, None], groups.rows)
     return [groups.reduce(lax.min, rows, -1)]
 
 
 @lowers(softmax.SOFTMAX)
 def _segment_softmax(
-    data: Array, array: Array, *, keys: str, segments: Size, log: bool, **_: Any
+    data: Array, grouping: Grouping, *, segments: Size, log: bool, **_: Any
 ) -> list[Array]:
-    groups, x = group(array, keys, data.shape[0], segments), widened(data)
+    groups, x = group(grouping, data.shape[0], segments), widened(data)
     top = _extreme(groups, x, largest=True)
     is_masked = top == -jnp.inf
     shifted = x - groups.spread(jnp.where(is_masked, 0, top))
@@ -134,10 +131,10 @@ def _segment_softmax(
 
 @lowers(softmax.SOFTMAX_GRADIENT)
 def _segment_softmax_gradient(
-    result: Array, array: Array, cotangent: Array, *, keys: str, segments: Size, log: bool, **_: Any
+    data: Array, grouping: Grouping, cotangent: Array, *, segments: Size, log: bool, **_: Any
 ) -> list[Array]:
-    groups = group(array, keys, result.shape[0], segments)
-    y, g = widened(result), widened(cotangent)
+    groups = group(grouping, data.shape[0], segments)
+    y, g = widened(data), widened(cotangent)
     if not log:
         g = jnp.where(y == 0, 0, g)
         return [groups.without_slack(y * (g - groups.spread(groups.sum(y * g))))]
@@ -148,15 +145,14 @@ def _segment_softmax_gradient(
 @lowers(scan.SEGMENT_CUMSUM)
 def _segment_cumsum(
     terms: Array,
-    array: Array,
+    grouping: Grouping,
     *,
-    keys: str,
     segments: Size,
     exclusive: bool,
     reverse: bool,
     **_: Any,
 ) -> list[Array]:
-    groups = group(array, keys, terms.shape[0], segments)
+    groups = group(grouping, terms.shape[0], segments)
     return [groups.scan(lax.add, widened(terms), reverse, 0 if exclusive else None)]
 
 
@@ -170,14 +166,13 @@ def _chained(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[
 def _segment_recurrence(
     terms: Array,
     factors: Array,
-    array: Array,
+    grouping: Grouping,
     *,
-    keys: str,
     segments: Size,
     start: int,
     reverse: bool,
     **_: Any,
 ) -> list[Array]:
-    groups = group(array, keys, terms.shape[0], segments)
+    groups = group(grouping, terms.shape[0], segments)
     factor, term = groups.scan(_chained, (factors, terms), reverse, start=(1, 0))
     return [term if start == 0 else factor * start + term]

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ops_core._backend import Size
-from ops_core._primitives import sorting
+from ops_core._grouping import Grouping
+from ops_core._primitives import sorting, sparse
 from ops_jax._portable.arrays import as_index, is_within, numbers, put, take, totals
 from ops_jax._portable.groups import Groups, GroupsById, group
 from ops_jax._portable.lowering import lowers
@@ -31,9 +32,20 @@ def _ranking(groups: Groups, data: Array, descending: bool) -> tuple[Array, Arra
 
 
 @lowers(sorting.GROUP_BY)
-def _group_by(ids: Array, *, segments: Size, **_: Any) -> list[Array]:
-    groups = GroupsById(ids, segments)
+def _group_by(grouping: Grouping, *, segments: Size, **_: Any) -> list[Array]:
+    groups = GroupsById(grouping.array, segments)
     return [groups.order, groups.offsets]
+
+
+@lowers(sparse.USED_SEGMENTS)
+def _used_segments(grouping: Grouping, *, segments: Size, **_: Any) -> list[Array]:
+    groups = GroupsById(grouping.array, segments)
+    ranked = groups.in_order(groups.ids)
+    is_live = ranked < as_index(segments)
+    is_new = is_live & (ranked != take(ranked, numbers(groups.rows) - 1, -1))
+    places = totals(is_new)[1:] - 1
+    used = put(groups.rows, jnp.where(is_new, places, -1), ranked, -1)
+    return [groups.restored(jnp.where(is_live, places, -1)), used]
 
 
 @lowers(sorting.INVERT_PERMUTATION)
@@ -43,32 +55,31 @@ def _invert_permutation(order: Array, **_: Any) -> list[Array]:
 
 @lowers(sorting.SEGMENT_ARGSORT)
 def _segment_argsort(
-    data: Array, array: Array, *, keys: str, segments: Size, descending: bool, **_: Any
+    data: Array, grouping: Grouping, *, segments: Size, descending: bool, **_: Any
 ) -> list[Array]:
-    return [_ranking(group(array, keys, data.shape[0], segments), data, descending)[0]]
+    return [_ranking(group(grouping, data.shape[0], segments), data, descending)[0]]
 
 
 @lowers(sorting.SEGMENT_TOPK)
 def _segment_topk(
     data: Array,
-    array: Array,
+    grouping: Grouping,
     *,
-    keys: str,
     segments: Size,
     k: Size,
     largest: bool,
     fill: float,
     **_: Any,
 ) -> list[Array]:
-    ranking, offsets = _ranking(group(array, keys, data.shape[0], segments), data, largest)
+    ranking, offsets = _ranking(group(grouping, data.shape[0], segments), data, largest)
     places = offsets[:-1, None] + numbers(k)[None]
     rows = take(ranking, jnp.where(places < offsets[1:, None], places, -1), -1)
     return [take(data, rows, fill), rows]
 
 
 @lowers(sorting.JAGGED_UNIQUE)
-def _jagged_unique(values: Array, offsets: Array, *, capacity: Size, **_: Any) -> list[Array]:
-    groups = Groups(offsets, values.shape[0])
+def _jagged_unique(values: Array, grouping: Grouping, *, capacity: Size, **_: Any) -> list[Array]:
+    groups = Groups(grouping.array, values.shape[0])
     ranking, bounds = _ranking(groups, values, descending=False)
     ranked, ids, previous = (
         take(values, ranking),

@@ -14,6 +14,7 @@ import torch
 from cuda_device import needs_cuda_library
 
 import ops_torch
+from ops_torch._launch import cpu_tensors_to_cuda
 from xla_ffi import _bindings, _loader
 
 ROOT = Path(__file__).parents[2]
@@ -140,8 +141,8 @@ _bindings.cuda_scratch_bytes("gather_rows_v1", 0, [], [], {})
 @pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="needs a machine without a driver")
 def test_without_a_driver_the_library_opens_and_refuses_to_run():
     x, index = torch.ones(2, 2), torch.tensor([1])
-    params = {"keys": "strict", "keys_name": "index"}
-    with pytest.raises(RuntimeError, match=r"CUDA failed to find the current device: \w+"):
-        _bindings.run_torch_cuda("gather_rows_v1", 0, [x, index], [x[:1]], params, 0, None)
+    no_device = pytest.raises(RuntimeError, match=r"CUDA failed to find the current device: \w+")
+    with no_device, cpu_tensors_to_cuda(True):
+        ops_torch.index_select(x, 0, index)
     ops_torch.check_errors()
     assert ops_torch.index_select(x, 0, index).tolist() == [[1, 1]]

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 import ops_jax
 from ops_core._primitive import PRIMITIVES
 from ops_jax import _lowering
+from ops_torch._library import op_of
 from parity._tree import floats, with_floats
 from xla_ffi import _bindings
 
@@ -96,4 +97,4 @@ def test_torch_traces_with_fake_cuda_tensors(example):
 
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_torch_dispatches_cuda_tensors(name):
-    assert torch._C._dispatch_has_kernel_for_dispatch_key(f"jagged_ops::{name}", "CUDA")
+    assert op_of(PRIMITIVES[name]).has_kernel_for_dispatch_key(torch._C.DispatchKey.CUDA)

@@ -8,8 +8,10 @@ from examples_of_ops import call_of, has_gradient
 from frontends import TORCH
 from torch_calls import Recorder, recorded_calls, train
 
+from ops_core._declaration import Call
 from ops_core._primitive import PRIMITIVES
 from ops_torch._launch import KERNEL_DTYPES, allocate
+from ops_torch._library import arguments_of
 from parity._compat import fbgemm
 from parity._ops import OPS
 
@@ -47,7 +49,7 @@ def sample(kernel, inputs, outputs, params):
         _text(kernel.encode())
         + _list([_operand(x, True) for x in inputs])
         + _list([_operand(y, False) for y in outputs])
-        + _list([_setting(k, v) for k, v in params.items() if not isinstance(v, (list, tuple))])
+        + _list([_setting(k, v) for k, v in params.items()])
     )
 
 
@@ -62,12 +64,14 @@ def write_corpus(folder):
     def keep(calls):
         for name, arguments in calls.items():
             primitive = PRIMITIVES[name]
-            for operands, *values in arguments:
+            for values in arguments:
+                named = arguments_of(primitive, values)
+                operands, params = primitive.flat(named)
                 size = sum(x.numel() * x.itemsize for x in operands)
                 if size < max(room[name], 20_000):
                     room[name] -= size
-                    params = dict(zip(primitive.params, values))
-                    results = allocate(primitive, operands, params)
+                    results = allocate(primitive, operands, Call(named))
+                    params = primitive.kernel_params(params)
                     samples[name].append(sample(primitive.kernel, operands, results, params))
 
     keep(recorded_calls())

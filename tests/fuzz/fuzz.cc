@@ -47,9 +47,7 @@ Outcome run(const Backend& backend, const Sample& sample, Pool& pool, bool is_se
   const auto place = [&](const Operand& operand, std::list<Buffer>& buffers) {
     char* data = buffers.emplace_back(operand.bytes(), fill, is_second).data();
     std::ranges::copy(operand.data, data);
-    Array array{data, operand.dtype, static_cast<int>(operand.shape.size())};
-    std::ranges::copy(operand.shape, array.shape);
-    return array;
+    return Array::packed(data, operand.dtype, operand.shape);
   };
   Call call{sample.kernel, 0, {}, {}, {}};
   for (const Operand& input : sample.inputs) call.inputs.push_back(place(input, inputs));

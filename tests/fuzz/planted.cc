@@ -1,6 +1,25 @@
 // A back end of kernels with known mistakes, each in a copy of table[ids].
 #include "runtime/cpu/kernel.h"
 
+namespace jagged::declared {
+
+struct Gather {
+  const Array &table, &ids, &out;
+
+  Gather(const Call& call, Roles* = nullptr)
+      : table(call.inputs.at(0)), ids(call.inputs.at(1)), out(call.outputs.at(0)) {}
+};
+
+using right = Gather;
+using stray_read = Gather;
+using unwritten = Gather;
+using unset_scratch = Gather;
+using by_threads = Gather;
+using wild_shift = Gather;
+using race = Gather;
+
+}  // namespace jagged::declared
+
 namespace jagged::cpu {
 namespace {
 
@@ -8,9 +27,9 @@ enum class Mistake { kNone, kStrayRead, kUnwritten, kUnsetScratch, kByThreads, k
 
 volatile int64_t shared;
 
-void gather(const Call& call, Pool& pool, Mistake mistake) {
-  const Index table = call.input(0).index(), ids = call.input(1).index();
-  const Index out = call.output(0).index();
+void gather(const declared::Gather& call, Pool& pool, Mistake mistake) {
+  const Index table = call.table.index(), ids = call.ids.index();
+  const Index out = call.out.index();
   expect(out.size == ids.size && table.size > 0, "a table, and a result for each id");
   const Scratch<int64_t> unset(1);
   parallel_for(pool, ids.size, 1, [&](int64_t i, int64_t) {

@@ -64,7 +64,9 @@ def test_the_parity_option_runs_no_kernel(monkeypatch, capsys):
 
     command = ["--portable", "--op", "lengths_to_offsets", "--case", "plain", "--json", "-"]
     with monkeypatch.context() as patch:
-        patch.setitem(LOWERINGS, LENGTHS_TO_OFFSETS, lambda x, **_: [jnp.pad(x, (1, 0))])
+        patch.setitem(
+            LOWERINGS, LENGTHS_TO_OFFSETS, lambda lengths, **_: [jnp.pad(lengths, (1, 0))]
+        )
         jax.clear_caches()
         assert main(command) == 1
     jax.clear_caches()

@@ -112,11 +112,16 @@ def test_parity(name):
 def test_every_primitive_lowers_for_tpu_without_a_custom_call():
     """Other ops than those of the sample are tried for as long as some primitive is missing."""
     missing = set(PRIMITIVES)
+    few_rows = jax.grad(lambda table: JAX.ops.index_select(table, 0, jnp.arange(3)).sum())
+    traces = [jax.jit(few_rows).trace(jnp.ones(5000))]
     sampled = [case for name in SAMPLE for case in sampled_cases(name)]
     others = (example.case() for example in EXAMPLES if missing)
-    for case in itertools.chain(sampled, others):
+
+    def trace(case):
         function, arrays = call_of(JAX, case)
-        traced = jax.jit(with_gradients(function, case.op)).trace(*arrays)
+        return jax.jit(with_gradients(function, case.op)).trace(*arrays)
+
+    for traced in itertools.chain(traces, map(trace, sampled), map(trace, others)):
         program = str(traced.jaxpr)
         missing -= {name for name in PRIMITIVES if f"jagged_ops_{name}[" in program}
         assert "custom_call" not in traced.lower(lowering_platforms=("tpu",)).as_text()

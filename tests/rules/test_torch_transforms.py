@@ -15,9 +15,11 @@ from frontends import TORCH
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import _config as shapes_config
+from torch.utils._pytree import tree_map_only
 from torch_calls import recorded_calls, train
 
 from ops_core._primitive import PRIMITIVES
+from ops_torch._library import op_of
 from parity._runner import flattened
 from parity._tree import floats, leaves, with_floats
 
@@ -29,12 +31,14 @@ def fresh_dynamo():
 
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_opcheck(name):
-    op, (operands, *params) = getattr(torch.ops.jagged_ops, name).default, recorded_calls()[name][0]
-    differentiable = "vjp" in vars(type(PRIMITIVES[name]))
-    fresh = [x.detach().clone() for x in operands]
-    for x in floats(fresh) if differentiable else []:
-        x.requires_grad_()
-    assert set(torch.library.opcheck(op, (fresh, *params)).values()) == {"SUCCESS"}
+    primitive, values = PRIMITIVES[name], recorded_calls()[name][0]
+    differentiable = "vjp" in vars(type(primitive))
+    fresh = tree_map_only(
+        torch.Tensor,
+        lambda x: x.detach().clone().requires_grad_(differentiable and x.is_floating_point()),
+        values,
+    )
+    assert set(torch.library.opcheck(op_of(primitive), fresh).values()) == {"SUCCESS"}
 
 
 @every_example(has_gradient)

@@ -3,6 +3,7 @@
 #include "bindings/python_call.h"
 #include "bindings/torch.h"
 #include "bindings/xla.h"
+#include "released/released.h"
 
 namespace jagged {
 namespace {
@@ -50,6 +51,8 @@ PyObject* load_cpu(PyObject*, PyObject* path) {
 
 PyObject* cpu_kernels(PyObject*, PyObject*) { return list_of(cpu_backend.load()->kernels()); }
 
+PyObject* replaced_kernels(PyObject*, PyObject*) { return list_of(released::kernels()); }
+
 PyObject* set_poison(PyObject*, PyObject* on) {
   return PyBool_FromLong(poison_outputs.exchange(on == Py_True));
 }
@@ -73,17 +76,27 @@ PyObject* set_cuda_blocking(PyObject*, PyObject* on) {
   return PyBool_FromLong(cuda_blocks.exchange(on == Py_True));
 }
 
-Array array_of_pair(PyObject* pair) {
-  PyObject *code, *shape;
-  if (!PyArg_ParseTuple(pair, "OO", &code, &shape)) throw PythonError();
-  return array_like(code, shape);
+// Arrays without data, from pairs of a dtype's code and a shape.
+std::vector<Array> arrays_like(PyObject* list) {
+  std::vector<Array> arrays;
+  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) {
+    int code;
+    PyObject* shape;
+    if (!PyArg_ParseTuple(PyList_GetItem(list, i), "iO", &code, &shape)) throw PythonError();
+    int64_t extents[kMaxRank];
+    const size_t rank = read_extents(shape, extents);
+    arrays.push_back(Array::packed(nullptr, DType(code), {extents, rank}));
+  }
+  return arrays;
 }
 
 PyObject* cuda_scratch_bytes(PyObject*, PyObject* const* args, Py_ssize_t count) {
   int64_t bytes = 0;
   const Status status = status_of([&] {
     if (count != 5) throw std::runtime_error("cuda_scratch_bytes: called wrongly");
-    bytes = cuda_backend().scratch_bytes(call_of(args, array_of_pair));
+    bytes = cuda_backend().scratch_bytes({text_of(args[0]), static_cast<int>(integer_of(args[1])),
+                                          arrays_like(args[2]), arrays_like(args[3]),
+                                          params_of(args[4])});
   });
   return status.ok() ? PyLong_FromLongLong(bytes) : python_result(status);
 }
@@ -112,11 +125,11 @@ PyMethodDef methods[] = {
     {"dtype_names", dtype_names, METH_NOARGS, nullptr},
     {"load_cpu", load_cpu, METH_O, nullptr},
     {"cpu_kernels", cpu_kernels, METH_NOARGS, nullptr},
+    {"replaced_kernels", replaced_kernels, METH_NOARGS, nullptr},
     {"set_poison", set_poison, METH_O, nullptr},
     {"xla_cpu_handler", cpu_handler, METH_NOARGS, nullptr},
     {"attach_torch", attach_torch, METH_VARARGS, nullptr},
     {"launch_torch", fast_call(launch_torch), METH_FASTCALL, nullptr},
-    {"run_torch", fast_call(run_torch), METH_FASTCALL, nullptr},
     {"set_cuda_library", name_cuda_library, METH_O, nullptr},
     {"cuda_kernels", cuda_list<&DeviceBackend::kernels>, METH_NOARGS, nullptr},
     {"cuda_archs", cuda_list<&DeviceBackend::architectures>, METH_NOARGS, nullptr},
@@ -124,7 +137,7 @@ PyMethodDef methods[] = {
     {"cuda_scratch_bytes", fast_call(cuda_scratch_bytes), METH_FASTCALL, nullptr},
     {"check_cuda_errors", check_cuda_errors, METH_NOARGS, nullptr},
     {"xla_cuda_handler", cuda_handler, METH_VARARGS, nullptr},
-    {"run_torch_cuda", fast_call(run_torch_cuda), METH_FASTCALL, nullptr},
+    {"attach_torch_cuda", attach_torch_cuda, METH_VARARGS, nullptr},
     {},
 };
 

@@ -4,6 +4,7 @@
 #include <Python.h>
 
 #include <string_view>
+#include <utility>
 
 #include "runtime/error.h"
 
@@ -18,7 +19,7 @@ class Owned {
     if (!object) throw PythonError();
   }
   ~Owned() { Py_XDECREF(object_); }
-  Owned(const Owned&) = delete;
+  Owned(Owned&& other) noexcept : object_(std::exchange(other.object_, nullptr)) {}
   Owned& operator=(const Owned&) = delete;
 
   operator PyObject*() const { return object_; }
@@ -26,6 +27,28 @@ class Owned {
 
  private:
   PyObject* object_;
+};
+
+// The name of an attribute or a method. Python may not be running yet when one is defined.
+class Name {
+ public:
+  constexpr explicit Name(const char* text) : text_(text) {}
+
+  Owned of(PyObject* object) const { return Owned(PyObject_GetAttr(object, interned())); }
+
+  template <class... Args>
+  Owned call_on(PyObject* object, Args... args) const {
+    return Owned(PyObject_CallMethodObjArgs(object, interned(), args..., nullptr));
+  }
+
+ private:
+  PyObject* interned() const {
+    if (!object_) object_ = Owned(PyUnicode_InternFromString(text_)).release();
+    return object_;
+  }
+
+  const char* text_;
+  mutable PyObject* object_ = nullptr;
 };
 
 inline int64_t integer_of(PyObject* object) {
@@ -45,9 +68,9 @@ inline std::string_view text_of(PyObject* object) {
 inline PyObject* python_result(const Status& status) {
   if (status.ok()) return Py_NewRef(Py_None);
   if (!PyErr_Occurred()) {
-    PyErr_SetString(status.code == Status::kInvalidArgument ? PyExc_ValueError
-                    : status.code == Status::kOutOfMemory   ? PyExc_MemoryError
-                                                            : PyExc_RuntimeError,
+    PyErr_SetString(status.code == Status::kInternal      ? PyExc_RuntimeError
+                    : status.code == Status::kOutOfMemory ? PyExc_MemoryError
+                                                          : PyExc_ValueError,
                     status.message.c_str());
   }
   return nullptr;

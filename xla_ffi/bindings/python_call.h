@@ -1,4 +1,4 @@
-// Reads a `Call` from Python objects.
+// Reads the parts of a `Call` from Python objects.
 #pragma once
 
 #include "bindings/python.h"
@@ -6,12 +6,9 @@
 
 namespace jagged {
 
-// An array without data, from a dtype's code and a tuple.
-Array array_like(PyObject* code, PyObject* shape);
+// Reads a tuple of at most `kMaxRank` ints, and returns their number.
+int read_extents(PyObject* tuple, int64_t* extents);
 
 std::vector<Param> params_of(PyObject* dict);
-
-// `args` are kernel, batch_rank, inputs, outputs and params.
-Call call_of(PyObject* const* args, Array (*array_of)(PyObject*));
 
 }  // namespace jagged

@@ -1,7 +1,9 @@
 #include "bindings/xla.h"
 
 #include "bindings/backends.h"
+#include "released/released.h"
 #include "runtime/borrowed_pool.h"
+#include "runtime/reader.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jagged {
@@ -57,11 +59,8 @@ DType dtype_of(ffi::DataType type) {
 
 Array array_of(const ffi::AnyBuffer& buffer) {
   const auto shape = buffer.dimensions();
-  if (shape.size() > kMaxRank) throw InvalidArgument("jagged-ops: too many batch axes");
-  Array array{buffer.untyped_data(), dtype_of(buffer.element_type()),
-              static_cast<int>(shape.size())};
-  std::copy(shape.begin(), shape.end(), array.shape);
-  return array;
+  return Array::packed(buffer.untyped_data(), dtype_of(buffer.element_type()),
+                       {shape.begin(), shape.size()});
 }
 
 Param param_of(const ffi::Dictionary& attributes, std::string_view name) {
@@ -81,12 +80,18 @@ Param param_of(const ffi::Dictionary& attributes, std::string_view name) {
   return param;
 }
 
+Array take_last(std::vector<Array>& arrays) {
+  expect(!arrays.empty(), "more operands or results");
+  const Array last = arrays.back();
+  arrays.pop_back();
+  return last;
+}
+
 // An attribute cannot hold a symbolic size. Those come as the axes, after the first, of one last
 // and empty operand, and the attribute `symbolic` lists their names.
 void read_symbolic_sizes(Call& call) {
-  const Array carrier = call.input(call.inputs.size() - 1);
-  call.inputs.pop_back();
-  std::string_view names = call.text("symbolic");
+  const Array carrier = take_last(call.inputs);
+  std::string_view names = Reader(call).text("symbolic");
   for (int axis = 1; axis < carrier.rank; ++axis) {
     Param param;
     param.name = names.substr(0, names.find(','));
@@ -106,8 +111,13 @@ Call call_of(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dicti
   }
   for (const std::string_view name : attributes) call.params.push_back(param_of(attributes, name));
   if (attributes.contains("symbolic")) read_symbolic_sizes(call);
-  call.kernel = call.text("kernel");
-  call.batch_rank = static_cast<int>(call.integer("batch_rank"));
+  call.kernel = Reader(call).text("kernel");
+  call.batch_rank = static_cast<int>(Reader(call).integer("batch_rank"));
+  // The first results are the operands that are updated, in the same memory.
+  const size_t updated = Reader(call).size("updated", 0);
+  expect(updated <= call.outputs.size(), "a result for each updated operand");
+  call.outputs.erase(call.outputs.begin(), call.outputs.begin() + updated);
+  released::upgrade(call);
   return call;
 }
 
@@ -116,6 +126,7 @@ ffi::Error error_of(const Status& status) {
     case Status::kOk:
       return ffi::Error::Success();
     case Status::kInvalidArgument:
+    case Status::kUnmetExpectation:
       // JAX turns kInvalidArgument into a ValueError on some of its paths, and not on others.
       return {ffi::ErrorCode::kFailedPrecondition, status.message};
     case Status::kOutOfMemory:
@@ -155,10 +166,9 @@ ffi::Error run_on_stream(void* stream, ffi::RemainingArgs operands, ffi::Remaini
 ffi::Error run_with_scratch(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                             ffi::Dictionary attributes) {
   return run_on_stream(stream, operands, results, attributes, [](Call& call, Host& host) {
-    const Array& scratch = call.output(call.outputs.size() - 1);
+    const Array scratch = take_last(call.outputs);
     host.scratch = scratch.data;
     host.scratch_bytes = scratch.bytes();
-    call.outputs.pop_back();
   });
 }
 

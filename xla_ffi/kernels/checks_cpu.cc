@@ -18,16 +18,18 @@ void validate_offsets(Pool& pool, const Index& offsets, int64_t rows, std::strin
   });
 }
 
-void validate_keys(Pool& pool, const Keys& keys) {
-  if (keys.is_offsets()) return validate_offsets(pool, keys.array, keys.rows, keys.name);
-  if (keys.kind == Keys::kIds) return;
-  keys.array.visit([&]<class I>(const I* ids) {
-    const I low = keys.kind == Keys::kPadded ? -1 : 0;
-    const I high = static_cast<I>(lesser(keys.segments - 1, keys.array.largest_value()));
-    parallel_for(pool, keys.rows, grain_for(2), [&](int64_t begin, int64_t end) {
+void validate_grouping(Pool& pool, const Grouping& grouping) {
+  if (grouping.is_offsets())
+    return validate_offsets(pool, grouping.array, grouping.rows, grouping.name);
+  if (grouping.kind == Grouping::kIds) return;
+  grouping.array.visit([&]<class I>(const I* ids) {
+    const I low = grouping.kind == Grouping::kPadded ? -1 : 0;
+    const I high = static_cast<I>(lesser(grouping.segments - 1, grouping.array.largest_value()));
+    parallel_for(pool, grouping.rows, grain_for(2), [&](int64_t begin, int64_t end) {
       I bad = 0;
       for (int64_t i = begin; i < end; ++i) bad |= (ids[i] < low) | (ids[i] > high);
-      for (int64_t i = begin; bad && i < end; ++i) throw_if(keys.name, keys.check_id(i, ids[i]));
+      for (int64_t i = begin; bad && i < end; ++i)
+        throw_if(grouping.name, grouping.check_id(i, ids[i]));
     });
   });
 }

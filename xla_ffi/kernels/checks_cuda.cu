@@ -43,8 +43,8 @@ Index valid_offsets(Stream& stream, const Index& offsets, int64_t rows, std::str
   return valid;
 }
 
-void validate_ids(Stream& stream, const Keys& ids) {
-  if (ids.kind == Keys::kIds) return;
+void validate_ids(Stream& stream, const Grouping& ids) {
+  if (ids.kind == Grouping::kIds) return;
   const Faults faults = stream.faults(ids.name);
   for_each(stream, ids.rows,
            [=] __device__(int64_t row) { faults.record(ids.check_id(row, ids.array[row])); });

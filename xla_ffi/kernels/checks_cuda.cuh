@@ -1,8 +1,8 @@
 // Whole-array checks for bad data. They record the first bad position.
 #pragma once
 
-#include "kernels/keys.h"
 #include "runtime/cuda/kernel.cuh"
+#include "runtime/grouping.h"
 
 namespace jagged::cuda {
 
@@ -11,6 +11,6 @@ namespace jagged::cuda {
 Index valid_offsets(Stream& stream, const Index& offsets, int64_t rows, std::string_view name);
 
 // Records bad ids. Kernels still have to take any id outside [0, segments) as slack.
-void validate_ids(Stream& stream, const Keys& ids);
+void validate_ids(Stream& stream, const Grouping& ids);
 
 }  // namespace jagged::cuda

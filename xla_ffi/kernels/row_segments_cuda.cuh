@@ -7,34 +7,35 @@
 namespace jagged::cuda {
 
 struct RowSegments {
-  Keys keys;  // Offsets among them are valid.
+  Grouping grouping;  // Offsets among them are valid.
   Faults faults;
 
   // Checks offsets now, and ids as they are read.
-  static RowSegments checked(Stream& stream, Keys keys) {
-    if (!keys.is_offsets()) return {keys, stream.faults(keys.name)};
-    keys.array = valid_offsets(stream, keys.array, keys.rows, keys.name);
-    return {keys, {}};
+  static RowSegments checked(Stream& stream, Grouping grouping) {
+    if (!grouping.is_offsets()) return {grouping, stream.faults(grouping.name)};
+    grouping.array = valid_offsets(stream, grouping.array, grouping.rows, grouping.name);
+    return {grouping, {}};
   }
 
   // A whole block calls this. The result maps rows begin:end to segments, and slack to -1.
   JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
     int64_t low = 0, high = 0;
-    if (keys.is_offsets()) {
-      const SegmentWindow window = block_window(keys.array, begin, end);
+    if (grouping.is_offsets()) {
+      const SegmentWindow window = block_window(grouping.array, begin, end);
       low = window.low;
       high = window.high;
     }
     // By value: through a captured `this`, nvcc 13.0 has read global arrays as local memory.
     return [*this, low, high](int64_t row) {
-      return keys.is_offsets() ? SegmentWindow{keys.array, low, high}.segment_of(row) : of_id(row);
+      return grouping.is_offsets() ? SegmentWindow{grouping.array, low, high}.segment_of(row)
+                                   : of_id(row);
     };
   }
 
   JO_DEVICE int64_t of_id(int64_t row) const {
-    const int64_t id = keys.array[row];
-    if (is_within(id, keys.segments)) return id;
-    faults.record(keys.check_id(row, id));
+    const int64_t id = grouping.array[row];
+    if (is_within(id, grouping.segments)) return id;
+    faults.record(grouping.check_id(row, id));
     return -1;
   }
 };

@@ -1,7 +1,9 @@
-// One call of a kernel, in the form that both bindings reduce their framework's call to.
+// One call of a kernel, in the flat form that both bindings reduce their framework's call to.
+// Kernels see it through the view that is written from their declaration.
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -15,9 +17,25 @@ struct Array {
   void* data = nullptr;
   DType dtype = DType::kFloat32;
   int rank = 0;
-  int64_t shape[kMaxRank] = {};
+  int64_t shape[kMaxRank];
+  // In elements, and never negative. Where one makes no difference, it is that of a packed array.
+  int64_t strides[kMaxRank];
 
-  int64_t bytes() const;
+  static Array packed(void* data, DType dtype, std::span<const int64_t> shape);
+  static Array of(const Index& index);
+
+  // Gives the packed stride to the axes that are `ignored`, or that have no second element.
+  void set_strides(bool ignored);
+  // Whether the axes from `first_axis` on are packed.
+  bool is_packed(int first_axis = 0) const;
+  // The same, for rank 2 or more, if the last two axes are swapped. Other axes do not count.
+  bool is_transposed() const;
+
+  // Whether every row starts at a multiple of `word_bytes` of its size.
+  bool has_aligned_rows() const;
+
+  int64_t size() const;
+  int64_t bytes() const { return size() * bytes_of(dtype); }
   Index index() const;
   Matrix matrix() const;
 };
@@ -27,11 +45,11 @@ struct Param {
   enum Kind { kInteger, kReal, kText } kind = kInteger;
   int64_t integer = 0;
   double real = 0;
-  std::string_view text;
+  std::string_view text = {};
 };
 
-// Every array starts with `batch_rank` axes, over which inputs of extent 1 broadcast. The back end
-// walks those axes, so a kernel only ever sees `batch_rank == 0`.
+// Every array starts with `batch_rank` axes. The back end deals with those (see batch.h), so a
+// kernel only ever sees `batch_rank == 0`. Results are packed.
 struct Call {
   std::string_view kernel;
   int batch_rank = 0;
@@ -39,21 +57,15 @@ struct Call {
   std::vector<Array> outputs;
   std::vector<Param> params;
 
-  const Array& input(size_t position) const;
-  const Array& output(size_t position) const;
+  const Param* find(std::string_view name) const {
+    for (const Param& param : params) {
+      if (param.name == name) return &param;
+    }
+    return nullptr;
+  }
 
-  int64_t integer(std::string_view name) const;
-  bool flag(std::string_view name) const { return integer(name) != 0; }
-  double real(std::string_view name) const;
-  std::string_view text(std::string_view name) const;
-  Fill fill(std::string_view name, DType dtype) const;
-
-  // The number of batch elements, after checking that the batch axes broadcast.
-  int64_t batch_size() const;
-  Call batch_element(int64_t element) const;
-
- private:
-  const Param& param(std::string_view name) const;
+  // Replaces the parameter of that name, or adds it.
+  void set(const Param& param);
 };
 
 }  // namespace jagged

@@ -14,8 +14,14 @@ class InvalidArgument : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Thrown by `expect`; the back end adds the kernel's name.
+class UnmetExpectation : public InvalidArgument {
+ public:
+  using InvalidArgument::InvalidArgument;
+};
+
 struct Status {
-  enum Code { kOk, kInvalidArgument, kOutOfMemory, kInternal };
+  enum Code { kOk, kInvalidArgument, kUnmetExpectation, kOutOfMemory, kInternal };
   Code code = kOk;
   std::string message;
 
@@ -27,6 +33,8 @@ Status status_of(Body&& body) noexcept {
   try {
     body();
     return {};
+  } catch (const UnmetExpectation& error) {
+    return {Status::kUnmetExpectation, error.what()};
   } catch (const InvalidArgument& error) {
     return {Status::kInvalidArgument, error.what()};
   } catch (const std::bad_alloc&) {
@@ -43,11 +51,5 @@ Status status_of(Body&& body) noexcept {
 inline void expect(bool condition, const char* expectation) {
   if (!condition) throw_unmet(expectation);
 }
-
-// Thrown by `expect`; the back end adds the kernel's name.
-class UnmetExpectation : public InvalidArgument {
- public:
-  using InvalidArgument::InvalidArgument;
-};
 
 }  // namespace jagged

@@ -7,25 +7,45 @@
 #include <vector>
 
 #include "runtime/error.h"
+#include "runtime/reader.h"
 
 namespace jagged {
 
-template <class Kernel>
+class Batch;
+
+// `Context` is what the back end's kernels run on.
+template <class Context>
 class Registry {
  public:
-  static bool add(const char* name, Kernel kernel) { return table().emplace(name, kernel).second; }
+  struct Kernel {
+    void (*run)(const Call&, Context&) = nullptr;
+    Roles (*roles)(const Call&) = nullptr;
+    // If there is one, it gets a whole batch first, and returns whether it has run it.
+    bool (*run_batch)(const Batch&, Context&) = nullptr;
+  };
 
-  template <class... Args>
-  static void call(std::string_view name, Args&... args) {
+  template <class View, void (*kRun)(const View&, Context&)>
+  static bool add(const char* name) {
+    table()[name].run = [](const Call& call, Context& context) { kRun(View(call), context); };
+    table()[name].roles = [](const Call& call) {
+      Roles roles;
+      [[maybe_unused]] const View view(call, &roles);
+      return roles;
+    };
+    return true;
+  }
+
+  static bool add_batch_form(const char* name, bool (*run)(const Batch&, Context&)) {
+    table()[name].run_batch = run;
+    return true;
+  }
+
+  static const Kernel& find(std::string_view name) {
     const auto found = table().find(name);
     if (found == table().end()) {
       throw std::runtime_error("this build of jagged-ops has no kernel " + std::string(name));
     }
-    try {
-      found->second(args...);
-    } catch (const UnmetExpectation& unmet) {
-      throw InvalidArgument(std::string(name) + ": " + unmet.what());
-    }
+    return found->second;
   }
 
   static std::vector<std::string> names() {
@@ -42,3 +62,16 @@ class Registry {
 };
 
 }  // namespace jagged
+
+// Defines the kernel of the declaration `name`, whose view it gets as `call`.
+#define JO_KERNEL(name, Context, context)                         \
+  static void name(const declared::name& call, Context& context); \
+  [[maybe_unused]] static const bool name##_added =               \
+      Registry<Context>::add<declared::name, name>(#name);        \
+  static void name(const declared::name& call, [[maybe_unused]] Context& context)
+
+#define JO_BATCH_KERNEL(name, Context, context)                   \
+  static bool name##_batch(const Batch& batch, Context& context); \
+  [[maybe_unused]] static const bool name##_batch_added =         \
+      Registry<Context>::add_batch_form(#name, name##_batch);     \
+  static bool name##_batch(const Batch& batch, [[maybe_unused]] Context& context)

@@ -1,4 +1,4 @@
-// Views of contiguous memory. They are plain values, so CUDA kernels take them as arguments.
+// Views of memory. They are plain values, so CUDA kernels take them as arguments.
 #pragma once
 
 #include <cstdint>
@@ -41,6 +41,8 @@ struct Matrix {
   int64_t rows = 0;
   int64_t width = 0;
   DType dtype = DType::kFloat32;
+  // In elements. They are those of a packed matrix unless the operand's declaration allows others.
+  int64_t stride = width, column_stride = 1;
 
   template <class T>
   JO_SHARED T* as() const {
@@ -48,10 +50,17 @@ struct Matrix {
   }
 
   int64_t row_bytes() const { return width * bytes_of(dtype); }
-  // Complex numbers add up as pairs of reals.
+  int64_t stride_bytes() const { return stride * bytes_of(dtype); }
+  // The elements from the first to the last, which may all be read.
+  JO_SHARED int64_t span() const {
+    return rows == 0 || width == 0 ? 0 : (rows - 1) * stride + (width - 1) * column_stride + 1;
+  }
+  // A packed matrix of int32 or int64, row after row.
+  Index index() const;
+  // Complex numbers add up as pairs of reals, if their rows are packed.
   Matrix as_reals() const {
-    if (dtype == DType::kComplex64) return {data, rows, 2 * width, DType::kFloat32};
-    if (dtype == DType::kComplex128) return {data, rows, 2 * width, DType::kFloat64};
+    if (dtype == DType::kComplex64) return {data, rows, 2 * width, DType::kFloat32, 2 * stride};
+    if (dtype == DType::kComplex128) return {data, rows, 2 * width, DType::kFloat64, 2 * stride};
     return *this;
   }
   bool has_rows_like(const Matrix& other) const {

@@ -20,7 +20,7 @@ def flat(x: Tensor) -> Tensor:
 
 def offsets_of(xp: AnyBackend, op: str, name: str, lengths: Any) -> Tensor:
     counts = check.index(xp, op, name, lengths)
-    return xp.bind(LENGTHS_TO_OFFSETS, counts, name=f"{op}: {name}")[0]
+    return xp.bind(LENGTHS_TO_OFFSETS, lengths=counts, name=f"{op}: {name}")[0]
 
 
 def offsets_of_any_shape(xp: AnyBackend, op: str, name: str, lengths: Any) -> Tensor:

@@ -8,7 +8,7 @@ from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
 from ops_core._compat.fbgemm.arguments import flat
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._ops.matrix import factors
 from ops_core._ops.selection import longest_possible
 from ops_core._primitives.edges import Edges, gather_reduce
@@ -27,13 +27,16 @@ def segment_sum_csr(
     step = check.size(xp, op, "batch_size", batch_size)
     bounds = check.offsets(xp, op, "csr_seg", csr_seg)
     x = flat(check.array(xp, op, "values", values, check.NUMBERS))
-    keys, segments = Keys(bounds, "offsets", "segment_sum_csr: csr_seg"), bounds.shape[0] - 1
+    grouping, segments = (
+        Grouping(bounds, "offsets", "segment_sum_csr: csr_seg"),
+        bounds.shape[0] - 1,
+    )
     if not (xp.is_static(step) and step == 1):
         # Counting checks the offsets before a product of bad ones can wrap into range.
         rows = check.LARGEST_SIZE if xp.is_static(step) and step == 0 else x.shape[0] // step
-        checked = xp.concat([bounds[:1], bounds[:-1] + count_rows(xp, keys, rows, segments)], 0)
-        keys = Keys(xp.cast(checked, "int64") * step, "offsets", keys.name)
-    return sum_rows(xp, x[:, None], keys, segments)[:, 0]
+        checked = xp.concat([bounds[:1], bounds[:-1] + count_rows(xp, grouping, rows, segments)], 0)
+        grouping = Grouping(xp.cast(checked, "int64") * step, "offsets", grouping.name)
+    return sum_rows(xp, x[:, None], grouping, segments)[:, 0]
 
 
 def jagged_softmax(
@@ -47,8 +50,10 @@ def jagged_softmax(
     x = check.rows(xp, op, "values", values, check.FLOATS)
     bounds = check.offsets(xp, op, "x_offsets", x_offsets)
     in_heads = _in_heads(xp, op, "x_offsets", bounds, x.shape[0], max_L)
-    keys = Keys(xp.where(in_heads, label_rows(xp, bounds, x.shape[0], name), -1), "ids", name)
-    return with_rows_like(softmax(xp, as_matrix(x), keys, bounds.shape[0] - 1), x), bounds
+    grouping = Grouping(
+        xp.where(in_heads, label_rows(xp, bounds, x.shape[0], name), -1), "ids", name
+    )
+    return with_rows_like(softmax(xp, as_matrix(x), grouping, bounds.shape[0] - 1), x), bounds
 
 
 def jagged_dense_bmm(
@@ -117,7 +122,7 @@ def batched_dense_vec_jagged_2d_mul(
     source = _head_rows(xp, op, "a_offsets", bounds, rows, longest)
     padded = xp.moveaxis(vectors.reshape(segments, heads, longest), 1, 2)
     weights = unpad_rows(xp, padded, [bounds], rows, source.name)
-    edges = Edges(source, Keys(bounds, "offsets", source.name))
+    edges = Edges(source, Grouping(bounds, "offsets", source.name))
     return gather_reduce(xp, a, edges, segments, weights).reshape(segments * heads, width // heads)
 
 
@@ -132,8 +137,10 @@ def _in_heads(
     return (places >= 0) & (places < most)
 
 
-def _head_rows(xp: AnyBackend, op: str, name: str, offsets: Tensor, rows: Size, max_L: Any) -> Keys:
+def _head_rows(
+    xp: AnyBackend, op: str, name: str, offsets: Tensor, rows: Size, max_L: Any
+) -> Grouping:
     """The numbers of those rows, and -1 for the others."""
     numbers = xp.arange(rows, offsets.dtype, offsets)
     heads = xp.where(_in_heads(xp, op, name, offsets, rows, max_L), numbers, -1)
-    return Keys(heads, "padded", f"{op}: {name}")
+    return Grouping(heads, "padded", f"{op}: {name}")

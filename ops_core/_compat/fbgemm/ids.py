@@ -14,7 +14,7 @@ from ops_core._compat.fbgemm.arguments import (
     offsets_of_any_shape,
     weights_for,
 )
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._ops.sorting import unique
 from ops_core._primitives.fbgemm import BLOCK_BUCKETIZE
 from ops_core._primitives.labels import label_rows
@@ -77,19 +77,20 @@ def block_bucketize_sparse_features(
     )
     out_lengths, out, origins, positions, destinations = xp.bind(
         BLOCK_BUCKETIZE,
-        ids,
-        offsets,
-        sizes,
-        firsts,
-        per_feature("total_num_blocks", total_num_blocks),
-        xp.cast(keeps, "int32"),
-        *boundaries,
+        indices=ids,
+        offsets=offsets,
+        block_sizes=sizes,
+        feature_offsets=firsts,
+        total_blocks=per_feature("total_num_blocks", total_num_blocks),
+        keeps_ids=xp.cast(keeps, "int32"),
+        boundaries=boundaries[0],
+        boundary_offsets=boundaries[1],
         buckets=buckets,
         keeps_all_ids=check.flag(op, "keep_orig_idx", keep_orig_idx),
         numbers=tuple(rows if want else 0 for want in wanted),
     )
     if w is not None:
-        w = with_rows_like(gather_rows(xp, as_matrix(w), Keys(origins, "ids", op), rows), w)
+        w = with_rows_like(gather_rows(xp, as_matrix(w), Grouping(origins, "ids", op), rows), w)
     return (
         out_lengths,
         out,
@@ -144,22 +145,24 @@ def jagged_unique_indices(
     batch = _batch_size(xp, op, "offsets", segments, features)
 
     def pick(x: Tensor, index: Tensor, name: str) -> Tensor:
-        keys = Keys(index, "strict", f"{op}: {name}")
-        return gather_rows(xp, x[:, None], keys, index.shape[0])[:, 0]
+        grouping = Grouping(index, "strict", f"{op}: {name}")
+        return gather_rows(xp, x[:, None], grouping, index.shape[0])[:, 0]
 
-    def spread(x: Tensor, keys: Keys, count: Size) -> Tensor:
-        return gather_rows(xp, x[:, None], keys, count)[:, 0]
+    def spread(x: Tensor, grouping: Grouping, count: Size) -> Tensor:
+        return gather_rows(xp, x[:, None], grouping, count)[:, 0]
 
     feature_firsts = xp.arange(features + 1, bounds.dtype, bounds) * batch
     table_firsts = pick(feature_firsts, tables, "hash_size_offsets")
-    by_table = Keys(table_firsts, "offsets", f"{op}: hash_size_offsets times the batch size")
+    by_table = Grouping(table_firsts, "offsets", f"{op}: hash_size_offsets times the batch size")
     places = label_rows(xp, table_firsts, segments, by_table.name, positions=True)
-    segment_shifts = spread(shifts[:-1], Keys(feature_firsts, "offsets", op), segments)
-    joint = ids + spread(segment_shifts, Keys(bounds, "offsets", f"{op}: offsets"), rows)
+    segment_shifts = spread(shifts[:-1], Grouping(feature_firsts, "offsets", op), segments)
+    joint = ids + spread(segment_shifts, Grouping(bounds, "offsets", f"{op}: offsets"), rows)
     distinct, totals, inverse = unique(
         xp, op, joint, pick(bounds, table_firsts, "offsets"), capacity
     )
-    out = reduce_rows(xp, ids[:, None], Keys(inverse, "ids", op), distinct.shape[0], "max", 0)[0]
+    out = reduce_rows(xp, ids[:, None], Grouping(inverse, "ids", op), distinct.shape[0], "max", 0)[
+        0
+    ]
 
     count = spread(lengths_of(totals), by_table, segments)
     shares = spread(lengths_of(table_firsts), by_table, segments)

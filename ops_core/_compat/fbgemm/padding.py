@@ -11,7 +11,7 @@ from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._compat.fbgemm.arguments import levels_of, offsets_of
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._ops.padding import to_jagged, to_padded
 from ops_core._primitive import is_inexact
 from ops_core._primitives.ranges import copy_ranges
@@ -145,5 +145,5 @@ def _without_slack(xp: AnyBackend, op: str, x: Tensor, levels: Sequence[Tensor])
     name = f"{op}: x_offsets"
     span = xp.concat([levels[0][:1], levels[0][-1:]], 0)
     for level in levels[1:]:
-        span = gather_rows(xp, level[:, None], Keys(span, "strict", name), 2)[:, 0]
+        span = gather_rows(xp, level[:, None], Grouping(span, "strict", name), 2)[:, 0]
     return with_rows_like(copy_ranges(xp, as_matrix(x), span[:1], span, x.shape[0], name), x)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ops_core import _checks as check
 from ops_core._backend import Array, ArrayLike, Backend
 from ops_core._compat.fbgemm.arguments import offsets_of
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._primitives.reduce import count_rows, gather_rows
 from ops_core._primitives.regroup import REGROUP
 from ops_core._primitives.sorting import invert
@@ -35,12 +35,20 @@ def permute_pooled_embs(
         )
     name = "permute_pooled_embs: permute_list"
     places = invert(xp, order, name)
-    columns = Keys(bounds, "offsets", "permute_pooled_embs: offset_dim_list")
+    columns = Grouping(bounds, "offsets", "permute_pooled_embs: offset_dim_list")
     widths = count_rows(xp, columns, width, features)[:, None]
-    permuted = gather_rows(xp, widths, Keys(order, "strict", name), features)[:, 0]
+    permuted = gather_rows(xp, widths, Grouping(order, "strict", name), features)[:, 0]
     ends = offsets_of(xp, op, "offset_dim_list", permuted)[:, None]
-    targets = gather_rows(xp, ends, Keys(places, "strict", name), features)
+    targets = gather_rows(xp, ends, Grouping(places, "strict", name), features)
     zeros = xp.full((features, 1), 0, bounds.dtype, bounds)
     plan = xp.concat([zeros, zeros, bounds[:-1, None], targets, widths, zeros], 1)
     shapes = xp.full((1,), width, "int64", bounds)
-    return xp.bind(REGROUP, plan, shapes, shapes, x, widths=(width,), transposed=False, op=op)[0]
+    return xp.bind(
+        REGROUP,
+        permutes=plan,
+        in_shapes=shapes,
+        out_shapes=shapes,
+        sources=[x],
+        widths=(width,),
+        op=op,
+    )[0]

@@ -14,7 +14,7 @@ from ops_core._compat.fbgemm.arguments import (
     offsets_of_any_shape,
     weights_for,
 )
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._ops.selection import for_each_segment, masked
 from ops_core._primitives.plans import SELECT_PLAN, SLICE_PLAN
 from ops_core._primitives.ranges import copy_ranges
@@ -52,11 +52,15 @@ def permute_2D_sparse_data(
     op = "permute_2D_sparse_data"
     counts = check.array(xp, op, "lengths", lengths, check.INDICES, 2)
     picks = check.index(xp, op, "permute", permute)
-    out_lengths = gather_rows(xp, counts, Keys(picks, "strict", f"{op}: permute"), picks.shape[0])
+    out_lengths = gather_rows(
+        xp, counts, Grouping(picks, "strict", f"{op}: permute"), picks.shape[0]
+    )
     # Each row of lengths is one long segment.
     offsets = offsets_of_any_shape(xp, op, "lengths", counts)
     firsts = xp.arange(counts.shape[0] + 1, "int64", counts) * counts.shape[1]
-    offsets = gather_rows(xp, offsets[:, None], Keys(firsts, "strict", op), firsts.shape[0])[:, 0]
+    offsets = gather_rows(xp, offsets[:, None], Grouping(firsts, "strict", op), firsts.shape[0])[
+        :, 0
+    ]
     _, out, out_weights = _permuted(xp, op, picks, offsets, values, weights, permuted_lengths_sum)
     return out_lengths, out, out_weights
 
@@ -74,7 +78,7 @@ def jagged_index_select(
     offsets = offsets_of(xp, op, "lengths", lengths)
     picks = check.index(xp, op, "indices", indices)
     params = _plan_params(xp, op, x, "lengths", "indices", capacity, size)
-    plan = xp.bind(SELECT_PLAN, offsets, picks, **params)
+    plan = xp.bind(SELECT_PLAN, offsets=offsets, indices=picks, **params)
     return [_copied(xp, op, [x], plan, capacity, size)[0], lengths_of(plan[1])]
 
 
@@ -94,7 +98,7 @@ def jagged_slice(
     starts = for_each_segment(xp, op, "start", start, offsets, may_be_negative=True)
     most = for_each_segment(xp, op, "slice_length", slice_length, offsets)
     params = _plan_params(xp, op, x, "x_lengths", "slice_length", capacity, "capacity")
-    plan = xp.bind(SLICE_PLAN, offsets, most, starts, **params)
+    plan = xp.bind(SLICE_PLAN, offsets=offsets, length=most, start=starts, **params)
     return _copied(xp, op, [x], plan, capacity, "capacity")[0], lengths_of(plan[1])
 
 
@@ -120,7 +124,7 @@ def _permuted(
     x = check.rows(xp, op, "values", values)
     w = weights_for(xp, op, weights, x, "values")
     params = _plan_params(xp, op, x, "lengths", "permute", total, size)
-    plan = xp.bind(SELECT_PLAN, offsets, picks, **params)
+    plan = xp.bind(SELECT_PLAN, offsets=offsets, indices=picks, **params)
     out = _copied(xp, op, [x] if w is None else [x, w], plan, total, size)
     return plan[1], out[0], None if w is None else out[1]
 

@@ -8,6 +8,7 @@ from typing import Any
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
 from ops_core._compat.fbgemm.arguments import flat, offsets_of
+from ops_core._grouping import Grouping
 from ops_core._primitives.fbgemm import EXPAND_PERMUTE, INTEGER_CUMSUM
 from ops_core._primitives.labels import label_rows
 from ops_core._primitives.scan import SEGMENT_CUMSUM
@@ -22,7 +23,7 @@ def asynchronous_complete_cumsum(xp: Backend[ArrayLike, Array], t_in: ArrayLike)
     if x.ndim not in (1, 2):
         raise ValueError(check.wrong(op, "t_in", "be 1-D or 2-D", f"shape {tuple(x.shape)}"))
     if xp.dtype(x) in check.INDICES:
-        return xp.bind(INTEGER_CUMSUM, x, exclusive=True, size=x.shape[-1] + 1)[0]
+        return xp.bind(INTEGER_CUMSUM, terms=x, exclusive=True, size=x.shape[-1] + 1)[0]
     zeros = xp.full((*x.shape[:-1], 1), 0, x.dtype, x)
     return _float_cumsum(xp, op, xp.concat([zeros, x], -1), exclusive=False)
 
@@ -41,7 +42,7 @@ def _cumsum_of_all(xp: AnyBackend, op: str, t_in: Any, exclusive: bool) -> Tenso
     x = check.array(xp, op, "t_in", t_in, check.NUMBERS)
     terms = flat(x)
     if xp.dtype(x) in check.INDICES:
-        (sums,) = xp.bind(INTEGER_CUMSUM, terms, exclusive=exclusive, size=terms.shape[0])
+        (sums,) = xp.bind(INTEGER_CUMSUM, terms=terms, exclusive=exclusive, size=terms.shape[0])
     else:
         sums = _float_cumsum(xp, op, terms, exclusive)
     return sums if x.ndim == 1 else sums.reshape(x.shape)
@@ -52,13 +53,10 @@ def _float_cumsum(xp: AnyBackend, op: str, x: Tensor, exclusive: bool) -> Tensor
     whole = (xp.arange(2, "int64", x) * x.shape[-1]).reshape((*[1] * (x.ndim - 1), 2))
     (sums,) = xp.bind(
         SEGMENT_CUMSUM,
-        x[..., None],
-        whole,
-        keys="offsets",
-        keys_name=f"{op}: t_in",
+        terms=x[..., None],
+        grouping=Grouping(whole, "offsets", f"{op}: t_in"),
         segments=1,
         exclusive=exclusive,
-        reverse=False,
     )
     return sums[..., 0]
 
@@ -114,4 +112,6 @@ def expand_into_jagged_permute(
     check.length(xp, op, "output_offset", targets, order.shape[0] + 1, "one more than permute")
     rows = check.size(xp, op, "output_size", output_size)
     check_result(xp, op, "output_size", (rows,), order)
-    return xp.bind(EXPAND_PERMUTE, order, sources, targets, rows=rows)[0]
+    return xp.bind(
+        EXPAND_PERMUTE, permute=order, input_offsets=sources, output_offsets=targets, rows=rows
+    )[0]

@@ -11,7 +11,7 @@ from ops_core._arrays import widened
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._compat.torch_scatter.layout import Layout, by_index
 from ops_core._compat.torch_scatter.reduction import checked_src, counts_of, first_extreme
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._primitives.reduce import reduce_rows
 from ops_core._primitives.softmax import softmax
 
@@ -38,11 +38,13 @@ def scatter_std(
     layout = by_index(xp, op, x, index, dim, out, dim_size)
     target = layout.checked_out(out, x, layout.groups)
     lost = 1 if check.flag(op, "unbiased", unbiased) else 0
-    data, keys, segments = layout.matrix(x), layout.keys, layout.segments()
+    data, grouping, segments = layout.matrix(x), layout.grouping, layout.segments()
     if target is None:
-        result = reduce_rows(xp, data, keys, segments, "std", 0, lost - _STD_EPSILON)[0]
+        result = reduce_rows(xp, data, grouping, segments, "std", 0, lost - _STD_EPSILON)[0]
     else:
-        own = reduce_rows(xp, widened(xp, data), keys, segments, "var", 0, lost - _STD_EPSILON)[0]
+        own = reduce_rows(xp, widened(xp, data), grouping, segments, "var", 0, lost - _STD_EPSILON)[
+            0
+        ]
         freedom = counts_of(layout) - lost
         divisor = xp.cast(xp.where(freedom < 1, 1, freedom), own.dtype) + _STD_EPSILON
         variance = own + layout.matrix(target) * (1 / divisor)
@@ -121,11 +123,13 @@ def _eps_entries(layout: Layout, data: Tensor, eps: Any) -> list[Tensor]:
     return [widened(xp, largest) + math.log(eps)]
 
 
-def _joined(layout: Layout, data: Tensor, extra: Sequence[Tensor]) -> tuple[Tensor, Keys]:
-    """The rows and keys with one more row for each group from each of `extra`."""
-    xp, keys = layout.xp, layout.keys
+def _joined(layout: Layout, data: Tensor, extra: Sequence[Tensor]) -> tuple[Tensor, Grouping]:
+    """The rows and grouping with one more row for each group from each of `extra`."""
+    xp, grouping = layout.xp, layout.grouping
     if len(extra) == 0:
-        return data, keys
-    each = xp.arange(layout.segments(), keys.array.dtype, data)
-    ids = xp.concat([keys.array, *[each] * len(extra)], 0)
-    return xp.concat([widened(xp, x) for x in (data, *extra)], 0), Keys(ids, keys.kind, keys.name)
+        return data, grouping
+    each = xp.arange(layout.segments(), grouping.array.dtype, data)
+    ids = xp.concat([grouping.array, *[each] * len(extra)], 0)
+    return xp.concat([widened(xp, x) for x in (data, *extra)], 0), Grouping(
+        ids, grouping.kind, grouping.name
+    )

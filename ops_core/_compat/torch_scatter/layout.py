@@ -1,4 +1,4 @@
-"""Turns an index that broadcasts over an n-D array into the 1-D keys that kernels take."""
+"""Turns an index that broadcasts over an n-D array into the 1-D grouping that kernels take."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Size, Tensor
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._primitives.labels import label_rows
 from ops_core._primitives.reduce import gather_rows
 from ops_core._sizes import check_result
@@ -35,7 +35,7 @@ class Layout:
     Lanes lie one after another in a matrix, and each has groups of its own.
     """
 
-    keys: Keys
+    grouping: Grouping
     rows: Size
     groups: Size
 
@@ -98,11 +98,11 @@ class Layout:
         ids = self.index
         if self._is_one(ids.shape[1]):
             ids = xp.broadcast_to(ids, (self.lanes, rows))
-        self.keys = Keys(ids.reshape(self.lanes * rows), "strict", self.name)
+        self.grouping = Grouping(ids.reshape(self.lanes * rows), "strict", self.name)
         if self.has_lanes:
             # An id out of range would pass for one of another lane, so look each one up first.
             numbers = xp.arange(groups, ids.dtype, ids)[:, None] + 1
-            found = gather_rows(xp, numbers, self.keys, self.lanes * rows)
+            found = gather_rows(xp, numbers, self.grouping, self.lanes * rows)
             self._number_through_lanes(found.reshape(self.lanes, rows) - 1)
 
     def group_by_offsets(self, rows: Size) -> None:
@@ -111,12 +111,12 @@ class Layout:
         if self.has_lanes:
             self._number_through_lanes(label_rows(self.xp, self.index, rows, self.name))
         else:
-            self.keys = Keys(self.index[0], "offsets", self.name)
+            self.grouping = Grouping(self.index[0], "offsets", self.name)
 
     def _number_through_lanes(self, ids: Tensor) -> None:
         lane = positions(self.xp, self.op, self.lanes, self.segments(), ids)[:, None]
         ids = self.xp.where(ids < 0, -1, ids + lane * self.groups)
-        self.keys = Keys(ids.reshape(self.lanes * self.rows), "padded", self.name)
+        self.grouping = Grouping(ids.reshape(self.lanes * self.rows), "padded", self.name)
 
     def segments(self) -> Size:
         return self.lanes * self.groups

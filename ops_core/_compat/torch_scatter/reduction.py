@@ -8,7 +8,7 @@ from ops_core import _checks as check
 from ops_core._arrays import widened
 from ops_core._backend import AnyBackend, Tensor
 from ops_core._compat.torch_scatter.layout import Layout, positions
-from ops_core._keys import Keys
+from ops_core._grouping import Grouping
 from ops_core._primitives import winners
 from ops_core._primitives.reduce import count_rows, gather_rows, reduce_rows, sum_rows
 
@@ -22,7 +22,7 @@ def checked_src(xp: AnyBackend, op: str, src: Any) -> Tensor:
 def counts_of(layout: Layout) -> Tensor:
     """[segments, 1]."""
     rows = layout.lanes * layout.rows
-    return count_rows(layout.xp, layout.keys, rows, layout.segments())[:, None]
+    return count_rows(layout.xp, layout.grouping, rows, layout.segments())[:, None]
 
 
 def reduced(
@@ -44,7 +44,7 @@ def reduced(
         result = _integer_mean(layout, data, start, floors)
     elif start is None:
         kernel, fill = ("prod", 1) if reduce == "mul" else (reduce, 0)
-        result = reduce_rows(xp, data, layout.keys, layout.segments(), kernel, fill)[0]
+        result = reduce_rows(xp, data, layout.grouping, layout.segments(), kernel, fill)[0]
     else:
         result = _accumulated(layout, widened(xp, data), widened(xp, start), reduce)
     return layout.finished(result, layout.groups, src, target), rows
@@ -56,11 +56,11 @@ def _for_kernels(layout: Layout, x: Tensor) -> Tensor:
 
 
 def _accumulated(layout: Layout, data: Tensor, start: Tensor, reduce: str) -> Tensor:
-    xp, keys, segments = layout.xp, layout.keys, layout.segments()
+    xp, grouping, segments = layout.xp, layout.grouping, layout.segments()
     if reduce == "mul":
         # The gradient reads `start`, which is about to be overwritten, so multiply a copy.
-        return (start * 1) * reduce_rows(xp, data, keys, segments, "prod")[0]
-    total = start + sum_rows(xp, data, keys, segments)
+        return (start * 1) * reduce_rows(xp, data, grouping, segments, "prod")[0]
+    total = start + sum_rows(xp, data, grouping, segments)
     if reduce == "sum":
         return total
     counts = counts_of(layout)
@@ -69,7 +69,7 @@ def _accumulated(layout: Layout, data: Tensor, start: Tensor, reduce: str) -> Te
 
 def _integer_mean(layout: Layout, data: Tensor, start: Tensor | None, floors: bool) -> Tensor:
     xp = layout.xp
-    total = sum_rows(xp, xp.cast(data, "int64"), layout.keys, layout.segments())
+    total = sum_rows(xp, xp.cast(data, "int64"), layout.grouping, layout.segments())
     total = total if start is None else total + start
     counts = counts_of(layout)
     counts = xp.where(counts == 0, 1, counts)
@@ -82,11 +82,11 @@ def first_extreme(
 ) -> tuple[Tensor, Tensor]:
     """Copies each first winner, so that it alone gets the gradient."""
     xp, segments, width = layout.xp, layout.segments(), data.shape[1]
-    rows = xp.cast(winners.first(xp, data, layout.keys, segments, largest), "int64")
+    rows = xp.cast(winners.first(xp, data, layout.grouping, segments, largest), "int64")
     found, elements = rows >= 0, data.shape[0] * width
     places = xp.where(found, rows * width + positions(xp, layout.op, width, elements, rows), -1)
-    keys = Keys(places.reshape(segments * width), "padded", layout.name)
-    best = gather_rows(xp, data.reshape(elements, 1), keys, segments * width)
+    grouping = Grouping(places.reshape(segments * width), "padded", layout.name)
+    best = gather_rows(xp, data.reshape(elements, 1), grouping, segments * width)
     best = best.reshape(segments, width)
     if start is not None:
         found = found & ((best > start if largest else best < start) | (best != best))

@@ -192,7 +192,7 @@ def gather_coo(
     rows = layout.index.shape[1]
     target = layout.checked_out(out, x, rows)
     layout.group_by_ids(rows, x.shape[layout.dim])
-    copies = gather_rows(xp, layout.matrix(x), layout.keys, layout.lanes * rows)
+    copies = gather_rows(xp, layout.matrix(x), layout.grouping, layout.lanes * rows)
     return layout.finished(copies, rows, x, target)
 
 
@@ -224,9 +224,9 @@ def gather_csr(
     check_result(xp, op, "capacity", layout.shape_with(rows), x)
     target = layout.checked_out(out, x, rows)
     layout.group_by_offsets(rows)
-    copies = gather_rows(xp, layout.matrix(x), layout.keys, layout.lanes * rows)
+    copies = gather_rows(xp, layout.matrix(x), layout.grouping, layout.lanes * rows)
     if target is not None:
         ones = xp.full((layout.segments(), 1), True, "bool", x)
-        is_copy = gather_rows(xp, ones, layout.keys, layout.lanes * rows)
+        is_copy = gather_rows(xp, ones, layout.grouping, layout.lanes * rows)
         copies = xp.where(is_copy, copies, layout.matrix(target))
     return layout.finished(copies, rows, x, target)

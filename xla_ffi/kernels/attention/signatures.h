@@ -1,6 +1,8 @@
 // The operands, results and parameters of attention, checked, and its rules, for every back end.
 #pragma once
 
+#include "declared/jagged_attention_backward_v1.h"
+#include "declared/jagged_attention_v1.h"
 #include "kernels/matmul/signatures.h"
 #include "runtime/math.h"
 
@@ -33,20 +35,19 @@ struct AttentionInputs {
   bool causal, silu;
   std::string_view name, kv_name;
 
-  explicit AttentionInputs(const Call& call)
-      : q(Stack::of(call.input(0))),
-        k(Stack::of(call.input(1))),
-        v(Stack::of(call.input(2))),
-        offsets(call.input(3).index()),
-        kv_offsets(call.input(4).index()),
+  explicit AttentionInputs(const auto& call)
+      : q(Stack::of(call.q)),
+        k(Stack::of(call.k)),
+        v(Stack::of(call.v)),
+        offsets(call.offsets.index()),
+        kv_offsets(call.kv_offsets.index()),
         group(k.rows > 0 ? q.rows / k.rows : 0),
-        scale(call.flag("has_scale")
-                  ? call.real("scale")
-                  : 1 / std::sqrt(static_cast<double>(greater<int64_t>(q.width, 1)))),
-        causal(call.flag("causal")),
-        silu(call.flag("silu")),
-        name(call.text("name")),
-        kv_name(call.text("kv_name")) {
+        scale(call.scale ? call.scale->real()
+                         : 1 / std::sqrt(static_cast<double>(greater<int64_t>(q.width, 1)))),
+        causal(call.causal),
+        silu(call.silu),
+        name(call.name),
+        kv_name(call.kv_name) {
     expect(k.dtype == q.dtype && v.dtype == q.dtype, "floats of one dtype");
     expect(k.width == q.width && v.count == k.count && v.rows == k.rows && group * k.rows == q.rows,
            "q, k and v of matching shapes");
@@ -82,8 +83,8 @@ struct AttentionInputs {
 struct Attention : AttentionInputs {
   Stack out, norms;
 
-  explicit Attention(const Call& call)
-      : AttentionInputs(call), out(Stack::of(call.output(0))), norms(Stack::of(call.output(1))) {
+  explicit Attention(const declared::jagged_attention_v1& call)
+      : AttentionInputs(call), out(Stack::of(call.out)), norms(Stack::of(call.norms)) {
     expect_results(out, norms);
   }
 };
@@ -92,14 +93,14 @@ struct Attention : AttentionInputs {
 struct AttentionBackward : AttentionInputs {
   Stack out, norms, d_out, d_q, d_k, d_v;
 
-  explicit AttentionBackward(const Call& call)
+  explicit AttentionBackward(const declared::jagged_attention_backward_v1& call)
       : AttentionInputs(call),
-        out(Stack::of(call.input(5))),
-        norms(Stack::of(call.input(6))),
-        d_out(Stack::of(call.input(7))),
-        d_q(Stack::of(call.output(0))),
-        d_k(Stack::of(call.output(1))),
-        d_v(Stack::of(call.output(2))) {
+        out(Stack::of(call.out)),
+        norms(Stack::of(call.norms)),
+        d_out(Stack::of(call.d_out)),
+        d_q(Stack::of(call.d_q)),
+        d_k(Stack::of(call.d_k)),
+        d_v(Stack::of(call.d_v)) {
     expect_results(out, norms);
     expect(d_out.is_like(out) && d_q.is_like(q) && d_k.is_like(k) && d_v.is_like(v),
            "derivatives that are like their arrays");

@@ -7,9 +7,9 @@
 namespace jagged::cpu {
 namespace {
 
-bool all_within(const Keys& keys, int64_t begin, int64_t end) {
-  return keys.array.visit([&]<class I>(const I* ids) {
-    const auto high = static_cast<I>(lesser(keys.segments - 1, keys.array.largest_value()));
+bool all_within(const Grouping& ends, int64_t begin, int64_t end) {
+  return ends.array.visit([&]<class I>(const I* ids) {
+    const auto high = static_cast<I>(lesser(ends.segments - 1, ends.array.largest_value()));
     I outside = 0;
     for (int64_t i = begin; i < end; ++i) outside |= (ids[i] < 0) | (ids[i] > high);
     return !outside;
@@ -17,15 +17,15 @@ bool all_within(const Keys& keys, int64_t begin, int64_t end) {
 }
 
 // Offsets with the slack sources left out.
-Edges compacted(const EdgeKeys& keys) {
-  const Keys source = keys.source;
-  const Index offsets = keys.target.array;
+Edges compacted(const EdgeEnds& ends) {
+  const Grouping source = ends.source;
+  const Index offsets = ends.target.array;
   Edges edges;
-  Grouping& grouping = edges.grouping;
-  grouping.own_offsets = ScratchIndex(offsets.size, keys.count());
-  grouping.own_order = ScratchIndex(keys.count(), keys.count());
-  edges.own_sources = ScratchIndex(keys.count(), source.segments);
-  Index kept_offsets = grouping.own_offsets, order = grouping.own_order,
+  Ordering& ordering = edges.ordering;
+  ordering.own_offsets = ScratchIndex(offsets.size, ends.count());
+  ordering.own_order = ScratchIndex(ends.count(), ends.count());
+  edges.own_sources = ScratchIndex(ends.count(), source.segments);
+  Index kept_offsets = ordering.own_offsets, order = ordering.own_order,
         sources = edges.own_sources;
   int64_t kept = 0;
   for (int64_t segment = 0, edge = offsets[0]; segment < offsets.size; ++segment) {
@@ -37,31 +37,32 @@ Edges compacted(const EdgeKeys& keys) {
     }
     kept_offsets.set(segment, kept);
   }
-  order.size = sources.size = grouping.positions = kept;
-  grouping.offsets = kept_offsets;
-  grouping.order = order;
+  order.size = sources.size = ordering.positions = kept;
+  ordering.offsets = kept_offsets;
+  ordering.order = order;
   edges.sources = sources;
   return edges;
 }
 
 }  // namespace
 
-bool validate_edges(Pool& pool, const EdgeKeys& keys) {
-  const Keys &source = keys.source, &target = keys.target;
+bool validate_edges(Pool& pool, const EdgeEnds& ends) {
+  const Grouping &source = ends.source, &target = ends.target;
   const bool by_offsets = target.is_offsets();
-  if (by_offsets) validate_keys(pool, target);
+  if (by_offsets) validate_grouping(pool, target);
   const int64_t first = by_offsets ? target.array[0] : 0;
-  const int64_t last = by_offsets ? target.array[target.segments] : keys.count();
+  const int64_t last = by_offsets ? target.array[target.segments] : ends.count();
   std::atomic<bool> has_slack_source{false};
   parallel_for(pool, last - first, grain_for(4), [&](int64_t begin, int64_t end) {
     begin += first, end += first;
     const bool sources_within = all_within(source, begin, end);
     if (!sources_within) has_slack_source = true;
-    const bool sources_pass = sources_within || source.kind == Keys::kIds;
-    if (sources_pass && (by_offsets || target.kind == Keys::kIds || all_within(target, begin, end)))
+    const bool sources_pass = sources_within || source.kind == Grouping::kIds;
+    if (sources_pass &&
+        (by_offsets || target.kind == Grouping::kIds || all_within(target, begin, end)))
       return;
     for (int64_t edge = begin; edge < end; ++edge) {
-      if (keys.is_slack(edge)) continue;
+      if (ends.is_slack(edge)) continue;
       throw_if(source.name, source.check_id(edge, source.array[edge]));
       if (!by_offsets) throw_if(target.name, target.check_id(edge, target.array[edge]));
     }
@@ -69,32 +70,32 @@ bool validate_edges(Pool& pool, const EdgeKeys& keys) {
   return has_slack_source;
 }
 
-Edges group_edges(Pool& pool, const EdgeKeys& keys) {
-  const bool has_slack_source = validate_edges(pool, keys);
-  const Index source = keys.source.array;
-  Keys target = keys.target;
+Edges group_edges(Pool& pool, const EdgeEnds& ends) {
+  const bool has_slack_source = validate_edges(pool, ends);
+  const Index source = ends.source.array;
+  Grouping target = ends.target;
   if (target.is_offsets()) {
-    if (has_slack_source) return compacted(keys);
-    return {{target.array, {}, keys.count(), {}, {}}, source, {}};
+    if (has_slack_source) return compacted(ends);
+    return {{target.array, {}, ends.count(), {}, {}}, source, {}};
   }
 
   // From here on, whatever is out of range is slack.
-  target.kind = Keys::kIds;
-  const ScratchIndex live_targets(has_slack_source ? keys.count() : 0, target.segments);
+  target.kind = Grouping::kIds;
+  const ScratchIndex live_targets(has_slack_source ? ends.count() : 0, target.segments);
   if (has_slack_source) {
-    parallel_for(pool, keys.count(), grain_for(16), [&, keys](int64_t begin, int64_t end) {
+    parallel_for(pool, ends.count(), grain_for(16), [&, ends](int64_t begin, int64_t end) {
       for (int64_t edge = begin; edge < end; ++edge) {
-        live_targets.set(edge, keys.is_slack(edge) ? -1 : keys.target.array[edge]);
+        live_targets.set(edge, ends.is_slack(edge) ? -1 : ends.target.array[edge]);
       }
     });
     target.array = live_targets;
   }
   Edges edges{group(pool, target), source, {}};
-  if (!edges.grouping.order.data) return edges;
-  edges.own_sources = ScratchIndex(edges.grouping.offsets[target.segments], keys.source.segments);
+  if (!edges.ordering.order.data) return edges;
+  edges.own_sources = ScratchIndex(edges.ordering.offsets[target.segments], ends.source.segments);
   edges.sources = edges.own_sources;
   parallel_for(pool, edges.sources.size, grain_for(16), [&](int64_t begin, int64_t end) {
-    const Index order = edges.grouping.order, sources = edges.sources, by_edge = source;
+    const Index order = edges.ordering.order, sources = edges.sources, by_edge = source;
     for (int64_t position = begin; position < end; ++position) {
       const int64_t coming = order[lesser(position + 32, end - 1)];
       prefetch_element<kFar>(static_cast<int32_t*>(by_edge.data), coming << by_edge.wide, 1);

@@ -6,16 +6,16 @@
 namespace jagged::cpu {
 
 // Throws for the first bad edge. Returns whether any is slack by its source alone.
-bool validate_edges(Pool& pool, const EdgeKeys& keys);
+bool validate_edges(Pool& pool, const EdgeEnds& ends);
 
 // The live edges, in order of their targets.
 struct Edges {
-  Grouping grouping;  // Its rows are edges.
+  Ordering ordering;  // Its rows are edges.
   Index sources;      // By position.
   ScratchIndex own_sources;
 };
 
-Edges group_edges(Pool& pool, const EdgeKeys& keys);
+Edges group_edges(Pool& pool, const EdgeEnds& ends);
 
 // Reads one head of weight * table[source], by position.
 template <class T>
@@ -28,7 +28,7 @@ struct WeightedReader {
   int64_t head = 0, first_column = 0;
 
   WeightedReader(const Matrix& table, const Matrix& weights, const Edges& edges)
-      : table(table, edges.sources), weights(weights, edges.grouping.order) {}
+      : table(table, edges.sources), weights(weights, edges.ordering.order) {}
 
   JO_SHARED int64_t heads() const { return weights.width; }
   Columns<T> head_columns() const { return {table.width / heads()}; }

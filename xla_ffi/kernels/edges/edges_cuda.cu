@@ -2,9 +2,9 @@
 
 namespace jagged::cuda {
 
-Keys live_targets(Stream& stream, const EdgeKeys& keys) {
-  const Keys source = keys.source;
-  Keys target = keys.target;
+Grouping live_targets(Stream& stream, const EdgeEnds& ends) {
+  const Grouping source = ends.source;
+  Grouping target = ends.target;
   if (target.is_offsets()) {
     const Index offsets = valid_offsets(stream, target.array, target.rows, target.name);
     const Faults faults = stream.faults(source.name);
@@ -19,20 +19,20 @@ Keys live_targets(Stream& stream, const EdgeKeys& keys) {
                target_faults = stream.faults(target.name);
   const Index live = stream.scratch_index(source.rows, target.segments);
   for_each(stream, source.rows, [=] __device__(int64_t edge) {
-    const int64_t from = source.array[edge], to = keys.target.array[edge];
-    const bool is_good = is_within(from, source.segments) && is_within(to, keys.target.segments);
+    const int64_t from = source.array[edge], to = ends.target.array[edge];
+    const bool is_good = is_within(from, source.segments) && is_within(to, ends.target.segments);
     live.set(edge, is_good ? to : -1);
-    if (is_good || keys.is_slack(edge)) return;
+    if (is_good || ends.is_slack(edge)) return;
     source_faults.record(source.check_id(edge, from));
-    target_faults.record(keys.target.check_id(edge, to));
+    target_faults.record(ends.target.check_id(edge, to));
   });
   target.array = live;
-  target.kind = Keys::kIds;
+  target.kind = Grouping::kIds;
   return target;
 }
 
-Grouping group_edges(Stream& stream, const EdgeKeys& keys) {
-  return group(stream, RowSegments{live_targets(stream, keys), {}});
+Ordering group_edges(Stream& stream, const EdgeEnds& ends) {
+  return group(stream, RowSegments{live_targets(stream, ends), {}});
 }
 
 }  // namespace jagged::cuda

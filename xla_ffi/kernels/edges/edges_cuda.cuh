@@ -5,12 +5,13 @@
 
 namespace jagged::cuda {
 
-// Records bad edges, and gives the targets as keys in which those and slack edges have no segment.
-// Offsets cannot say that: with them, an edge is also left out when its source is out of range.
-Keys live_targets(Stream& stream, const EdgeKeys& keys);
+// Records bad edges, and gives the targets as a grouping in which those and slack edges have no
+// segment. Offsets cannot say that: with them, an edge is also left out when its source is out of
+// range.
+Grouping live_targets(Stream& stream, const EdgeEnds& ends);
 
 // `live_targets`, grouped.
-Grouping group_edges(Stream& stream, const EdgeKeys& keys);
+Ordering group_edges(Stream& stream, const EdgeEnds& ends);
 
 struct Heads {
   int64_t count, width;
@@ -61,7 +62,7 @@ struct ProductReader {
 // `lanes` neighbouring threads take one head of one edge.
 template <int kCount, class T, class Reader>
 static __global__ void __launch_bounds__(kBlockThreads, 2)
-    sum_heads_kernel(Reader reader, Keys targets, Heads heads, int lanes, T* out) {
+    sum_heads_kernel(Reader reader, Grouping targets, Heads heads, int lanes, T* out) {
   const int64_t place = global_thread() >> (31 - __clz(lanes));
   const int64_t edge = heads.count == 1 ? place : place / heads.count;
   const int64_t first = (place - edge * heads.count) * heads.width, step = lanes * kCount;
@@ -85,7 +86,7 @@ static __global__ void __launch_bounds__(kBlockThreads, 2)
 // Writes [edges, heads]: the sum of what `reader` reads in each head of each edge that has a
 // target.
 template <class T, class Reader>
-void sum_heads(Stream& stream, const Reader& reader, const Keys& targets, const Heads& heads,
+void sum_heads(Stream& stream, const Reader& reader, const Grouping& targets, const Heads& heads,
                T* out) {
   constexpr int kCount = kPackSize<T>;
   const bool packs = heads.width % kCount == 0;

@@ -65,13 +65,13 @@ std::unique_ptr<Pass> weighted_pass(const GatherReduce& args, const Edges& edges
       return nullptr;  // The signature refuses it.
     } else {
       using Body = WeightedReduction<T, typename R::template Of<Vec<T>>>;
-      return fold_pass(edges.grouping, Body{{args.table, args.weights, edges}, args.statistic});
+      return fold_pass(edges.ordering, Body{{args.table, args.weights, edges}, args.statistic});
     }
   });
 }
 
 bool is_better_unsorted(Pool& pool, const GatherReduce& args) {
-  const Keys& target = args.edges.target;
+  const Grouping& target = args.edges.target;
   const DType dtype = args.table.dtype;
   return args.statistic.reduce <= Reduce::kMean && (!args.weighted || args.weights.width == 1) &&
          dtype != DType::kInt32 && dtype != DType::kInt64 && is_worth_a_table(target, args.table) &&
@@ -94,7 +94,7 @@ void sum_unsorted(Pool& pool, const GatherReduce& args) {
 
 }  // namespace
 
-JO_CPU_KERNEL(gather_reduce_v1) {
+JO_CPU_KERNEL(gather_reduce_v2) {
   const GatherReduce args(call);
   if (is_better_unsorted(pool, args)) {
     validate_edges(pool, args.edges);
@@ -106,8 +106,8 @@ JO_CPU_KERNEL(gather_reduce_v1) {
   }
   const Edges edges = group_edges(pool, args.edges);
   if (args.table.width == 0) return;
-  const Grouping by_source{edges.grouping.offsets, edges.sources, edges.grouping.positions, {}, {}};
-  run_pass(pool, edges.grouping, args.table.row_bytes(),
+  const Ordering by_source{edges.ordering.offsets, edges.sources, edges.ordering.positions, {}, {}};
+  run_pass(pool, edges.ordering, args.table.row_bytes(),
            args.weighted ? weighted_pass(args, edges)
                          : reduction_pass(by_source, args.table, args.statistic));
 }

@@ -6,7 +6,7 @@ namespace jagged::cuda {
 namespace {
 
 // For each edge, how many earlier ones have a source.
-Index count_sourced(Stream& stream, const Keys& source) {
+Index count_sourced(Stream& stream, const Grouping& source) {
   const Index before = stream.scratch_index(source.rows + 1, source.rows);
   exclusive_scan(
       stream, source.rows,
@@ -52,11 +52,11 @@ struct PairProducts {
 
 }  // namespace
 
-JO_CUDA_KERNEL(gather_reduce_v1) {
+JO_CUDA_KERNEL(gather_reduce_v2) {
   const GatherReduce args(call);
   const Statistic& statistic = args.statistic;
-  const Keys& source = args.edges.source;
-  const Grouping grouping = group_edges(stream, args.edges);
+  const Grouping& source = args.edges.source;
+  const Ordering ordering = group_edges(stream, args.edges);
   const Fill identity = identity_of(statistic);
   const bool needs_counts =
       statistic.reduce == Reduce::kMean || memcmp(&identity, &statistic.fill, sizeof identity) != 0;
@@ -67,8 +67,8 @@ JO_CUDA_KERNEL(gather_reduce_v1) {
     if constexpr (!std::is_same_v<R, Reducer<Prod>>) {
       const ProductReader<T> reader{RowReader<T>(args.table), source.array, source.segments,
                                     args.weights.as<T>(),     heads,        identity.as<T>()};
-      const PaddedWriter<T> writer{{statistic}, grouping.offsets, sourced};
-      reduce_segments<typename R::template Of<Accum<T>>>(stream, grouping, reader, writer,
+      const PaddedWriter<T> writer{{statistic}, ordering.offsets, sourced};
+      reduce_segments<typename R::template Of<Accum<T>>>(stream, ordering, reader, writer,
                                                          args.table.width, heads.width);
     }
   });
@@ -76,7 +76,7 @@ JO_CUDA_KERNEL(gather_reduce_v1) {
 
 JO_CUDA_KERNEL(gather_dot_v1) {
   const GatherDot args(call);
-  const Keys targets = live_targets(stream, args.edges);
+  const Grouping targets = live_targets(stream, args.edges);
   dispatch_float(args.a.dtype, [&]<class T>(T) {
     const PairProducts<T> reader{RowReader<T>(args.a), RowReader<T>(args.b),
                                  args.edges.source.array, targets.array};

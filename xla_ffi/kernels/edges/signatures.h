@@ -4,19 +4,21 @@
 // Rows are cut into `heads` equal parts, and an edge has one weight for each.
 #pragma once
 
+#include "declared/contract_winners_v1.h"
+#include "declared/gather_dot_v1.h"
+#include "declared/gather_reduce_v2.h"
 #include "kernels/segment/signatures.h"
 
 namespace jagged {
 
 // An edge is live unless either end is slack, and only a live edge can hold bad data. The source is
 // always ids; where the target is offsets, edges outside them are slack.
-struct EdgeKeys {
-  Keys source, target;
+struct EdgeEnds {
+  Grouping source, target;
 
-  static EdgeKeys read(const Call& call, size_t first, int64_t sources, int64_t targets) {
-    const int64_t count = call.input(first).index().size;
-    const EdgeKeys edges{Keys::read(call, first, count, sources, "source"),
-                         Keys::read(call, first + 1, count, targets, "target")};
+  static EdgeEnds read(const auto& call, int64_t sources, int64_t targets) {
+    const int64_t count = call.source.array.index().size;
+    const EdgeEnds edges{call.source.of(count, sources), call.target.of(count, targets)};
     expect(!edges.source.is_offsets(), "sources given by ids");
     return edges;
   }
@@ -30,7 +32,7 @@ struct EdgeKeys {
   }
 };
 
-inline void expect_weights(const Matrix& weights, const EdgeKeys& edges, const Matrix& table) {
+inline void expect_weights(const Matrix& weights, const EdgeEnds& edges, const Matrix& table) {
   expect(weights.rows == edges.count() && weights.dtype == table.dtype &&
              (weights.width > 0 ? table.width % weights.width == 0 : table.width == 0),
          "a weight for each edge and head, of the table's dtype");
@@ -41,18 +43,18 @@ inline void expect_weights(const Matrix& weights, const EdgeKeys& edges, const M
 struct GatherReduce {
   Matrix table, weights;
   Statistic statistic;
-  EdgeKeys edges;
+  EdgeEnds edges;
   bool weighted;
 
-  explicit GatherReduce(const Call& call)
-      : table(call.input(0).matrix()),
-        statistic(Statistic::read(call, call.text("reduce"), call.output(0).matrix())),
-        edges(EdgeKeys::read(call, 1, table.rows, statistic.out.rows)),
-        weighted(call.inputs.size() > 3) {
+  explicit GatherReduce(const declared::gather_reduce_v2& call)
+      : table(call.table.matrix()),
+        statistic(Statistic::read(call.reduce, call.fill, call.out.matrix())),
+        edges(EdgeEnds::read(call, table.rows, statistic.out.rows)),
+        weighted(call.weights != nullptr) {
     expect(statistic.out.has_rows_like(table), "rows of one width and dtype");
     expect(statistic.is_plain() && statistic.reduce != Reduce::kProd, "sum, mean, min or max");
     if (!weighted) return;
-    weights = call.input(3).matrix();
+    weights = call.weights->matrix();
     expect_weights(weights, edges, table);
   }
 };
@@ -60,13 +62,13 @@ struct GatherReduce {
 // (a [V, D], source, target, b [S, D]) -> [N, heads]: a[source] . b[target], head by head.
 struct GatherDot {
   Matrix a, b, out;
-  EdgeKeys edges;
+  EdgeEnds edges;
 
-  explicit GatherDot(const Call& call)
-      : a(call.input(0).matrix()),
-        b(call.input(3).matrix()),
-        out(call.output(0).matrix()),
-        edges(EdgeKeys::read(call, 1, a.rows, b.rows)) {
+  explicit GatherDot(const declared::gather_dot_v1& call)
+      : a(call.a.matrix()),
+        b(call.b.matrix()),
+        out(call.out.matrix()),
+        edges(EdgeEnds::read(call, a.rows, b.rows)) {
     expect(a.has_rows_like(b), "rows of one width and dtype");
     expect(!edges.target.is_offsets(), "targets given by ids");
     expect_weights(out, edges, a);
@@ -85,20 +87,17 @@ struct GatherDot {
 struct ContractWinners {
   enum Factor { kBySource, kByTarget, kByEdge };
   Matrix table, weights, factors[3];
-  EdgeKeys edges;
+  EdgeEnds edges;
   Factor free;
   bool largest;
 
-  explicit ContractWinners(const Call& call)
-      : table(call.input(0).matrix()),
-        weights(call.input(3).matrix()),
-        largest(call.flag("largest")) {
-    expect(is_within(call.integer("free"), 3), "a factor to leave free");
-    free = static_cast<Factor>(call.integer("free"));
-    for (int i = 0, operand = 4; i < 3; ++i) {
-      factors[i] = (i == free ? call.output(0) : call.input(operand++)).matrix();
-    }
-    edges = EdgeKeys::read(call, 1, table.rows, factors[kByTarget].rows);
+  explicit ContractWinners(const declared::contract_winners_v1& call)
+      : table(call.table.matrix()), weights(call.weights.matrix()), largest(call.largest) {
+    free = static_cast<Factor>(call.free);
+    factors[free] = call.out.matrix();
+    factors[free == kBySource ? kByTarget : kBySource] = call.first.matrix();
+    factors[free == kByEdge ? kByTarget : kByEdge] = call.second.matrix();
+    edges = EdgeEnds::read(call, table.rows, factors[kByTarget].rows);
     expect(!edges.target.is_offsets(), "targets given by ids");
     expect_weights(weights, edges, table);
     expect(factors[kBySource].is_like(table) && factors[kByTarget].has_rows_like(table) &&

@@ -125,7 +125,7 @@ void contract(Pool& pool, const ContractWinners& args, Edges edges) {
   const Scratch<Accum<T>> best(targets * table.width), shares(targets * table.width);
   const Accum<T> sign = args.largest ? 1 : -1;
   const Tally<T> tally{{{table, args.weights, edges}, sign}, best.data(), shares.data()};
-  run_pass(pool, edges.grouping, table.row_bytes(), fold_pass(edges.grouping, tally));
+  run_pass(pool, edges.ordering, table.row_bytes(), fold_pass(edges.ordering, tally));
 
   if (args.free == Factor::kBySource)
     edges = group_edges(pool, {args.edges.target, args.edges.source});
@@ -138,7 +138,7 @@ void contract(Pool& pool, const ContractWinners& args, Edges edges) {
                              {{shares.data(), targets, table.width}, {}},
                              args.edges.source.array,
                              args.edges.target.array,
-                             args.free == Factor::kByEdge ? Index{} : edges.grouping.order,
+                             args.free == Factor::kByEdge ? Index{} : edges.ordering.order,
                              args.free,
                              sign};
   if (args.free == Factor::kByEdge) {
@@ -146,7 +146,7 @@ void contract(Pool& pool, const ContractWinners& args, Edges edges) {
                  [&](int64_t begin, int64_t end) { sum_each_edge(args, reader, begin, end); });
   } else {
     const TermSums<T> sums{reader, tally.columns, args.out().as<T>()};
-    run_pass(pool, edges.grouping, cost, fold_pass(edges.grouping, sums));
+    run_pass(pool, edges.ordering, cost, fold_pass(edges.ordering, sums));
   }
 }
 

@@ -52,8 +52,8 @@ struct TermReader {
 template <class T>
 void contract(Stream& stream, const ContractWinners& args) {
   using V = Accum<T>;
-  const Keys &source = args.edges.source, targets = live_targets(stream, args.edges);
-  const Grouping by_target = group(stream, RowSegments{targets, {}});
+  const Grouping &source = args.edges.source, targets = live_targets(stream, args.edges);
+  const Ordering by_target = group(stream, RowSegments{targets, {}});
   const int64_t width = args.table.width;
   const Heads heads(args.weights.width, width);
   const ProductReader<T> products{RowReader<T>(args.table), source.array, source.segments,
@@ -68,10 +68,10 @@ void contract(Stream& stream, const ContractWinners& args) {
   const TermReader<T> terms{products, tally, targets.array, given(0), given(1), given(2)};
   if (args.free == args.kByEdge)
     return sum_heads(stream, terms, targets, heads, args.out().as<T>());
-  const Grouping grouping =
+  const Ordering ordering =
       args.free == args.kByTarget ? by_target : group_edges(stream, {targets, source});
   const StatisticWriter<T> writer{{Reduce::kSum, args.out(), {}}};
-  reduce_segments<Sum<V>>(stream, grouping, terms, writer, width, heads.width);
+  reduce_segments<Sum<V>>(stream, ordering, terms, writer, width, heads.width);
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 // The signature and the arithmetic of block bucketizing, for every back end.
 #pragma once
 
-#include "kernels/keys.h"
+#include "declared/block_bucketize_v1.h"
+#include "runtime/grouping.h"
 
 namespace jagged {
 
@@ -78,17 +79,22 @@ struct BlockBucketize {
                                     kBoundaries =
                                         "block_bucketize_sparse_features: block_bucketize_pos";
 
-  explicit BlockBucketize(const Call& call)
-      : buckets(call.integer("buckets")), keeps_all_ids(call.flag("keeps_all_ids")) {
-    size_t position = 0;
-    for (Index* operand : {&indices, &offsets, &block_sizes, &feature_offsets, &total_blocks,
-                           &keeps_ids, &boundaries, &boundary_offsets}) {
-      *operand = call.input(position++).index();
-    }
-    position = 0;
-    for (Index* result : {&out_lengths, &out_indices, &origins, &positions, &destinations}) {
-      *result = call.output(position++).index();
-    }
+  explicit BlockBucketize(const declared::block_bucketize_v1& call)
+      : indices(call.indices.index()),
+        offsets(call.offsets.index()),
+        block_sizes(call.block_sizes.index()),
+        feature_offsets(call.feature_offsets.index()),
+        total_blocks(call.total_blocks.index()),
+        keeps_ids(call.keeps_ids.index()),
+        boundaries(call.boundaries.index()),
+        boundary_offsets(call.boundary_offsets.index()),
+        out_lengths(call.out_lengths.index()),
+        out_indices(call.out_indices.index()),
+        origins(call.origins.index()),
+        positions(call.positions.index()),
+        destinations(call.destinations.index()),
+        buckets(call.buckets),
+        keeps_all_ids(call.keeps_all_ids) {
     const auto optional = [](const Index& x, int64_t size) {
       return x.size == 0 || x.size == size;
     };

@@ -1,5 +1,5 @@
 #include "kernels/fbgemm/bucketize.h"
-#include "kernels/segment/grouping_cuda.cuh"
+#include "kernels/segment/ordering_cuda.cuh"
 #include "kernels/sort/segments_cuda.cuh"
 
 namespace jagged::cuda {
@@ -39,13 +39,13 @@ JO_CUDA_KERNEL(block_bucketize_v1) {
   BlockBucketize args(call);
   const int64_t rows = args.indices.size;
   const RowSegments segments = RowSegments::checked(
-      stream, {args.offsets, Keys::kOffsets, rows, args.segments(), args.kOffsets});
+      stream, {args.offsets, Grouping::kOffsets, rows, args.segments(), args.kOffsets});
   validate_features(stream, args);
   const Index buckets = stream.scratch_index(rows, args.buckets);
   const Index ids = stream.scratch_index(rows, args.indices.largest_value());
   const Index places = stream.scratch_index(args.positions.size, rows);
-  const Index offsets = segments.keys.array;
-  stream.set_bytes(args.out_lengths.data, 0, call.output(0).bytes());
+  const Index offsets = segments.grouping.array;
+  stream.set_bytes(args.out_lengths.data, 0, call.out_lengths.bytes());
   for_each_row(stream, segments, [=] __device__(int64_t row, int64_t segment) {
     const int64_t feature = segment < 0 ? -1 : args.feature_of(segment);
     if (!is_within(feature, args.features()) || args.check_block_size(feature) ||
@@ -58,7 +58,7 @@ JO_CUDA_KERNEL(block_bucketize_v1) {
     if (places.size > 0) places.set(row, row - offsets[segment]);
     increment(args.out_lengths, route.bucket * args.segments() + segment);
   });
-  const Grouping sorted = group(stream, Keys{buckets, Keys::kIds, rows, args.buckets, {}});
+  const Ordering sorted = group(stream, Grouping{buckets, Grouping::kIds, rows, args.buckets, {}});
   for_each(stream, rows, [=] __device__(int64_t position) {
     const int64_t row = sorted.order[position];
     const bool is_live = position < sorted.offsets[args.buckets];

@@ -1,7 +1,9 @@
 // The signatures of the kernels that make sequences of integers, checked, for every back end.
 #pragma once
 
-#include "kernels/keys.h"
+#include "declared/expand_permute_v1.h"
+#include "declared/integer_cumsum_v1.h"
+#include "runtime/grouping.h"
 
 namespace jagged {
 
@@ -11,10 +13,8 @@ struct IntegerCumsum {
   Index terms, out;
   bool exclusive;
 
-  explicit IntegerCumsum(const Call& call)
-      : terms(call.input(0).index()),
-        out(call.output(0).index()),
-        exclusive(call.flag("exclusive")) {
+  explicit IntegerCumsum(const declared::integer_cumsum_v1& call)
+      : terms(call.terms.index()), out(call.out.index()), exclusive(call.exclusive) {
     expect(out.wide == terms.wide && (out.size == terms.size || out.size == terms.size + exclusive),
            "a total for each term, of their dtype");
   }
@@ -29,11 +29,11 @@ struct ExpandPermute {
                                     kInput = "expand_into_jagged_permute: input_offset",
                                     kOutput = "expand_into_jagged_permute: output_offset";
 
-  explicit ExpandPermute(const Call& call)
-      : permute(call.input(0).index()),
-        input_offsets(call.input(1).index()),
-        output_offsets(call.input(2).index()),
-        out(call.output(0).index()) {
+  explicit ExpandPermute(const declared::expand_permute_v1& call)
+      : permute(call.permute.index()),
+        input_offsets(call.input_offsets.index()),
+        output_offsets(call.output_offsets.index()),
+        out(call.out.index()) {
     expect(input_offsets.size > 0 && output_offsets.size == permute.size + 1,
            "one more offset than there are segments");
     expect(out.wide || !input_offsets.wide, "a result as wide as the offsets");

@@ -18,10 +18,10 @@ JO_CUDA_KERNEL(expand_permute_v1) {
   ExpandPermute args(call);
   args.input_offsets =
       valid_offsets(stream, args.input_offsets, args.input_offsets.largest_value(), args.kInput);
-  const Keys keys{args.output_offsets, Keys::kOffsets, args.out.size, args.permute.size,
-                  args.kOutput};
-  const RowSegments segments = RowSegments::checked(stream, keys);
-  args.output_offsets = segments.keys.array;
+  const Grouping grouping{args.output_offsets, Grouping::kOffsets, args.out.size, args.permute.size,
+                          args.kOutput};
+  const RowSegments segments = RowSegments::checked(stream, grouping);
+  args.output_offsets = segments.grouping.array;
   const Faults of_sources = stream.faults(args.kPermute), of_lengths = stream.faults(args.kOutput);
   for_each(stream, args.permute.size, [=] __device__(int64_t segment) {
     const Fault fault = args.check_source(segment);

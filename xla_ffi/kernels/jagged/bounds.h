@@ -1,7 +1,7 @@
 // A user's offsets, with what it takes to check them.
 #pragma once
 
-#include "kernels/keys.h"
+#include "runtime/reader.h"
 
 namespace jagged {
 
@@ -22,10 +22,9 @@ struct Bounds {
     return bounds;
   }
 
-  // Reads the operand at `position`, with the parameters `name` and `is_capacity`.
-  static Bounds read(const Call& call, size_t position, int64_t rows) {
-    Bounds bounds = of(call.input(position), rows, call.text("name"));
-    bounds.is_capacity = call.flag("is_capacity");
+  static Bounds read(const auto& call, int64_t rows) {
+    Bounds bounds = of(call.offsets, rows, call.name);
+    bounds.is_capacity = call.is_capacity;
     return bounds;
   }
 

@@ -1,7 +1,8 @@
 // The signature of the kernel that moves the rows that a mask keeps.
 #pragma once
 
-#include "kernels/keys.h"
+#include "declared/compact_rows_v1.h"
+#include "runtime/grouping.h"
 
 namespace jagged {
 
@@ -11,11 +12,11 @@ struct CompactRows {
   Matrix values, out;
   Index places, offsets;
 
-  explicit CompactRows(const Call& call)
-      : values(call.input(0).matrix()),
-        out(call.output(0).matrix()),
-        places(call.input(1).index()),
-        offsets(call.input(2).index()) {
+  explicit CompactRows(const declared::compact_rows_v1& call)
+      : values(call.values.matrix()),
+        out(call.out.matrix()),
+        places(call.places.index()),
+        offsets(call.offsets.index()) {
     expect(out.has_rows_like(values), "rows of one width and dtype");
     expect(places.size == values.rows && offsets.size > 0, "a place for each row, and an offset");
   }

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "declared/join_segments_v2.h"
 #include "kernels/jagged/bounds.h"
 
 namespace jagged {
@@ -23,21 +24,23 @@ struct JoinSegments {
   bool transposed;
   std::string_view name;
 
-  explicit JoinSegments(const Call& call)
-      : origin(call.input(0).index()),
-        joined_offsets(call.output(call.outputs.size() - 1).index()),
-        transposed(call.flag("transposed")),
-        name(call.text("name")) {
-    const size_t count = transposed ? call.outputs.size() - 1 : call.inputs.size() / 2;
+  explicit JoinSegments(const declared::join_segments_v2& call)
+      : origin(call.origin.index()),
+        joined_offsets(call.joined_offsets.index()),
+        transposed(call.transposed),
+        name(call.name) {
+    const size_t count = call.offsets.size();
+    const auto apart = transposed ? call.moved : call.values;
+    const auto together = transposed ? call.values : call.moved;
     expect(count > 0 && origin.size > 0, "at least one part, and an origin");
-    expect(transposed || call.outputs.size() == 2, "two results");
-    joined = (transposed ? call.input(1 + count) : call.output(0)).matrix();
-    std::string_view names = call.text("names");
+    expect(apart.size() == count && together.size() == 1, "values for each part, and joined ones");
+    joined = together[0].matrix();
+    std::string_view names = call.names;
     for (size_t k = 0; k < count; ++k) {
-      const Matrix values = (transposed ? call.output(k) : call.input(1 + count + k)).matrix();
+      const Matrix values = apart[k].matrix();
       const std::string_view line = names.substr(0, names.find('\n'));
       names.remove_prefix(lesser(names.size(), line.size() + 1));
-      const Bounds bounds = Bounds::of(call.input(1 + k), values.rows, line);
+      const Bounds bounds = Bounds::of(call.offsets[k], values.rows, line);
       expect(values.has_rows_like(joined), "rows of one width and dtype");
       expect(
           bounds.offsets.size == joined_offsets.size && bounds.offsets.wide == joined_offsets.wide,

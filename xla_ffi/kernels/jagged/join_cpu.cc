@@ -72,7 +72,7 @@ void take_apart(Pool& pool, const JoinSegments& args, const I* joined_offsets) {
 
 }  // namespace
 
-JO_CPU_KERNEL(join_segments_v1) {
+JO_CPU_KERNEL(join_segments_v2) {
   const JoinSegments args(call);
   validate_parts(pool, args);
   args.joined_offsets.visit([&]<class I>(I* joined_offsets) {

@@ -70,7 +70,7 @@ void add_part(Stream& stream, const Bounds& given, const Part& part, Part* liste
 
 }  // namespace
 
-JO_CUDA_KERNEL(join_segments_v1) {
+JO_CUDA_KERNEL(join_segments_v2) {
   const JoinSegments args(call);
   const Index origin = args.origin, joined_offsets = args.joined_offsets;
   const int64_t limit = args.limit(), count = static_cast<int64_t>(args.parts.size());

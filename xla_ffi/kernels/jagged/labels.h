@@ -1,6 +1,7 @@
 // The signature of the kernel that turns offsets into a number for each row.
 #pragma once
 
+#include "declared/label_rows_v1.h"
 #include "kernels/jagged/bounds.h"
 
 namespace jagged {
@@ -11,10 +12,8 @@ struct LabelRows {
   Bounds bounds;
   bool positions;
 
-  explicit LabelRows(const Call& call)
-      : out(call.output(0).index()),
-        bounds(Bounds::read(call, 0, out.size)),
-        positions(call.flag("positions")) {
+  explicit LabelRows(const declared::label_rows_v1& call)
+      : out(call.out.index()), bounds(Bounds::read(call, out.size)), positions(call.positions) {
     expect(out.wide == bounds.offsets.wide, "labels as wide as the offsets");
     expect(bounds.segments() <= out.largest_value(), "segment numbers that fit the offsets' dtype");
   }

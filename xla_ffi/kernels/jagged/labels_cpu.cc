@@ -38,7 +38,7 @@ JO_CPU_KERNEL(label_rows_v1) {
   validate(pool, args.bounds);
   args.bounds.offsets.visit([&]<class I>(const I* offsets) {
     const int64_t first = offsets[0], last = offsets[args.bounds.segments()];
-    const Matrix out{args.out.data, args.out.size, 1, call.output(0).dtype};
+    const Matrix out{args.out.data, args.out.size, 1, call.out.dtype};
     fill_rows(pool, out, 0, first, Fill::of<I>(-1));
     fill_rows(pool, out, last, out.rows, Fill::of<I>(-1));
     parallel_for(pool, last - first, grain_for(sizeof(I)), [&](int64_t begin, int64_t end) {

@@ -1,6 +1,8 @@
 // The signature of the kernels that pad and unpad.
 #pragma once
 
+#include "declared/pad_rows_v1.h"
+#include "declared/unpad_rows_v1.h"
 #include "kernels/jagged/bounds.h"
 
 namespace jagged {
@@ -18,8 +20,26 @@ struct Padding {
   Index segment_of_slot, slot_of_segment;
   Fill fill;
 
-  static Padding to_padded(const Call& call) { return {call, call.input(0), call.output(0)}; }
-  static Padding to_jagged(const Call& call) { return {call, call.output(0), call.input(0)}; }
+  explicit Padding(const auto& call)
+      : values(call.values.matrix()),
+        padded{call.padded.data, call.padded.shape[0] * call.padded.shape[1], call.padded.shape[2],
+               call.padded.dtype},
+        slots(call.padded.shape[0]),
+        length(call.padded.shape[1]),
+        bounds(Bounds::read(call, values.rows)),
+        right(call.right),
+        is_mapped(!call.maps.empty()),
+        fill(call.fill.fill(values.dtype)) {
+    expect(padded.has_rows_like(values), "rows of one width and dtype");
+    if (is_mapped) {
+      expect(call.maps.size() == 2, "two maps or none");
+      segment_of_slot = call.maps[0].index();
+      slot_of_segment = call.maps[1].index();
+    }
+    expect(is_mapped ? segment_of_slot.size == slots && slot_of_segment.size == bounds.segments()
+                     : slots == bounds.segments(),
+           "a slot for each segment");
+  }
 
   // The rows of `values` that a slot holds.
   JO_SHARED Range held_by(int64_t slot) const {
@@ -36,26 +56,6 @@ struct Padding {
     if (!is_within(slot, slots)) return {};
     const int64_t kept = lesser(rows, length);
     return {right ? (slot + 1) * length - kept : slot * length, kept};
-  }
-
- private:
-  Padding(const Call& call, const Array& jagged, const Array& dense)
-      : values(jagged.matrix()),
-        padded{dense.data, dense.shape[0] * dense.shape[1], dense.shape[2], dense.dtype},
-        slots(dense.shape[0]),
-        length(dense.shape[1]),
-        bounds(Bounds::read(call, 1, values.rows)),
-        right(call.flag("right")),
-        is_mapped(call.inputs.size() > 2),
-        fill(call.fill("fill", values.dtype)) {
-    expect(dense.rank == 3 && padded.has_rows_like(values), "rows of one width and dtype");
-    if (is_mapped) {
-      segment_of_slot = call.input(2).index();
-      slot_of_segment = call.input(3).index();
-    }
-    expect(is_mapped ? segment_of_slot.size == slots && slot_of_segment.size == bounds.segments()
-                     : slots == bounds.segments(),
-           "a slot for each segment");
   }
 };
 

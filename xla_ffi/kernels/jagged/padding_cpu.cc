@@ -61,7 +61,7 @@ void pad_words(const Padding& args, const I* offsets, int64_t begin, int64_t end
 }  // namespace
 
 JO_CPU_KERNEL(pad_rows_v1) {
-  const Padding args = Padding::to_padded(call);
+  const Padding args = Padding(call);
   validate(pool, args.bounds);
   const int64_t slot_bytes = args.length * args.values.row_bytes();
   if (args.is_mapped || slot_bytes == 0 || slot_bytes > int64_t{sizeof(Word)}) {
@@ -76,7 +76,7 @@ JO_CPU_KERNEL(pad_rows_v1) {
 }
 
 JO_CPU_KERNEL(unpad_rows_v1) {
-  const Padding args = Padding::to_jagged(call);
+  const Padding args = Padding(call);
   validate(pool, args.bounds);
   const Source padded(args.padded);
   const int64_t bytes = args.values.row_bytes();

@@ -44,14 +44,14 @@ struct UnpaddedRows {
 }  // namespace
 
 JO_CUDA_KERNEL(pad_rows_v1) {
-  Padding args = Padding::to_padded(call);
+  Padding args = Padding(call);
   args.bounds = validated(stream, args.bounds);
   if (args.padded.width == 0) return;
   move_rows(stream, PaddedRows{args, RowAddresses(args.values)}, args.padded, args.fill);
 }
 
 JO_CUDA_KERNEL(unpad_rows_v1) {
-  Padding args = Padding::to_jagged(call);
+  Padding args = Padding(call);
   args.bounds = validated(stream, args.bounds);
   if (args.values.width == 0) return;
   move_rows(stream, UnpaddedRows{args, RowAddresses(args.padded)}, args.values, args.fill);

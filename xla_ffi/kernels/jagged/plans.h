@@ -2,6 +2,10 @@
 // are then moved by a kernel that knows nothing of the op.
 #pragma once
 
+#include "declared/lengths_to_offsets_v1.h"
+#include "declared/mask_plan_v1.h"
+#include "declared/select_plan_v1.h"
+#include "declared/slice_plan_v1.h"
 #include "kernels/jagged/bounds.h"
 
 namespace jagged {
@@ -19,8 +23,8 @@ struct LengthsToOffsets {
   Index lengths, out;
   std::string_view name;
 
-  explicit LengthsToOffsets(const Call& call)
-      : lengths(call.input(0).index()), out(call.output(0).index()), name(call.text("name")) {
+  explicit LengthsToOffsets(const declared::lengths_to_offsets_v1& call)
+      : lengths(call.lengths.index()), out(call.out.index()), name(call.name) {
     expect(out.size == lengths.size + 1 && out.wide == lengths.wide,
            "one more offset than lengths, of their dtype");
   }
@@ -40,12 +44,12 @@ struct Plan {
   int64_t capacity;
   std::string_view capacity_name;
 
-  explicit Plan(const Call& call)
-      : bounds(Bounds::of(call.input(0), call.integer("rows"), call.text("name"))),
-        numbers(call.output(0).index()),
-        out_offsets(call.output(1).index()),
-        capacity(call.integer("capacity")),
-        capacity_name(call.text("capacity_name")) {
+  Plan(const auto& call, const Array& first_result)
+      : bounds(Bounds::of(call.offsets, call.rows, call.name)),
+        numbers(first_result.index()),
+        out_offsets(call.out_offsets.index()),
+        capacity(call.capacity),
+        capacity_name(call.capacity_name) {
     expect(numbers.wide == bounds.offsets.wide && out_offsets.wide == bounds.offsets.wide,
            "results as wide as the offsets");
   }
@@ -66,8 +70,8 @@ struct RangePlan : Plan {
   Index argument;
   std::string_view argument_name;
 
-  explicit RangePlan(const Call& call)
-      : Plan(call), argument(call.input(1).index()), argument_name(call.text("argument_name")) {
+  RangePlan(const auto& call, const Array& entries)
+      : Plan(call, call.starts), argument(entries.index()), argument_name(call.argument_name) {
     expect(out_offsets.size == numbers.size + 1, "one more offset than starts");
     expect(fits(argument), "an entry for each range, or one for all");
   }
@@ -84,7 +88,7 @@ struct RangePlan : Plan {
 // (offsets [S + 1], indices [R]) -> (starts [R], offsets [R + 1]). The index -1 is an empty
 // segment.
 struct SelectPlan : RangePlan {
-  using RangePlan::RangePlan;
+  explicit SelectPlan(const declared::select_plan_v1& call) : RangePlan(call, call.indices) {}
 
   JO_SHARED Fault check(int64_t number) const {
     const int64_t index = entry(argument, number);
@@ -101,7 +105,8 @@ struct SelectPlan : RangePlan {
 struct SlicePlan : RangePlan {
   Index start;
 
-  explicit SlicePlan(const Call& call) : RangePlan(call), start(call.input(2).index()) {
+  explicit SlicePlan(const declared::slice_plan_v1& call)
+      : RangePlan(call, call.length), start(call.start.index()) {
     expect(numbers.size == bounds.segments() && fits(start), "a range for each segment");
   }
 
@@ -132,12 +137,12 @@ JO_SHARED Fault check_range(const Args& args, int64_t number, int64_t before) {
 struct MaskPlan : Plan {
   const uint8_t* mask;
 
-  explicit MaskPlan(const Call& call)
-      : Plan(call), mask(static_cast<const uint8_t*>(call.input(1).data)) {
-    const Array& array = call.input(1);
-    expect(array.dtype == DType::kBool && array.rank == 1 && array.shape[0] == bounds.rows &&
-               numbers.size == bounds.rows,
-           "a bool and a place for each row");
+  explicit MaskPlan(const declared::mask_plan_v1& call)
+      : Plan(call, call.places), mask(static_cast<const uint8_t*>(call.mask.data)) {
+    const Array& array = call.mask;
+    expect(
+        array.dtype == DType::kBool && array.shape[0] == bounds.rows && numbers.size == bounds.rows,
+        "a bool and a place for each row");
     expect(out_offsets.size == bounds.offsets.size, "as many offsets as came in");
   }
 };

@@ -1,7 +1,9 @@
 // The operands, results and parameters of the matrix products, checked, for every back end.
 #pragma once
 
-#include "kernels/keys.h"
+#include "declared/jagged_matmul_v1.h"
+#include "declared/jagged_outer_v1.h"
+#include "runtime/grouping.h"
 
 namespace jagged {
 
@@ -27,7 +29,7 @@ struct Stack {
   }
 };
 
-// (values [N, K], offsets [S + 1], weights [S, K, M], and with `has_bias` bias [S, M]) -> [N, M].
+// (values [N, K], offsets [S + 1], weights [S, K, M], and perhaps bias [S, M]) -> [N, M].
 // With `transposed`, weights are [S, M, K]. Slack gets 0.
 struct JaggedMatmul {
   Matrix values, out, bias;
@@ -36,20 +38,20 @@ struct JaggedMatmul {
   bool transposed;
   std::string_view name;
 
-  explicit JaggedMatmul(const Call& call)
-      : values(call.input(0).matrix()),
-        out(call.output(0).matrix()),
-        offsets(call.input(1).index()),
-        weights(Stack::of(call.input(2))),
-        transposed(call.flag("transposed")),
-        name(call.text("name")) {
+  explicit JaggedMatmul(const declared::jagged_matmul_v1& call)
+      : values(call.values.matrix()),
+        out(call.out.matrix()),
+        offsets(call.offsets.index()),
+        weights(Stack::of(call.weights)),
+        transposed(call.transposed),
+        name(call.name) {
     expect(values.dtype == out.dtype && weights.dtype == out.dtype, "floats of one dtype");
     expect(offsets.size == weights.count + 1, "one more offset than there are matrices");
     expect(out.rows == values.rows && (transposed ? weights.width : weights.rows) == values.width &&
                (transposed ? weights.rows : weights.width) == out.width,
            "matrices that can be multiplied");
-    if (!call.flag("has_bias")) return;
-    bias = call.input(3).matrix();
+    if (!call.bias) return;
+    bias = call.bias->matrix();
     expect(bias.rows == weights.count && bias.has_rows_like(out), "a row of bias for each segment");
   }
 };
@@ -61,12 +63,12 @@ struct JaggedOuter {
   Stack out;
   std::string_view name;
 
-  explicit JaggedOuter(const Call& call)
-      : x(call.input(0).matrix()),
-        y(call.input(1).matrix()),
-        offsets(call.input(2).index()),
-        out(Stack::of(call.output(0))),
-        name(call.text("name")) {
+  explicit JaggedOuter(const declared::jagged_outer_v1& call)
+      : x(call.x.matrix()),
+        y(call.y.matrix()),
+        offsets(call.offsets.index()),
+        out(Stack::of(call.out)),
+        name(call.name) {
     expect(x.dtype == out.dtype && y.dtype == out.dtype, "floats of one dtype");
     expect(offsets.size == out.count + 1, "one more offset than there are matrices");
     expect(x.rows == y.rows && out.rows == x.width && out.width == y.width,

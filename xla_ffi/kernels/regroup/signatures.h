@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "declared/regroup_v1.h"
 #include "runtime/call.h"
 #include "runtime/fault.h"
 
@@ -53,22 +54,23 @@ struct Regroup {
   bool transposed;
   std::string op;
 
-  explicit Regroup(const Call& call)
-      : in_shapes(call.input(1).index()),
-        out_shapes(call.input(2).index()),
-        transposed(call.flag("transposed")),
-        op(call.text("op")) {
-    const Matrix rows = call.input(0).matrix();
+  explicit Regroup(const declared::regroup_v1& call)
+      : in_shapes(call.in_shapes.index()),
+        out_shapes(call.out_shapes.index()),
+        transposed(call.transposed),
+        op(call.op) {
+    const Matrix rows = call.permutes.matrix();
     expect(rows.width == Block::kPlanColumns, "a plan of 6 columns");
-    plan = Array{rows.data, rows.dtype, 1, {rows.rows * rows.width}}.index();
-    const Matrix first = call.input(3).matrix();
+    plan = rows.index();
+    expect(!call.sources.empty() && !call.targets.empty(), "tensors on both sides");
+    const Matrix first = call.sources[0].matrix();
     const auto checked = [&](const Array& array) {
       const Matrix matrix = array.matrix();
       expect(matrix.rows == first.rows && matrix.dtype == first.dtype, "one batch size and dtype");
       return matrix;
     };
-    for (size_t i = 3; i < call.inputs.size(); ++i) sources.push_back(checked(call.inputs[i]));
-    for (const Array& output : call.outputs) targets.push_back(checked(output));
+    for (const Array& source : call.sources) sources.push_back(checked(source));
+    for (const Array& output : call.targets) targets.push_back(checked(output));
     expect(in_shapes.size == std::ssize(ins()) && out_shapes.size == std::ssize(outs()),
            "a width for each tensor");
   }

@@ -42,7 +42,7 @@ void gather_by_ids(const GatherRows& args, const I* ids, int64_t begin, int64_t 
     if (__builtin_expect(is_within(id, segments), 1)) {
       copy_row<kBytes>(out + row * bytes, table + id * bytes, bytes);
     } else {
-      throw_if(args.keys.name, args.keys.check_id(row, id));
+      throw_if(args.grouping.name, args.grouping.check_id(row, id));
       memset(out + row * bytes, 0, bytes);
     }
   }
@@ -52,7 +52,7 @@ void gather_by_ids(const GatherRows& args, const I* ids, int64_t begin, int64_t 
 template <int64_t kBytes>
 void gather_by_offsets(const GatherRows& args, int64_t begin, int64_t end) {
   const int64_t bytes = kBytes ? kBytes : args.table.row_bytes();
-  const Index offsets = args.keys.array;
+  const Index offsets = args.grouping.array;
   const char* table = args.table.as<char>();
   char* out = args.out.as<char>();
   for (int64_t segment = last_start_at_or_before(offsets, begin), row = begin; row < end;
@@ -76,21 +76,22 @@ void gather_by_offsets(const GatherRows& args, int64_t begin, int64_t end) {
 
 JO_CPU_KERNEL(gather_rows_v1) {
   const GatherRows args(call);
-  const Keys& keys = args.keys;
+  const Grouping& grouping = args.grouping;
   const int64_t bytes = args.out.row_bytes(), grain = grain_for(bytes + 4);
-  if (keys.is_offsets() || bytes == 0) validate_keys(pool, keys);
+  if (grouping.is_offsets() || bytes == 0) validate_grouping(pool, grouping);
   if (bytes == 0) return;
   with_row_bytes(bytes, [&]<int64_t kBytes>(std::integral_constant<int64_t, kBytes>) {
-    if (keys.is_offsets()) {
-      const int64_t first = keys.array[0], last = keys.array[keys.segments];
+    if (grouping.is_offsets()) {
+      const int64_t first = grouping.array[0], last = grouping.array[grouping.segments];
       fill_rows(pool, args.out, 0, first, {});
-      fill_rows(pool, args.out, last, keys.rows, {});
+      fill_rows(pool, args.out, last, grouping.rows, {});
       parallel_for(pool, last - first, grain, [&](int64_t begin, int64_t end) {
         gather_by_offsets<kBytes>(args, first + begin, first + end);
       });
     } else {
-      parallel_for(pool, keys.rows, grain, [&](int64_t begin, int64_t end) {
-        keys.array.visit([&](const auto* ids) { gather_by_ids<kBytes>(args, ids, begin, end); });
+      parallel_for(pool, grouping.rows, grain, [&](int64_t begin, int64_t end) {
+        grouping.array.visit(
+            [&](const auto* ids) { gather_by_ids<kBytes>(args, ids, begin, end); });
       });
     }
   });

@@ -21,7 +21,7 @@ struct TableRows {
 
 JO_CUDA_KERNEL(gather_rows_v1) {
   const GatherRows args(call);
-  const TableRows source{RowSegments::checked(stream, args.keys), RowAddresses(args.table)};
+  const TableRows source{RowSegments::checked(stream, args.grouping), RowAddresses(args.table)};
   move_rows(stream, source, args.out);
 }
 

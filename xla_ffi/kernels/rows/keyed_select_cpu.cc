@@ -34,8 +34,8 @@ void validate(Pool& pool, const KeyedSelectPlan& args) {
     for (int64_t i = 0; i < args.lengths.size; ++i) throw_if(args.kLengths, args.check_length(i));
   }
   if (args.keys() == 0) return;
-  validate_keys(pool,
-                {args.indices, Keys::kStrict, args.indices.size, args.batch_size, args.kIndices});
+  validate_grouping(
+      pool, {args.indices, Grouping::kStrict, args.indices.size, args.batch_size, args.kIndices});
 }
 
 // Writes lengths and starts for results begin:end, and returns their total length.

@@ -1,19 +1,23 @@
 // The operands, results and parameters of the kernels that move rows, checked, for every back end.
 #pragma once
 
-#include "kernels/keys.h"
+#include "declared/copy_ranges_v1.h"
+#include "declared/gather_rows_v1.h"
+#include "declared/keyed_select_plan_v1.h"
+#include "runtime/grouping.h"
 
 namespace jagged {
 
-// (table [S, D], keys) -> [N, D]: each row gets its segment's row of the table, and slack gets 0.
+// (table [S, D], grouping) -> [N, D]: each row gets its segment's row of the table, and slack gets
+// 0.
 struct GatherRows {
   Matrix table, out;
-  Keys keys;
+  Grouping grouping;
 
-  explicit GatherRows(const Call& call)
-      : table(call.input(0).matrix()),
-        out(call.output(0).matrix()),
-        keys(Keys::read(call, 1, out.rows, table.rows)) {
+  explicit GatherRows(const declared::gather_rows_v1& call)
+      : table(call.table.matrix()),
+        out(call.out.matrix()),
+        grouping(call.grouping.of(out.rows, table.rows)) {
     expect(out.has_rows_like(table), "rows of one width and dtype");
   }
 };
@@ -27,13 +31,13 @@ struct CopyRanges {
   Fill fill;
   std::string_view name;
 
-  explicit CopyRanges(const Call& call)
-      : values(call.input(0).matrix()),
-        out(call.output(0).matrix()),
-        starts(call.input(1).index()),
-        offsets(call.input(2).index()),
-        fill(call.fill("fill", out.dtype)),
-        name(call.text("name")) {
+  explicit CopyRanges(const declared::copy_ranges_v1& call)
+      : values(call.values.matrix()),
+        out(call.out.matrix()),
+        starts(call.starts.index()),
+        offsets(call.offsets.index()),
+        fill(call.fill.fill(out.dtype)),
+        name(call.name) {
     expect(out.has_rows_like(values), "rows of one width and dtype");
     expect(offsets.size == starts.size + 1, "one more offset than starts");
   }
@@ -59,18 +63,18 @@ struct KeyedSelectPlan {
                                     kCapacity =
                                         "keyed_jagged_index_select_dim1: selected_lengths_sum";
 
-  explicit KeyedSelectPlan(const Call& call)
-      : lengths(call.input(0).index()),
-        offsets(call.input(1).index()),
-        indices(call.input(2).index()),
-        out_lengths(call.output(0).index()),
-        out_starts(call.output(1).index()),
-        out_offsets(call.output(2).index()),
-        rows(call.integer("rows")),
-        batch_size(call.integer("batch_size")),
-        capacity(call.integer("capacity")) {
+  explicit KeyedSelectPlan(const declared::keyed_select_plan_v1& call)
+      : lengths(call.lengths.index()),
+        offsets(call.offsets.index()),
+        indices(call.indices.index()),
+        out_lengths(call.out_lengths.index()),
+        out_starts(call.out_starts.index()),
+        out_offsets(call.out_offsets.index()),
+        rows(call.rows),
+        batch_size(call.batch_size),
+        capacity(call.capacity) {
     expect(offsets.size == lengths.size + 1, "one more offset than lengths");
-    if (batch_size < 0 || keys() * batch_size != lengths.size) {
+    if (keys() * batch_size != lengths.size) {
       throw_fault(kBatchSize, {Fault::kIndivisible, 0, batch_size, lengths.size});
     }
     expect(out_lengths.size == keys() * indices.size && out_starts.size == out_lengths.size &&

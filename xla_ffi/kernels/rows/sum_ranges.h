@@ -1,7 +1,8 @@
 // The signature of the transpose of `copy_ranges`.
 #pragma once
 
-#include "kernels/keys.h"
+#include "declared/sum_ranges_v1.h"
+#include "runtime/grouping.h"
 
 namespace jagged {
 
@@ -13,12 +14,12 @@ struct SumRanges {
   Index starts, offsets;
   std::string_view name;
 
-  explicit SumRanges(const Call& call)
-      : values(call.input(0).matrix().as_reals()),
-        out(call.output(0).matrix().as_reals()),
-        starts(call.input(1).index()),
-        offsets(call.input(2).index()),
-        name(call.text("name")) {
+  explicit SumRanges(const declared::sum_ranges_v1& call)
+      : values(call.values.matrix().as_reals()),
+        out(call.out.matrix().as_reals()),
+        starts(call.starts.index()),
+        offsets(call.offsets.index()),
+        name(call.name) {
     expect(out.has_rows_like(values), "rows of one width and dtype");
     expect(offsets.size == starts.size + 1, "one more offset than starts");
   }

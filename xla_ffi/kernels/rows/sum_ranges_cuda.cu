@@ -11,7 +11,7 @@ namespace {
 struct SortedRanges {
   Index offsets;  // Valid.
   Index starts;   // -1 for a range that is empty or bad.
-  Grouping by_start;
+  Ordering by_start;
 
   struct Run {
     int64_t first = 0, count = 0;  // Positions in `by_start`.
@@ -36,12 +36,12 @@ SortedRanges sort_ranges(Stream& stream, const SumRanges& args) {
                faults.record(args.check_range(range, start, length)) || !length ? -1 : start);
   });
   return {offsets, starts,
-          group(stream, Keys{starts, Keys::kIds, starts.size, args.out.rows, args.name})};
+          group(stream, Grouping{starts, Grouping::kIds, starts.size, args.out.rows, args.name})};
 }
 
 // The rows of `values` that each row of the result sums. The clamps are for ranges that overlap
 // without being the same.
-Grouping group_by_target(Stream& stream, const SortedRanges& ranges, int64_t rows,
+Ordering group_by_target(Stream& stream, const SortedRanges& ranges, int64_t rows,
                          int64_t targets) {
   const Index offsets = stream.scratch_index(targets + 1, rows);
   const Index order = stream.scratch_index(rows, rows);
@@ -65,9 +65,9 @@ Grouping group_by_target(Stream& stream, const SortedRanges& ranges, int64_t row
 JO_CUDA_KERNEL(sum_ranges_v1) {
   const SumRanges args(call);
   const SortedRanges ranges = sort_ranges(stream, args);
-  const Grouping grouping = group_by_target(stream, ranges, args.values.rows, args.out.rows);
+  const Ordering ordering = group_by_target(stream, ranges, args.values.rows, args.out.rows);
   dispatch_float(args.out.dtype, [&]<class T>(T) {
-    reduce_segments<Sum<Accum<T>>>(stream, grouping, RowReader<T>(args.values),
+    reduce_segments<Sum<Accum<T>>>(stream, ordering, RowReader<T>(args.values),
                                    StatisticWriter<T>{{Reduce::kSum, args.out, {}}},
                                    args.out.width);
   });

@@ -1,8 +1,8 @@
 // Writing an array from front to back, in pieces that are copied or filled.
 #pragma once
 
-#include "kernels/keys.h"
 #include "runtime/cpu/kernel.h"
+#include "runtime/grouping.h"
 
 namespace jagged::cpu {
 

@@ -36,11 +36,11 @@ struct Centering {
 
 JO_CPU_KERNEL(center_and_scale_v1) {
   const CenterAndScale args(call);
-  const Grouping grouping = group(pool, args.keys);
-  fill_slack(pool, grouping, args.out);
+  const Ordering ordering = group(pool, args.grouping);
+  fill_slack(pool, ordering, args.out);
   dispatch_float(args.data.dtype, [&]<class T>(T) {
-    const Centering<T> body{{args.data, grouping.order}, {args.scales, {}}, args.out.as<T>()};
-    run_pass(pool, grouping, args.data.row_bytes(), fold_pass(grouping, body));
+    const Centering<T> body{{args.data, ordering.order}, {args.scales, {}}, args.out.as<T>()};
+    run_pass(pool, ordering, args.data.row_bytes(), fold_pass(ordering, body));
   });
 }
 

@@ -20,7 +20,7 @@ JO_CUDA_KERNEL(center_and_scale_v1) {
   const CenterAndScale args(call);
   dispatch_float(args.data.dtype, [&]<class T>(T) {
     using V = Accum<T>;
-    fold_and_map<T, Moments<V>>(stream, args.keys, RowReader<T>(args.data),
+    fold_and_map<T, Moments<V>>(stream, args.grouping, RowReader<T>(args.data),
                                 Centering<V>{args.scales.as<V>()}, args.out);
   });
 }

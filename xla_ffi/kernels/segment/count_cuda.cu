@@ -6,7 +6,7 @@ namespace {
 
 // A warp adds once for each of its ids, so that a giant segment is not a queue at one counter.
 __global__ void __launch_bounds__(kBlockThreads) count_ids(RowSegments ids, Index counts) {
-  const int64_t row = global_thread(), segment = row < ids.keys.rows ? ids.of_id(row) : -1;
+  const int64_t row = global_thread(), segment = row < ids.grouping.rows ? ids.of_id(row) : -1;
   const unsigned peers = __match_any_sync(kWholeWarp, static_cast<long long>(segment));
   if (segment < 0 || (peers & lanes_before())) return;
   if (counts.wide) {
@@ -20,16 +20,16 @@ __global__ void __launch_bounds__(kBlockThreads) count_ids(RowSegments ids, Inde
 
 JO_CUDA_KERNEL(segment_count_v1) {
   const SegmentCount args(call);
-  const RowSegments segments = RowSegments::checked(stream, args.keys);
+  const RowSegments segments = RowSegments::checked(stream, args.grouping);
   const Index counts = args.out;
-  if (args.keys.is_offsets()) {
-    const Index offsets = segments.keys.array;
+  if (args.grouping.is_offsets()) {
+    const Index offsets = segments.grouping.array;
     return for_each(stream, counts.size,
                     [=] __device__(int64_t i) { counts.set(i, offsets[i + 1] - offsets[i]); });
   }
-  expect(args.keys.rows <= counts.largest_value(), "counts that fit their dtype");
-  stream.set_bytes(counts.data, 0, call.output(0).bytes());
-  stream.launch(count_ids, {ceil_div(args.keys.rows, kBlockThreads)}, segments, counts);
+  expect(args.grouping.rows <= counts.largest_value(), "counts that fit their dtype");
+  stream.set_bytes(counts.data, 0, call.out.bytes());
+  stream.launch(count_ids, {ceil_div(args.grouping.rows, kBlockThreads)}, segments, counts);
 }
 
 }  // namespace jagged::cuda

@@ -47,11 +47,11 @@ struct KeptStates {
 };
 
 template <class T, class State, class Reader, class Rule>
-void fold_and_map(Stream& stream, const Keys& keys, const Reader& reader, const Rule& rule,
+void fold_and_map(Stream& stream, const Grouping& grouping, const Reader& reader, const Rule& rule,
                   const Matrix& out) {
-  const RowSegments segments = RowSegments::checked(stream, keys);
-  const KeptStates<T, State, Rule> kept{stream.scratch<State>(keys.segments * out.width), out.width,
-                                        rule};
+  const RowSegments segments = RowSegments::checked(stream, grouping);
+  const KeptStates<T, State, Rule> kept{stream.scratch<State>(grouping.segments * out.width),
+                                        out.width, rule};
   reduce_segments<State>(stream, group(stream, segments), reader, kept, out.width);
   map_rows<T>(stream, segments, reader, kept, out);
 }

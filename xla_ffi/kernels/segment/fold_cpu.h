@@ -1,7 +1,7 @@
 // The inner loops of the segment kernels: rows folded into reducers that stay in registers.
 #pragma once
 
-#include "kernels/segment/grouping_cpu.h"
+#include "kernels/segment/ordering_cpu.h"
 #include "kernels/segment/reducers.h"
 #include "runtime/cpu/kernel.h"
 #include "runtime/cpu/streaming.h"

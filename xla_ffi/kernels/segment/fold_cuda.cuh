@@ -21,13 +21,13 @@ struct ClosingTiles {
 inline constexpr int kEmptiesPerWalker = 8;
 
 template <int kCount, class State, class Writer>
-JO_DEVICE void write_empty_segments(const Grouping& grouping, const Tiling& tiling,
+JO_DEVICE void write_empty_segments(const Ordering& ordering, const Tiling& tiling,
                                     const Walker& walker, const Writer& writer) {
   JO_NO_UNROLL
   for (int i = 0; walker.has_columns && i < kEmptiesPerWalker; ++i) {
     const int64_t segment = (walker.tile * kEmptiesPerWalker + i) * tiling.walkers + walker.index;
-    if (segment < grouping.segments() &&
-        grouping.offsets[segment] == grouping.offsets[segment + 1]) {
+    if (segment < ordering.segments() &&
+        ordering.offsets[segment] == ordering.offsets[segment + 1]) {
       writer.template write<kCount>(segment, walker.column, 0, States<State, kCount>{});
     }
   }
@@ -44,18 +44,18 @@ inline constexpr int kResidentBlocks =
 // The blocks after the tiles' own look for empty segments.
 template <int kCount, class State, class Reader, class Writer>
 static __global__ void __launch_bounds__(kBlockThreads, (kResidentBlocks<kCount, State, Reader>))
-    fold_kernel(Grouping grouping, Tiling tiling, Reader reader, Writer writer,
+    fold_kernel(Ordering ordering, Tiling tiling, Reader reader, Writer writer,
                 OpenTiles<State> open_tiles, ClosingTiles<State> closing_tiles) {
   using Open = States<State, kCount>;
   __shared__ Uninitialized<Open, kBlockThreads> opens, closings;
   const unsigned tile_blocks = static_cast<unsigned>(tiling.blocks());
   const bool has_tile = blockIdx.x < tile_blocks;
   const Walker walker(tiling, has_tile ? blockIdx.x : blockIdx.x - tile_blocks, kCount);
-  if (!has_tile) return write_empty_segments<kCount, State>(grouping, tiling, walker, writer);
+  if (!has_tile) return write_empty_segments<kCount, State>(ordering, tiling, walker, writer);
 
-  const Index& offsets = grouping.offsets;
+  const Index& offsets = ordering.offsets;
   const int64_t begin = greater(walker.begin, offsets[0]);
-  const int64_t end = walker.has_columns ? lesser(walker.end, offsets[grouping.segments()]) : 0;
+  const int64_t end = walker.has_columns ? lesser(walker.end, offsets[ordering.segments()]) : 0;
   const bool is_first = walker.index == 0 && walker.column == 0;
   if (is_first) closing_tiles.segments[walker.tile] = {};
   Open states{};
@@ -65,7 +65,7 @@ static __global__ void __launch_bounds__(kBlockThreads, (kResidentBlocks<kCount,
     if (is_first && segment.first < begin && segment.last <= walker.tile_end) {
       closing_tiles.segments[walker.tile] = {segment.number, segment.last - segment.first};
     }
-    walk<kCount>(grouping, reader, position, lesser(segment.last, end), walker.column,
+    walk<kCount>(ordering, reader, position, lesser(segment.last, end), walker.column,
                  [&](int64_t, const auto& values) { states.push(values); });
     if (segment.last > end) {
       open_since = segment.first;
@@ -114,20 +114,20 @@ struct WriteClosing {
 
 // No read straddles a multiple of `granule` columns, which divides `width`.
 template <class State, class Reader, class Writer>
-void reduce_segments(Stream& stream, const Grouping& grouping, const Reader& reader,
+void reduce_segments(Stream& stream, const Ordering& ordering, const Reader& reader,
                      const Writer& writer, int64_t width, int64_t granule = 0) {
-  if (width == 0 || grouping.segments() == 0) return;
+  if (width == 0 || ordering.segments() == 0) return;
   constexpr int kCount = kColumnsAtOnce<State, Reader>;
   const bool packs = width % kCount == 0 && granule % kCount == 0;
-  const Tiling tiling(grouping.positions, width, packs ? kCount : 1);
+  const Tiling tiling(ordering.positions, width, packs ? kCount : 1);
   const OpenTiles<State> open(stream, tiling);
   const ClosingTiles<State> closing{
       stream.scratch<State>(tiling.tiles * width),
       stream.scratch<typename ClosingTiles<State>::Closing>(tiling.tiles)};
-  const int64_t empties = ceil_div(grouping.segments(), kEmptiesPerWalker * tiling.walkers);
+  const int64_t empties = ceil_div(ordering.segments(), kEmptiesPerWalker * tiling.walkers);
   stream.launch(
       packs ? fold_kernel<kCount, State, Reader, Writer> : fold_kernel<1, State, Reader, Writer>,
-      {tiling.blocks() + empties * tiling.strips}, grouping, tiling, reader, writer, open, closing);
+      {tiling.blocks() + empties * tiling.strips}, ordering, tiling, reader, writer, open, closing);
   chain_tiles(stream, tiling, open, WriteClosing<State, Writer>{closing, width, writer});
 }
 

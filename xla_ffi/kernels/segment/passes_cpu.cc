@@ -40,10 +40,10 @@ int64_t segment_after(const Index& offsets, int64_t work) {
 
 }  // namespace
 
-void run_passes(Pool& pool, const Grouping& grouping, int64_t row_bytes, const Passes& passes) {
+void run_passes(Pool& pool, const Ordering& ordering, int64_t row_bytes, const Passes& passes) {
   if (row_bytes == 0) return;
-  const Index& offsets = grouping.offsets;
-  const int64_t segments = grouping.segments();
+  const Index& offsets = ordering.offsets;
+  const int64_t segments = ordering.segments();
   LongWork long_work;
   find_long(offsets, 0, segments, long_work);
   const auto pieces = static_cast<int64_t>(long_work.pieces.size());

@@ -1,11 +1,11 @@
-// Spreads the work on a grouping's segments over threads, evenly under any skew.
+// Spreads the work on an ordering's segments over threads, evenly under any skew.
 //
 // Short segments are handed out in runs. A long one is cut into pieces, counted from its own start,
 // whose states are merged pairwise. So one giant segment uses every thread, rounding error grows
 // with the logarithm of its length, and no result depends on the number of threads.
 #pragma once
 
-#include "kernels/segment/grouping_cpu.h"
+#include "kernels/segment/ordering_cpu.h"
 #include "runtime/cpu/kernel.h"
 
 namespace jagged::cpu {
@@ -38,13 +38,13 @@ class Pass {
 using Passes = std::vector<std::unique_ptr<Pass>>;
 
 // `row_bytes` is the cost of a row, and sets the size of a task.
-void run_passes(Pool& pool, const Grouping& grouping, int64_t row_bytes, const Passes& passes);
+void run_passes(Pool& pool, const Ordering& ordering, int64_t row_bytes, const Passes& passes);
 
-inline void run_pass(Pool& pool, const Grouping& grouping, int64_t row_bytes,
+inline void run_pass(Pool& pool, const Ordering& ordering, int64_t row_bytes,
                      std::unique_ptr<Pass> pass) {
   Passes passes;
   passes.push_back(std::move(pass));
-  run_passes(pool, grouping, row_bytes, passes);
+  run_passes(pool, ordering, row_bytes, passes);
 }
 
 // The usual pass. `Body` has a reducer type `State`, of which a row takes `vectors()`, and:
@@ -60,8 +60,8 @@ class FoldPass final : public Pass {
   static constexpr bool kWritesRows = requires { &Body::spread; };
 
  public:
-  FoldPass(const Grouping& grouping, const Body& body)
-      : offsets_(grouping.offsets), body_(body), vectors_(body.vectors()) {}
+  FoldPass(const Ordering& ordering, const Body& body)
+      : offsets_(ordering.offsets), body_(body), vectors_(body.vectors()) {}
 
   void reserve(int64_t slots) override { slots_ = Scratch<State>(slots * vectors_); }
 
@@ -110,8 +110,8 @@ class FoldPass final : public Pass {
 };
 
 template <class Body>
-std::unique_ptr<Pass> fold_pass(const Grouping& grouping, const Body& body) {
-  return std::make_unique<FoldPass<Body>>(grouping, body);
+std::unique_ptr<Pass> fold_pass(const Ordering& ordering, const Body& body) {
+  return std::make_unique<FoldPass<Body>>(ordering, body);
 }
 
 }  // namespace jagged::cpu

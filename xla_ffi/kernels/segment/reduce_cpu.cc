@@ -110,34 +110,35 @@ struct Reduction {
 
 }  // namespace
 
-std::unique_ptr<Pass> reduction_pass(const Grouping& grouping, const Matrix& data,
+std::unique_ptr<Pass> reduction_pass(const Ordering& ordering, const Matrix& data,
                                      const Statistic& statistic) {
   return statistic.dispatch([&]<class T, class R>(T, R) {
     using State = typename R::template Of<Vec<T>>;
-    return fold_pass(grouping, Reduction<T, State>{{data, grouping.order}, statistic});
+    return fold_pass(ordering, Reduction<T, State>{{data, ordering.order}, statistic});
   });
 }
 
 JO_CPU_KERNEL(segment_reduce_v1) {
   const SegmentReduce args(call);
   if (reduce_unsorted(pool, args)) return;
-  const Grouping grouping = group(pool, args.keys);
+  const Ordering ordering = group(pool, args.grouping);
   Passes passes;
   for (const Statistic& statistic : args.statistics) {
-    passes.push_back(reduction_pass(grouping, args.data, statistic));
+    passes.push_back(reduction_pass(ordering, args.data, statistic));
   }
-  run_passes(pool, grouping, args.data.row_bytes(), passes);
+  run_passes(pool, ordering, args.data.row_bytes(), passes);
 }
 
 JO_CPU_KERNEL(segment_count_v1) {
   const SegmentCount args(call);
-  const Keys& keys = args.keys;
-  validate_keys(pool, keys);
-  expect(keys.is_offsets() || keys.rows <= args.out.largest_value(), "counts that fit their dtype");
+  const Grouping& grouping = args.grouping;
+  validate_grouping(pool, grouping);
+  expect(grouping.is_offsets() || grouping.rows <= args.out.largest_value(),
+         "counts that fit their dtype");
   args.out.visit([&]<class Count>(Count* counts) {
-    keys.array.visit([&](const auto* at) {
-      const int64_t segments = keys.segments, rows = keys.rows;
-      if (keys.is_offsets()) {
+    grouping.array.visit([&](const auto* at) {
+      const int64_t segments = grouping.segments, rows = grouping.rows;
+      if (grouping.is_offsets()) {
         for (int64_t s = 0; s < segments; ++s) counts[s] = static_cast<Count>(at[s + 1] - at[s]);
         return;
       }

@@ -7,8 +7,8 @@
 
 namespace jagged::cpu {
 
-// Reduces the rows of `data` that `grouping.order` names.
-std::unique_ptr<Pass> reduction_pass(const Grouping& grouping, const Matrix& data,
+// Reduces the rows of `data` that `ordering.order` names.
+std::unique_ptr<Pass> reduction_pass(const Ordering& ordering, const Matrix& data,
                                      const Statistic& statistic);
 
 // Writes `columns` of a statistic's row at `to`.

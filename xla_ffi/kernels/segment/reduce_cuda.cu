@@ -62,12 +62,12 @@ struct TupleWriter {
 };
 
 template <class T>
-void reduce_tuple(Stream& stream, const Grouping& grouping, const SegmentReduce& args) {
+void reduce_tuple(Stream& stream, const Ordering& ordering, const SegmentReduce& args) {
   TupleWriter<T> writer{};
   for (const Statistic& statistic : args.statistics) {
     writer.writers[writer.size++] = {statistic};
     if (writer.size < writer.kMost && &statistic != &args.statistics.back()) continue;
-    reduce_segments<Everything<Accum<T>>>(stream, grouping, RowReader<T>(args.data), writer,
+    reduce_segments<Everything<Accum<T>>>(stream, ordering, RowReader<T>(args.data), writer,
                                           args.data.width);
     writer.size = 0;
   }
@@ -77,15 +77,15 @@ void reduce_tuple(Stream& stream, const Grouping& grouping, const SegmentReduce&
 
 JO_CUDA_KERNEL(segment_reduce_v1) {
   const SegmentReduce args(call);
-  const Grouping grouping = group(stream, args.keys);
+  const Ordering ordering = group(stream, args.grouping);
   if (args.statistics.size() > 1) {
     return dispatch_number(args.data.dtype,
-                           [&]<class T>(T) { reduce_tuple<T>(stream, grouping, args); });
+                           [&]<class T>(T) { reduce_tuple<T>(stream, ordering, args); });
   }
   const Statistic& statistic = args.statistics[0];
   statistic.dispatch([&]<class T, class R>(T, R) {
     using State = typename R::template Of<Accum<T>>;
-    reduce_segments<State>(stream, grouping, RowReader<T>(args.data), StatisticWriter<T>{statistic},
+    reduce_segments<State>(stream, ordering, RowReader<T>(args.data), StatisticWriter<T>{statistic},
                            args.data.width);
   });
 }

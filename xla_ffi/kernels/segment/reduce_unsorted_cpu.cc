@@ -7,11 +7,12 @@ namespace jagged::cpu {
 namespace {
 
 template <class T, class R>
-void reduce_wide(Pool& pool, const Keys& keys, const Matrix& data, const Statistic statistic) {
+void reduce_wide(Pool& pool, const Grouping& grouping, const Matrix& data,
+                 const Statistic statistic) {
   using State = typename R::template Of<Vec<T>>;
   const Columns<T> columns{data.width};
   const int64_t width = data.width, vectors = columns.vectors();
-  Table<State> table(keys, data.row_bytes(), vectors);
+  Table<State> table(grouping, data.row_bytes(), vectors);
   table.fold(pool, [=, rows = data.as<T>()](State* cells, int64_t id, int64_t row) JO_INLINE {
     State* cell = cells + id * vectors;
     const T* from = rows + row * width;
@@ -28,17 +29,17 @@ void reduce_wide(Pool& pool, const Keys& keys, const Matrix& data, const Statist
 }  // namespace
 
 bool reduce_unsorted(Pool& pool, const SegmentReduce& args) {
-  const Keys& keys = args.keys;
+  const Grouping& grouping = args.grouping;
   const Matrix& data = args.data;
   const Statistic& statistic = args.statistics[0];
-  if (args.statistics.size() > 1 || !statistic.is_plain() || !is_worth_a_table(keys, data) ||
-      is_sorted(pool, keys)) {
+  if (args.statistics.size() > 1 || !statistic.is_plain() || !is_worth_a_table(grouping, data) ||
+      is_sorted(pool, grouping)) {
     return false;
   }
-  validate_keys(pool, keys);
+  validate_grouping(pool, grouping);
   statistic.dispatch_plain([&]<class T, class R>(T, R) {
     const auto reduce = [&]<int kCount>() {
-      reduce_narrow<T, R, kCount>(pool, keys, statistic,
+      reduce_narrow<T, R, kCount>(pool, grouping, statistic,
                                   [rows = NarrowRows<kCount, T>(data)](auto& state, int64_t row)
                                       JO_INLINE {
                                         state.push(rows[row]);
@@ -47,7 +48,7 @@ bool reduce_unsorted(Pool& pool, const SegmentReduce& args) {
     };
     if (data.width == 1) return reduce.template operator()<1>();
     if (data.width <= kLanes<T>) return with_narrow_lanes<T, kVectorBytes>(data.width, reduce);
-    reduce_wide<T, R>(pool, keys, data, statistic);
+    reduce_wide<T, R>(pool, grouping, data, statistic);
   });
   return true;
 }

@@ -35,10 +35,11 @@ struct WideSum {
 
 // `push(state, row)` gives a reducer `R` a row of `kCount` lanes, or returns false if it is slack.
 template <class T, class R, int kCount, class Push>
-void reduce_narrow(Pool& pool, const Keys& keys, const Statistic statistic, const Push& push) {
+void reduce_narrow(Pool& pool, const Grouping& grouping, const Statistic statistic,
+                   const Push& push) {
   using V = std::conditional_t<kCount == 1, Accum<T>, Vec<T, kCount>>;
   const auto run = [&]<class State, bool kCounts>() {
-    Table<State, kCounts> table(keys, statistic.out.row_bytes());
+    Table<State, kCounts> table(grouping, statistic.out.row_bytes());
     table.fold(pool, [push](State* cells, int64_t id, int64_t row)
                          JO_INLINE { return push(cells[id], row); });
     table.finish(pool, [statistic](int64_t segment, int64_t count, const State* state) JO_INLINE {

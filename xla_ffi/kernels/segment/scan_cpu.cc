@@ -53,8 +53,8 @@ class ScanPass final : public Pass {
   using Cursor = typename Rule::Cursor;
 
  public:
-  ScanPass(const Grouping& grouping, const Rule& rule, const Matrix& out, bool reverse)
-      : grouping_(grouping),
+  ScanPass(const Ordering& ordering, const Rule& rule, const Matrix& out, bool reverse)
+      : ordering_(ordering),
         rule_(rule),
         out_(out.as<T>()),
         columns_{out.width},
@@ -65,7 +65,7 @@ class ScanPass final : public Pass {
   void run_short(int64_t first, int64_t last) override {
     const Scratch<Cursor> cursors(columns_.vectors());
     for (int64_t segment = first; segment < last; ++segment) {
-      const int64_t begin = grouping_.offsets[segment], end = grouping_.offsets[segment + 1];
+      const int64_t begin = ordering_.offsets[segment], end = ordering_.offsets[segment + 1];
       if (end - begin <= kPieceRows) walk(begin, end, nullptr, cursors.data());
     }
   }
@@ -74,7 +74,7 @@ class ScanPass final : public Pass {
     Summary* summaries = slot(piece.slot);
     std::fill_n(summaries, columns_.vectors(), Summary{});
     for (int64_t i = 0; i < piece.end - piece.begin; ++i) {
-      const int64_t row = grouping_.row(nth(piece.begin, piece.end, i)) * columns_.width;
+      const int64_t row = ordering_.row(nth(piece.begin, piece.end, i)) * columns_.width;
       for (int64_t v = 0; v < columns_.vectors(); ++v) {
         summaries[v].merge(rule_.summary(row + columns_.start(v)));
       }
@@ -104,7 +104,7 @@ class ScanPass final : public Pass {
 
   void spread(const Piece& piece) override {
     const bool opens =
-        reverse_ ? piece.end == grouping_.offsets[piece.segment + 1] : piece.slot == piece.first;
+        reverse_ ? piece.end == ordering_.offsets[piece.segment + 1] : piece.slot == piece.first;
     const Summary* earlier = opens ? nullptr : slot(piece.slot + (reverse_ ? 1 : -1));
     walk(piece.begin, piece.end, earlier, Scratch<Cursor>(columns_.vectors()).data());
   }
@@ -141,7 +141,7 @@ class ScanPass final : public Pass {
     });
   }
 
-  const Grouping& grouping_;
+  const Ordering& ordering_;
   const Rule rule_;
   T* const out_;
   const Columns<T> columns_;
@@ -150,29 +150,29 @@ class ScanPass final : public Pass {
 };
 
 template <class T, class Rule>
-void scan(Pool& pool, const Grouping& grouping, const Rule& rule, const Matrix& out, bool reverse) {
-  fill_slack(pool, grouping, out);
-  run_pass(pool, grouping, 2 * out.row_bytes(),
-           std::make_unique<ScanPass<T, Rule>>(grouping, rule, out, reverse));
+void scan(Pool& pool, const Ordering& ordering, const Rule& rule, const Matrix& out, bool reverse) {
+  fill_slack(pool, ordering, out);
+  run_pass(pool, ordering, 2 * out.row_bytes(),
+           std::make_unique<ScanPass<T, Rule>>(ordering, rule, out, reverse));
 }
 
 }  // namespace
 
 JO_CPU_KERNEL(segment_cumsum_v1) {
   const SegmentCumsum args(call);
-  const Grouping grouping = group(pool, args.keys);
+  const Ordering ordering = group(pool, args.grouping);
   dispatch_number(args.out.dtype, [&]<class T>(T) {
-    const CumsumRule<T> rule{{args.terms, grouping.order}, args.exclusive};
-    scan<T>(pool, grouping, rule, args.out, args.reverse);
+    const CumsumRule<T> rule{{args.terms, ordering.order}, args.exclusive};
+    scan<T>(pool, ordering, rule, args.out, args.reverse);
   });
 }
 
 JO_CPU_KERNEL(segment_recurrence_v1) {
   const SegmentRecurrence args(call);
-  const Grouping grouping = group(pool, args.keys);
+  const Ordering ordering = group(pool, args.grouping);
   const auto run = [&]<class T>(T start) {
-    const RecurrenceRule<T> rule{{args.terms, grouping.order}, {args.factors, {}}, start};
-    scan<T>(pool, grouping, rule, args.out, args.reverse);
+    const RecurrenceRule<T> rule{{args.terms, ordering.order}, {args.factors, {}}, start};
+    scan<T>(pool, ordering, rule, args.out, args.reverse);
   };
   args.out.dtype == DType::kFloat32 ? run(static_cast<float>(args.start)) : run(args.start);
 }

@@ -59,17 +59,17 @@ struct KeepEntering {
 
 // Writes the walker's rows. `earlier` is kept apart, so that small terms are not lost against it.
 template <int kCount, class Rule, class Open>
-JO_DEVICE void write_run(const Grouping& grouping, const Rule& rule, const Walker& walker,
+JO_DEVICE void write_run(const Ordering& ordering, const Rule& rule, const Walker& walker,
                          Open earlier, int64_t next, typename Rule::Element* out, int64_t width) {
   using Result = Pack<typename Rule::Element, kCount>;
-  const int64_t first = grouping.offsets[0], last = grouping.offsets[grouping.segments()];
-  const int64_t end = lesser(walker.end, grouping.positions);
+  const int64_t first = ordering.offsets[0], last = ordering.offsets[ordering.segments()];
+  const int64_t end = lesser(walker.end, ordering.positions);
   for (int64_t position = walker.begin; position < end;) {
     if (position < first || position >= last) {
-      store(out + grouping.row(position++) * width + walker.column, Result{});
+      store(out + ordering.row(position++) * width + walker.column, Result{});
       continue;
     }
-    const Segment segment = Segment::at(grouping.offsets, position, next);
+    const Segment segment = Segment::at(ordering.offsets, position, next);
     if (segment.first == position) earlier = {};
     Open within{};
     const auto write_row = [&](int64_t row, const auto& values) {
@@ -81,7 +81,7 @@ JO_DEVICE void write_run(const Grouping& grouping, const Rule& rule, const Walke
       for (int i = 0; i < kCount; ++i) result.set(i, rule.result(states[i]));
       store(out + row * width + walker.column, result);
     };
-    walk<kCount>(grouping, rule, position, lesser(segment.last, end), walker.column, write_row);
+    walk<kCount>(ordering, rule, position, lesser(segment.last, end), walker.column, write_row);
     position = segment.last;
     next = segment.number + 1;
   }
@@ -90,19 +90,19 @@ JO_DEVICE void write_run(const Grouping& grouping, const Rule& rule, const Walke
 // The first sweep has no `out`.
 template <int kCount, class Rule, class State = typename Rule::State>
 __global__ void __launch_bounds__(kBlockThreads, 2)
-    sweep(Grouping grouping, Tiling tiling, Rule rule, OpenTiles<State> open_tiles,
+    sweep(Ordering ordering, Tiling tiling, Rule rule, OpenTiles<State> open_tiles,
           const State* entering, typename Rule::Element* out) {
   using Open = States<State, kCount>;
   __shared__ Uninitialized<Open, kBlockThreads> opens;
   __shared__ int64_t open_segments[kBlockThreads];
-  const Index& offsets = grouping.offsets;
+  const Index& offsets = ordering.offsets;
   const Walker walker(tiling, blockIdx.x, kCount);
   const int64_t cut = out ? walker.end : walker.tile_end;
   Segment open{0, walker.begin, 0};
   Open states{};
-  if (walker.has_columns && cut > offsets[0] && cut < offsets[grouping.segments()]) {
+  if (walker.has_columns && cut > offsets[0] && cut < offsets[ordering.segments()]) {
     open = Segment::at(offsets, cut);
-    walk<kCount>(grouping, rule, greater(walker.begin, open.first), walker.end, walker.column,
+    walk<kCount>(ordering, rule, greater(walker.begin, open.first), walker.end, walker.column,
                  [&](int64_t, const auto& values) { states.push(values); });
   }
   open_segments[threadIdx.x] = open.number;
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 
   Open earlier{};
   int64_t segment = 0;
-  if (walker.begin > offsets[0] && walker.begin < offsets[grouping.segments()]) {
+  if (walker.begin > offsets[0] && walker.begin < offsets[ordering.segments()]) {
     segment = walker.index > 0 ? open_segments[threadIdx.x - tiling.lanes]
                                : Segment::at(offsets, walker.begin).number;
     if (offsets[segment] < walker.tile_begin) {
@@ -127,26 +127,27 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     }
     if (walker.index > 0) earlier = earlier.then(opens[threadIdx.x - tiling.lanes]);
   }
-  write_run<kCount>(grouping, rule, walker, earlier, segment, out, tiling.width);
+  write_run<kCount>(ordering, rule, walker, earlier, segment, out, tiling.width);
 }
 
 template <class Rule>
-void scan(Stream& stream, const Keys& keys, const Rule& rule, const Matrix& out, bool reverse) {
+void scan(Stream& stream, const Grouping& grouping, const Rule& rule, const Matrix& out,
+          bool reverse) {
   using State = typename Rule::State;
-  Grouping grouping = group(stream, keys);
+  Ordering ordering = group(stream, grouping);
   if (out.width == 0 || out.rows == 0) return;
-  if (reverse) grouping = mirror(stream, grouping);
+  if (reverse) ordering = mirror(stream, ordering);
   constexpr int kCount = kColumnsAtOnce<State, Rule>;
   const bool packs = out.width % kCount == 0;
-  const Tiling tiling(grouping.positions, out.width, packs ? kCount : 1);
+  const Tiling tiling(ordering.positions, out.width, packs ? kCount : 1);
   const OpenTiles<State> open(stream, tiling);
   State* entering = stream.scratch<State>(tiling.tiles * out.width);
   const auto kernel = packs ? sweep<kCount, Rule> : sweep<1, Rule>;
   if (tiling.tiles > 1) {
-    stream.launch(kernel, {tiling.blocks()}, grouping, tiling, rule, open, nullptr, nullptr);
+    stream.launch(kernel, {tiling.blocks()}, ordering, tiling, rule, open, nullptr, nullptr);
     chain_tiles(stream, tiling, open, KeepEntering<State>{entering, out.width});
   }
-  stream.launch(kernel, {tiling.blocks()}, grouping, tiling, rule, open, entering,
+  stream.launch(kernel, {tiling.blocks()}, ordering, tiling, rule, open, entering,
                 out.as<typename Rule::Element>());
 }
 
@@ -156,7 +157,7 @@ JO_CUDA_KERNEL(segment_cumsum_v1) {
   const SegmentCumsum args(call);
   dispatch_number(args.out.dtype, [&]<class T>(T) {
     const CumsumRule<T> rule{RowReader<T>(args.terms), args.exclusive};
-    scan(stream, args.keys, rule, args.out, args.reverse);
+    scan(stream, args.grouping, rule, args.out, args.reverse);
   });
 }
 
@@ -164,7 +165,7 @@ JO_CUDA_KERNEL(segment_recurrence_v1) {
   const SegmentRecurrence args(call);
   const auto run = [&]<class T>(T start) {
     const RecurrenceRule<T> rule{RowReader<T>(args.terms), RowReader<T>(args.factors), start};
-    scan(stream, args.keys, rule, args.out, args.reverse);
+    scan(stream, args.grouping, rule, args.out, args.reverse);
   };
   args.out.dtype == DType::kFloat32 ? run(static_cast<float>(args.start)) : run(args.start);
 }

@@ -3,8 +3,15 @@
 
 #include <vector>
 
-#include "kernels/keys.h"
+#include "declared/center_and_scale_v1.h"
+#include "declared/segment_arg_extreme_v1.h"
+#include "declared/segment_count_v1.h"
+#include "declared/segment_cumsum_v1.h"
+#include "declared/segment_recurrence_v1.h"
+#include "declared/segment_reduce_v1.h"
+#include "declared/share_among_winners_v1.h"
 #include "kernels/segment/reducers.h"
+#include "runtime/grouping.h"
 
 namespace jagged {
 
@@ -16,8 +23,9 @@ struct Statistic {
 
   double correction = 0;
 
-  // Reads the parameters `has_fill` and `fill`. Without a fill, empty segments give the identity.
-  static Statistic read(const Call& call, std::string_view name, const Matrix& out);
+  // Without a fill, empty segments give the identity.
+  static Statistic read(std::string_view name, const std::optional<Scalar>& fill,
+                        const Matrix& out);
 
   JO_SHARED Totals totals(int64_t count) const { return {reduce, count, correction}; }
 
@@ -74,95 +82,96 @@ inline Fill identity_of(Statistic statistic) {
   });
 }
 
-inline Statistic Statistic::read(const Call& call, std::string_view name, const Matrix& out) {
+inline Statistic Statistic::read(std::string_view name, const std::optional<Scalar>& fill,
+                                 const Matrix& out) {
   Statistic statistic{parse_reduce(name, out.dtype), out, {}};
-  statistic.fill = call.flag("has_fill") ? call.fill("fill", out.dtype) : identity_of(statistic);
+  statistic.fill = fill ? fill->fill(out.dtype) : identity_of(statistic);
   return statistic;
 }
 
-// (data [N, D], keys) -> [S, D] for each name in `reduce`, which is a list such as "sum,max".
+// (data [N, D], grouping) -> [S, D] for each name in `reduce`, which is a list such as "sum,max".
 // `correction` is that of var and std.
 struct SegmentReduce {
   Matrix data;
-  Keys keys;
+  Grouping grouping;
   std::vector<Statistic> statistics;
 
-  explicit SegmentReduce(const Call& call)
-      : data(call.input(0).matrix()),
-        keys(Keys::read(call, 1, data.rows, call.output(0).matrix().rows)) {
-    std::string_view names = call.text("reduce");
+  explicit SegmentReduce(const declared::segment_reduce_v1& call)
+      : data(call.data.matrix()),
+        grouping(call.grouping.of(data.rows, call.out.empty() ? -1 : call.out[0].shape[0])) {
+    std::string_view names = call.reduce;
     const bool only_adds = names == "sum";  // As the gradient of moving complex rows does.
     if (only_adds) data = data.as_reals();
-    for (const Array& output : call.outputs) {
+    for (const Array& output : call.out) {
       const std::string_view name = names.substr(0, names.find(','));
       names.remove_prefix(lesser(names.size(), name.size() + 1));
       const Matrix out = only_adds ? output.matrix().as_reals() : output.matrix();
-      expect(out.rows == keys.segments && out.has_rows_like(data),
+      expect(out.rows == grouping.segments && out.has_rows_like(data),
              "results of one shape, with rows like the data's");
-      Statistic statistic = Statistic::read(call, name, out);
-      statistic.correction = call.real("correction");
+      Statistic statistic = Statistic::read(name, call.fill, out);
+      statistic.correction = call.correction.real();
       statistics.push_back(statistic);
     }
   }
 };
 
-// (keys) -> the rows in each segment [S], of `rows` in all.
+// (grouping) -> the rows in each segment [S], of `rows` in all.
 struct SegmentCount {
   Index out;
-  Keys keys;
+  Grouping grouping;
 
-  explicit SegmentCount(const Call& call)
-      : out(call.output(0).index()), keys(Keys::read(call, 0, call.integer("rows"), out.size)) {}
+  explicit SegmentCount(const declared::segment_count_v1& call)
+      : out(call.out.index()), grouping(call.grouping.of(call.rows, out.size)) {}
 };
 
-// (data [N, D], amounts [S, D], keys) -> [N, D]: each amount, shared evenly among the rows that
+// (data [N, D], amounts [S, D], grouping) -> [N, D]: each amount, shared evenly among the rows that
 // hold their segment's extreme, which is the `largest` or the smallest value. This is the gradient
 // of min and max. It finds the extreme anew, so both sides of the comparison come from one buffer.
 struct ShareAmongWinners {
   Matrix data, amounts, out;
-  Keys keys;
+  Grouping grouping;
   bool largest;
 
-  explicit ShareAmongWinners(const Call& call)
-      : data(call.input(0).matrix()),
-        amounts(call.input(1).matrix()),
-        out(call.output(0).matrix()),
-        keys(Keys::read(call, 2, data.rows, amounts.rows)),
-        largest(call.flag("largest")) {
+  explicit ShareAmongWinners(const declared::share_among_winners_v1& call)
+      : data(call.data.matrix()),
+        amounts(call.amounts.matrix()),
+        out(call.out.matrix()),
+        grouping(call.grouping.of(data.rows, amounts.rows)),
+        largest(call.largest) {
     expect(out.is_like(data) && amounts.has_rows_like(data), "rows of one width and dtype");
   }
 };
 
-// (data [N, D], keys) -> [S, D]: the first row that holds the `largest` or the smallest value, or
-// -1.
+// (data [N, D], grouping) -> [S, D]: the first row that holds the `largest` or the smallest value,
+// or -1.
 struct SegmentArgExtreme {
   Matrix data;
   Index out;
-  Keys keys;
+  Grouping grouping;
   bool largest;
 
-  explicit SegmentArgExtreme(const Call& call)
-      : data(call.input(0).matrix()), largest(call.flag("largest")) {
-    const Matrix rows = call.output(0).matrix();
-    out = Array{rows.data, rows.dtype, 1, {rows.rows * rows.width}}.index();
-    keys = Keys::read(call, 1, data.rows, rows.rows);
+  explicit SegmentArgExtreme(const declared::segment_arg_extreme_v1& call)
+      : data(call.data.matrix()), largest(call.largest) {
+    const Matrix rows = call.out.matrix();
+    out = rows.index();
+    grouping = call.grouping.of(data.rows, rows.rows);
     expect(rows.width == data.width, "a result as wide as the data");
-    expect(keys.is_offsets() || data.rows <= out.largest_value(),
+    expect(grouping.is_offsets() || data.rows <= out.largest_value(),
            "row numbers that fit their dtype");
   }
 };
 
-// (data [N, D], scales [S, D], keys) -> [N, D]: each row less its segment's mean, times the
+// (data [N, D], scales [S, D], grouping) -> [N, D]: each row less its segment's mean, times the
 // segment's scale, which has the dtype that the data adds up in. This is the gradient of variance.
 struct CenterAndScale {
   Matrix data, scales, out;
-  Keys keys;
+  Grouping grouping;
 
-  explicit CenterAndScale(const Call& call)
-      : data(call.input(0).matrix()),
-        scales(call.input(1).matrix()),
-        out(call.output(0).matrix()),
-        keys(Keys::read(call, 2, data.rows, scales.rows)) {
+  explicit CenterAndScale(const declared::center_and_scale_v1& call)
+      : data(call.data.matrix()),
+        scales(call.scales.matrix()),
+        out(call.out.matrix()),
+        grouping(call.grouping.of(data.rows, scales.rows)) {
     const DType wide = data.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
     expect(out.is_like(data) && scales.width == data.width && scales.dtype == wide,
            "rows of one width, and scales of float32 or wider");
@@ -181,40 +190,40 @@ struct CenterAndScale {
   }
 };
 
-// (terms [N, D], keys) -> [N, D]: running sums within each segment, from its end if `reverse`,
+// (terms [N, D], grouping) -> [N, D]: running sums within each segment, from its end if `reverse`,
 // and without each row's own term if `exclusive`.
 struct SegmentCumsum {
   Matrix terms, out;
-  Keys keys;
+  Grouping grouping;
   bool exclusive, reverse;
 
-  explicit SegmentCumsum(const Call& call)
-      : terms(call.input(0).matrix()),
-        out(call.output(0).matrix()),
-        keys(Keys::read(call, 1, terms.rows, call.integer("segments"))),
-        exclusive(call.flag("exclusive")),
-        reverse(call.flag("reverse")) {
+  explicit SegmentCumsum(const declared::segment_cumsum_v1& call)
+      : terms(call.terms.matrix()),
+        out(call.out.matrix()),
+        grouping(call.grouping.of(terms.rows, call.segments)),
+        exclusive(call.exclusive),
+        reverse(call.reverse) {
     expect(out.is_like(terms), "a result like the data");
   }
 };
 
-// (terms [N, D], factors [N, D], keys) -> [N, D], in float32 or float64. A segment's first row (its
-// last if `reverse`) gets `start`, and each next row gets factor * result + term of the row before.
-// These recurrences are closed under differentiation and never divide, so they give the
+// (terms [N, D], factors [N, D], grouping) -> [N, D], in float32 or float64. A segment's first row
+// (its last if `reverse`) gets `start`, and each next row gets factor * result + term of the row
+// before. These recurrences are closed under differentiation and never divide, so they give the
 // derivatives of a product, of any order, at zeros too.
 struct SegmentRecurrence {
   Matrix terms, factors, out;
-  Keys keys;
+  Grouping grouping;
   double start;
   bool reverse;
 
-  explicit SegmentRecurrence(const Call& call)
-      : terms(call.input(0).matrix()),
-        factors(call.input(1).matrix()),
-        out(call.output(0).matrix()),
-        keys(Keys::read(call, 2, terms.rows, call.integer("segments"))),
-        start(call.real("start")),
-        reverse(call.flag("reverse")) {
+  explicit SegmentRecurrence(const declared::segment_recurrence_v1& call)
+      : terms(call.terms.matrix()),
+        factors(call.factors.matrix()),
+        out(call.out.matrix()),
+        grouping(call.grouping.of(terms.rows, call.segments)),
+        start(static_cast<double>(call.start)),
+        reverse(call.reverse) {
     expect(out.is_like(terms) && factors.is_like(terms), "arrays of one shape and dtype");
     expect(out.dtype == DType::kFloat32 || out.dtype == DType::kFloat64, "float32 or float64");
   }

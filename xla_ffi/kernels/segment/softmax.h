@@ -1,32 +1,34 @@
 // Softmax within segments, and its gradient: signatures and arithmetic, for every back end.
 #pragma once
 
-#include "kernels/keys.h"
+#include "declared/segment_softmax_gradient_v1.h"
+#include "declared/segment_softmax_v1.h"
 #include "kernels/segment/reducers.h"
+#include "runtime/grouping.h"
 
 namespace jagged {
 
-// (data [N, D], keys) -> [N, D]: softmax, or with `log` its logarithm.
+// (data [N, D], grouping) -> [N, D]: softmax, or with `log` its logarithm.
 struct SegmentSoftmax {
   Matrix data, out;
-  Keys keys;
+  Grouping grouping;
   bool log;
 
-  explicit SegmentSoftmax(const Call& call)
-      : data(call.input(0).matrix()),
-        out(call.output(0).matrix()),
-        keys(Keys::read(call, 1, data.rows, call.integer("segments"))),
-        log(call.flag("log")) {
+  explicit SegmentSoftmax(const auto& call)
+      : data(call.data.matrix()),
+        out(call.out.matrix()),
+        grouping(call.grouping.of(data.rows, call.segments)),
+        log(call.log) {
     expect(out.is_like(data), "a result like the data");
   }
 };
 
-// (result of the above [N, D], keys, its cotangent [N, D]) -> the gradient of its data.
+// (result of the above [N, D], grouping, its cotangent [N, D]) -> the gradient of its data.
 struct SegmentSoftmaxGradient : SegmentSoftmax {
   Matrix cotangent;
 
-  explicit SegmentSoftmaxGradient(const Call& call)
-      : SegmentSoftmax(call), cotangent(call.input(2).matrix()) {
+  explicit SegmentSoftmaxGradient(const declared::segment_softmax_gradient_v1& call)
+      : SegmentSoftmax(call), cotangent(call.cotangent.matrix()) {
     expect(cotangent.is_like(data), "a cotangent like the result");
   }
 };

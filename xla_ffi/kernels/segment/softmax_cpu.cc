@@ -61,7 +61,7 @@ struct FoldThenApply {
 
 template <class State, class T, class Read>
 void run_unsorted(Pool& pool, const SegmentSoftmax& args, const Read& read) {
-  Table<State> table(args.keys, args.data.row_bytes());
+  Table<State> table(args.grouping, args.data.row_bytes());
   table.fold(pool, [read](State* cells, int64_t id, int64_t row) JO_INLINE {
     cells[id].push(read(row));
     return true;
@@ -83,8 +83,8 @@ void run(Pool& pool, const SegmentSoftmax& args, const MakeReader& reader,
       args.log ? body.template operator()<T, true>() : body.template operator()<T, false>();
     });
   };
-  if (suits_spreading_table(pool, args.keys, args.data)) {
-    validate_keys(pool, args.keys);
+  if (suits_spreading_table(pool, args.grouping, args.data)) {
+    validate_grouping(pool, args.grouping);
     return with_types([&]<class T, bool kLog>() {
       with_narrow_lanes<T, kWidestSpreadRow>(args.data.width, [&]<int kCount>() {
         run_unsorted<R<Vec<T, kCount>, kLog>, T>(pool, args,
@@ -92,13 +92,13 @@ void run(Pool& pool, const SegmentSoftmax& args, const MakeReader& reader,
       });
     });
   }
-  const Grouping grouping = group(pool, args.keys);
-  fill_slack(pool, grouping, args.out);
+  const Ordering ordering = group(pool, args.grouping);
+  fill_slack(pool, ordering, args.out);
   with_types([&]<class T, bool kLog>() {
-    const auto rows = reader(RowReader<T>(args.data, grouping.order));
+    const auto rows = reader(RowReader<T>(args.data, ordering.order));
     using Body = FoldThenApply<T, std::remove_const_t<decltype(rows)>, R<Vec<T>, kLog>>;
-    run_pass(pool, grouping, 2 * args.data.row_bytes(),
-             fold_pass(grouping, Body{rows, args.out.as<T>()}));
+    run_pass(pool, ordering, 2 * args.data.row_bytes(),
+             fold_pass(ordering, Body{rows, args.out.as<T>()}));
   });
 }
 

@@ -40,8 +40,8 @@ template <template <class, bool> class R, class Reader>
 void run(Stream& stream, const SegmentSoftmax& args, const Reader& reader) {
   using T = typename Reader::Element;
   if (args.log)
-    return fold_and_map<T, R<Accum<T>, true>>(stream, args.keys, reader, OwnRule{}, args.out);
-  fold_and_map<T, R<Accum<T>, false>>(stream, args.keys, reader, OwnRule{}, args.out);
+    return fold_and_map<T, R<Accum<T>, true>>(stream, args.grouping, reader, OwnRule{}, args.out);
+  fold_and_map<T, R<Accum<T>, false>>(stream, args.grouping, reader, OwnRule{}, args.out);
 }
 
 }  // namespace

@@ -11,11 +11,11 @@ inline int64_t widened_row_bytes(const Matrix& data) {
 }
 
 // Whether a table would beat a sort in reducing rows like those of `data`, if ids are out of order.
-bool is_worth_a_table(const Keys& keys, const Matrix& data);
+bool is_worth_a_table(const Grouping& grouping, const Matrix& data);
 
 // Whether ids are out of order, and a table is also the better way to a row-shaped result.
 inline constexpr int kWidestSpreadRow = lesser(kVectorBytes, 32);
-bool suits_spreading_table(Pool& pool, const Keys& keys, const Matrix& data);
+bool suits_spreading_table(Pool& pool, const Grouping& grouping, const Matrix& data);
 
 // All of a table but its inner loops, which are compiled for some hundred kinds of cell.
 //
@@ -48,7 +48,7 @@ class RawTable {
     void merge_pieces();
   };
 
-  RawTable(const Keys& keys, int64_t row_bytes, const CellType& type);
+  RawTable(const Grouping& grouping, int64_t row_bytes, const CellType& type);
   void fold_stretches(Pool& pool, Callback<Stretch&> fold);
   // Merges all parts into the first, and calls `finish` with each range of segments that is done.
   void finish_ranges(Pool& pool, Callback<int64_t, int64_t> finish);
@@ -56,7 +56,7 @@ class RawTable {
     return cells_.get() + (part * stride_ + id) * type_.bytes();
   }
 
-  const Keys keys_;
+  const Grouping grouping_;
   const int64_t row_bytes_;
   const CellType type_;
   const int64_t parts_, stride_;
@@ -67,8 +67,8 @@ class RawTable {
 template <class State, bool kCounts = true>
 class Table : RawTable {
  public:
-  Table(const Keys& keys, int64_t row_bytes, int64_t states_in_a_cell = 1)
-      : RawTable(keys, row_bytes, {states_in_a_cell, sizeof(State), kCounts, reset, merge}) {}
+  Table(const Grouping& grouping, int64_t row_bytes, int64_t states_in_a_cell = 1)
+      : RawTable(grouping, row_bytes, {states_in_a_cell, sizeof(State), kCounts, reset, merge}) {}
 
   // Calls `push(cells, id, row)` for each row that is in a segment. It returns whether it took it.
   template <class Push>
@@ -76,9 +76,9 @@ class Table : RawTable {
     fold_stretches(pool, [&](Stretch& stretch) {
       // Only the lightest loop notices a test of the ids' width.
       if constexpr (kCounts) {
-        fold_stretch(stretch, keys_.array, push);
+        fold_stretch(stretch, grouping_.array, push);
       } else {
-        keys_.array.visit([&](const auto* ids) { fold_stretch(stretch, ids, push); });
+        grouping_.array.visit([&](const auto* ids) { fold_stretch(stretch, ids, push); });
       }
     });
   }
@@ -101,11 +101,11 @@ class Table : RawTable {
   template <class T, class Value>
   void spread(Pool& pool, T* out, int64_t width, const Value& value) const {
     using V = decltype(value(State{}, 0));
-    parallel_for(pool, keys_.rows, grain_for(8 * row_bytes_), [&](int64_t begin, int64_t end) {
+    parallel_for(pool, grouping_.rows, grain_for(8 * row_bytes_), [&](int64_t begin, int64_t end) {
       const Value own = value;
-      const Index ids = keys_.array;
+      const Index ids = grouping_.array;
       const State* const cells = reinterpret_cast<State*>(cell(0, 0));
-      const int64_t segments = keys_.segments, step = width;
+      const int64_t segments = grouping_.segments, step = width;
       T *to = out + begin * step, *const stop = out + end * step;
       // Whole vectors run past a row's end, and the next row writes over that.
       for (int64_t row = begin; row < end; ++row, to += step) {

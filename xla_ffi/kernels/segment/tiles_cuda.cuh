@@ -1,4 +1,4 @@
-// Spreads the positions of a grouping over threads, evenly under any skew.
+// Spreads the positions of an ordering over threads, evenly under any skew.
 //
 // A block takes a tile of positions, and each of its walkers a short run of them. A walker is a few
 // neighbouring threads, one for each pack of columns. A segment that is still open where a run ends
@@ -12,7 +12,7 @@
 
 #include <bit>
 
-#include "kernels/segment/grouping_cuda.cuh"
+#include "kernels/segment/ordering_cuda.cuh"
 
 namespace jagged::cuda {
 
@@ -127,7 +127,7 @@ struct Segment {
 
 // Calls `use(row, values)` for positions begin:end in order, with several loads in flight.
 template <int kCount, class Reader, class Use>
-JO_DEVICE void walk(const Grouping& grouping, const Reader& reader, int64_t begin, int64_t end,
+JO_DEVICE void walk(const Ordering& ordering, const Reader& reader, int64_t begin, int64_t end,
                     int64_t column, const Use& use) {
   constexpr int kInFlight = 4;
   JO_NO_UNROLL
@@ -135,7 +135,7 @@ JO_DEVICE void walk(const Grouping& grouping, const Reader& reader, int64_t begi
     int64_t rows[kInFlight];
     Loaded<kCount, Reader> held[kInFlight];
     JO_UNROLL
-    for (int i = 0; i < kInFlight; ++i) rows[i] = grouping.row(begin + lesser(i, left - 1));
+    for (int i = 0; i < kInFlight; ++i) rows[i] = ordering.row(begin + lesser(i, left - 1));
     JO_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       if (i < left) held[i] = reader.template read<kCount>(rows[i], column);

@@ -40,7 +40,7 @@ void share_unsorted(Pool& pool, const ShareAmongWinners& args) {
   const NarrowRows<kCount, T> data(args.data), amounts(args.amounts);
   const auto ranked = [data, sign = static_cast<Accum<T>>(args.largest ? 1 : -1)](int64_t row)
                           JO_INLINE { return data[row] * sign; };
-  Table<State> table(args.keys, args.data.row_bytes());
+  Table<State> table(args.grouping, args.data.row_bytes());
   table.fold(pool, [ranked](State* cells, int64_t id, int64_t row) JO_INLINE {
     cells[id].push(ranked(row));
     return true;
@@ -59,7 +59,7 @@ void share_unsorted_numbers(Pool& pool, const ShareAmongWinners& args) {
   using State = Ties<Accum<T>>;
   const auto ranked = [data = args.data.as<T>(), sign = Accum<T>(args.largest ? 1 : -1)](
                           int64_t row) JO_INLINE { return widen(data[row]) * sign; };
-  Table<State> table(args.keys, sizeof(T));
+  Table<State> table(args.grouping, sizeof(T));
   // Only rows that change a cell count towards a piece, which keeps its count of ties exact.
   table.fold(pool, [ranked](State* cells, int64_t id, int64_t row) JO_INLINE {
     if (__builtin_expect(ranked(row) < cells[id].best.value, 1)) return false;
@@ -78,7 +78,7 @@ template <class T>
 struct FirstWinners {
   using State = FirstLargest<Vec<T>>;
   RankingReader<T> reader;
-  const Grouping& grouping;
+  const Ordering& ordering;
   Index out;
 
   Columns<T> columns() const { return {reader.width}; }
@@ -91,12 +91,12 @@ struct FirstWinners {
   JO_SHARED void finish(int64_t segment, int64_t count, const State* states) const {
     // Places are as wide as the values' lanes.
     expect(sizeof(Accum<T>) == 8 || count <= INT32_MAX, "segments of fewer than 2^31 rows");
-    const int64_t begin = grouping.offsets[segment],
+    const int64_t begin = ordering.offsets[segment],
                   lanes = lesser<int64_t>(kLanes<T>, reader.width);
     for (int64_t i = 0; i < vectors(); ++i) {
       const int64_t first = segment * reader.width + columns().start(i);
       for (int64_t lane = 0; lane < lanes; ++lane) {
-        out.set(first + lane, count > 0 ? grouping.row(begin + states[i].place[lane]) : -1);
+        out.set(first + lane, count > 0 ? ordering.row(begin + states[i].place[lane]) : -1);
       }
     }
   }
@@ -106,29 +106,29 @@ struct FirstWinners {
 
 JO_CPU_KERNEL(segment_arg_extreme_v1) {
   const SegmentArgExtreme args(call);
-  const Grouping grouping = group(pool, args.keys);
+  const Ordering ordering = group(pool, args.grouping);
   dispatch_number(args.data.dtype, [&]<class T>(T) {
-    const FirstWinners<T> body{{{args.data, grouping.order}, args.largest}, grouping, args.out};
-    run_pass(pool, grouping, args.data.row_bytes(), fold_pass(grouping, body));
+    const FirstWinners<T> body{{{args.data, ordering.order}, args.largest}, ordering, args.out};
+    run_pass(pool, ordering, args.data.row_bytes(), fold_pass(ordering, body));
   });
 }
 
 JO_CPU_KERNEL(share_among_winners_v1) {
   const ShareAmongWinners args(call);
-  if (suits_spreading_table(pool, args.keys, args.data)) {
-    validate_keys(pool, args.keys);
+  if (suits_spreading_table(pool, args.grouping, args.data)) {
+    validate_grouping(pool, args.grouping);
     return dispatch_float(args.data.dtype, [&]<class T>(T) {
       if (args.data.width == 1) return share_unsorted_numbers<T>(pool, args);
       with_narrow_lanes<T, kWidestSpreadRow>(
           args.data.width, [&]<int kCount>() { share_unsorted<T, kCount>(pool, args); });
     });
   }
-  const Grouping grouping = group(pool, args.keys);
-  fill_slack(pool, grouping, args.out);
+  const Ordering ordering = group(pool, args.grouping);
+  fill_slack(pool, ordering, args.out);
   dispatch_float(args.data.dtype, [&]<class T>(T) {
     const Sharing<T> body{
-        {{args.data, grouping.order}, args.largest}, {args.amounts, {}}, args.out.as<T>()};
-    run_pass(pool, grouping, args.data.row_bytes(), fold_pass(grouping, body));
+        {{args.data, ordering.order}, args.largest}, {args.amounts, {}}, args.out.as<T>()};
+    run_pass(pool, ordering, args.data.row_bytes(), fold_pass(ordering, body));
   });
 }
 

@@ -40,7 +40,7 @@ struct Sharing {
 };
 
 struct FirstWinners {
-  Grouping grouping;
+  Ordering ordering;
   Index out;
   int64_t width;
 
@@ -50,7 +50,7 @@ struct FirstWinners {
     JO_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const int64_t row =
-          count > 0 ? grouping.row(grouping.offsets[segment] + states[i].place) : -1;
+          count > 0 ? ordering.row(ordering.offsets[segment] + states[i].place) : -1;
       out.set(segment * width + column + i, row);
     }
   }
@@ -60,10 +60,10 @@ struct FirstWinners {
 
 JO_CUDA_KERNEL(segment_arg_extreme_v1) {
   const SegmentArgExtreme args(call);
-  const FirstWinners writer{group(stream, args.keys), args.out, args.data.width};
+  const FirstWinners writer{group(stream, args.grouping), args.out, args.data.width};
   dispatch_number(args.data.dtype, [&]<class T>(T) {
     const RankingReader<T> reader{RowReader<T>(args.data), args.largest};
-    reduce_segments<FirstLargest<Accum<T>>>(stream, writer.grouping, reader, writer, writer.width);
+    reduce_segments<FirstLargest<Accum<T>>>(stream, writer.ordering, reader, writer, writer.width);
   });
 }
 
@@ -71,7 +71,7 @@ JO_CUDA_KERNEL(share_among_winners_v1) {
   const ShareAmongWinners args(call);
   dispatch_float(args.data.dtype, [&]<class T>(T) {
     const RankingReader<T> reader{RowReader<T>(args.data), args.largest};
-    fold_and_map<T, Ties<Accum<T>>>(stream, args.keys, reader, Sharing<T>{args.amounts.as<T>()},
+    fold_and_map<T, Ties<Accum<T>>>(stream, args.grouping, reader, Sharing<T>{args.amounts.as<T>()},
                                     args.out);
   });
 }

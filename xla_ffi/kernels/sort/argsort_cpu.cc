@@ -5,9 +5,9 @@ namespace jagged::cpu {
 
 JO_CPU_KERNEL(segment_argsort_v1) {
   const SegmentArgsort args(call);
-  const Grouping grouping = group(pool, args.keys);
-  const int64_t count = grouping.offsets[grouping.segments()] - grouping.offsets[0];
-  const KeyReader reader{args.data, grouping, args.descending};
+  const Ordering ordering = group(pool, args.grouping);
+  const int64_t count = ordering.offsets[ordering.segments()] - ordering.offsets[0];
+  const KeyReader reader{args.data, ordering, args.descending};
   reader.dispatch(pool, [&]<class Key>(Key) {
     const bool direct = args.out.wide == (sizeof(Key) == 8);
     const ScratchItems<Key> sorted(count, direct ? static_cast<Key*>(args.out.data) : nullptr);

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "kernels/checks_cpu.h"
-#include "kernels/segment/grouping_cpu.h"
+#include "kernels/segment/ordering_cpu.h"
 #include "kernels/sort/signatures.h"
 #include "runtime/cpu/kernel.h"
 
@@ -44,12 +44,12 @@ bool invert_range(const I* order, int64_t size, I* out, int64_t begin, int64_t e
 JO_CPU_KERNEL(group_by_v1) {
   const GroupBy args(call);
   if (!is_sorted(pool, args.ids)) {
-    validate_keys(pool, args.ids);
+    validate_grouping(pool, args.ids);
     return sort_by_id(pool, args.ids, args.order, args.offsets);
   }
-  const Grouping grouping = group(pool, args.ids);
+  const Ordering ordering = group(pool, args.ids);
   parallel_for(pool, args.offsets.size, grain_for(12), [&](int64_t begin, int64_t end) {
-    const Index from = grouping.offsets, to = args.offsets;
+    const Index from = ordering.offsets, to = args.offsets;
     for (int64_t i = begin; i < end; ++i) to.set(i, from[i]);
   });
   args.order.visit([&]<class I>(I* order) {

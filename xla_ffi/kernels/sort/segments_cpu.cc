@@ -25,8 +25,8 @@ void KeyReader::read(int64_t begin, int64_t end, Items<Key> to) const {
   const int64_t count = end - begin;
   Key* __restrict const keys = to.keys;
   Key* __restrict const rows = to.rows;
-  if (grouping.order.data) {
-    grouping.order.visit([&](const auto* order) { std::copy_n(order + begin, count, rows); });
+  if (ordering.order.data) {
+    ordering.order.visit([&](const auto* order) { std::copy_n(order + begin, count, rows); });
   } else {
     Key row = static_cast<Key>(begin);
     for (int64_t i = 0; i < count; ++i) rows[i] = row++;
@@ -36,7 +36,7 @@ void KeyReader::read(int64_t begin, int64_t end, Items<Key> to) const {
     // Halves are read as integers, since loops over structs do not vectorise.
     const auto* values = data.as<std::conditional_t<kIsHalf<T>, uint16_t, T>>();
     const auto key_of = [=](int64_t row) { return static_cast<Key>(ordinal_of(T{values[row]})); };
-    if (grouping.order.data) {
+    if (ordering.order.data) {
       for (int64_t i = 0; i < count; ++i) keys[i] = key_of(rows[i]) ^ flip;
     } else {
       for (int64_t i = 0; i < count; ++i) keys[i] = key_of(begin + i) ^ flip;

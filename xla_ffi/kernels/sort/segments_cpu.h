@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "kernels/segment/grouping_cpu.h"
+#include "kernels/segment/ordering_cpu.h"
 #include "kernels/sort/items_cpu.h"
 
 namespace jagged::cpu {
@@ -11,7 +11,7 @@ namespace jagged::cpu {
 // A vector of numbers in segment order, read as keys that sort the wanted row first.
 struct KeyReader {
   Matrix data;
-  const Grouping& grouping;
+  const Ordering& ordering;
   bool descending;
 
   // Whether keys need 64 bits. int64 ids that fit 32 sort twice as fast in 32.
@@ -47,7 +47,7 @@ void sort_positions(Pool& pool, const KeyReader& reader, int64_t begin, int64_t 
 // The same for each segment of a run.
 template <class Key>
 void sort_run(const KeyReader& reader, int64_t first, int64_t last, Items<Key> to, int64_t keep) {
-  const Index& offsets = reader.grouping.offsets;
+  const Index& offsets = reader.ordering.offsets;
   const ScratchItems<Key> items(offsets[last] - offsets[first]);
   reader.read(offsets[first], offsets[last], items);
   sort_each(offsets, first, last, items, to, keep);
@@ -56,7 +56,7 @@ void sort_run(const KeyReader& reader, int64_t first, int64_t last, Items<Key> t
 // Sorts every segment. Item 0 of `to` is the first segment's first.
 template <class Key>
 void sort_segments(Pool& pool, const KeyReader& reader, Items<Key> to) {
-  const Index& offsets = reader.grouping.offsets;
+  const Index& offsets = reader.ordering.offsets;
   const auto place_of = [&](int64_t segment) { return to + (offsets[segment] - offsets[0]); };
   for_each_run(
       pool, offsets,

@@ -1,5 +1,5 @@
 #include "kernels/radix_sort_cuda.cuh"
-#include "kernels/segment/grouping_cuda.cuh"
+#include "kernels/segment/ordering_cuda.cuh"
 #include "kernels/sort/ordinal.h"
 #include "kernels/sort/segments_cuda.cuh"
 
@@ -21,10 +21,11 @@ void sort_by_value(Stream& stream, const T* data, bool descending, const Index& 
 
 }  // namespace
 
-SortedRows sort_segments(Stream& stream, const Matrix& data, const Keys& keys, bool descending) {
-  const int64_t rows = keys.rows, segments = keys.segments;
+SortedRows sort_segments(Stream& stream, const Matrix& data, const Grouping& grouping,
+                         bool descending) {
+  const int64_t rows = grouping.rows, segments = grouping.segments;
   const Index labels = stream.scratch_index(rows, segments);
-  for_each_row(stream, RowSegments::checked(stream, keys),
+  for_each_row(stream, RowSegments::checked(stream, grouping),
                [=] __device__(int64_t row, int64_t segment) { labels.set(row, segment); });
   const SortedRows sorted{stream.scratch_index(segments + 1, rows),
                           stream.scratch_index(rows, rows), stream.scratch_index(rows, segments),
@@ -35,7 +36,7 @@ SortedRows sort_segments(Stream& stream, const Matrix& data, const Keys& keys, b
   for_each(stream, rows, [=] __device__(int64_t i) {
     sorted.segments_by_value.set(i, labels[sorted.by_value[i]]);
   });
-  const Keys ids{sorted.segments_by_value, Keys::kIds, rows, segments, keys.name};
+  const Grouping ids{sorted.segments_by_value, Grouping::kIds, rows, segments, grouping.name};
   sort_by_id(stream, ids, sorted.order, sorted.offsets);
   return sorted;
 }

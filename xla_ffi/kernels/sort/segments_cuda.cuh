@@ -17,11 +17,12 @@ struct SortedRows {
   JO_DEVICE int64_t segment(int64_t position) const { return segments_by_value[order[position]]; }
 };
 
-SortedRows sort_segments(Stream& stream, const Matrix& data, const Keys& keys, bool descending);
+SortedRows sort_segments(Stream& stream, const Matrix& data, const Grouping& grouping,
+                         bool descending);
 
 template <class Body>
 __global__ void __launch_bounds__(kBlockThreads, 2) rows_kernel(RowSegments segments, Body body) {
-  const int64_t begin = int64_t{blockIdx.x} * kBlockThreads, rows = segments.keys.rows;
+  const int64_t begin = int64_t{blockIdx.x} * kBlockThreads, rows = segments.grouping.rows;
   const auto segment_of = segments.for_rows(begin, lesser(rows, begin + kBlockThreads));
   const int64_t row = global_thread();
   if (row < rows) body(row, segment_of(row));
@@ -30,7 +31,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2) rows_kernel(RowSegments segm
 // Calls `body(row, segment)` in a thread of its own for each row. Slack has the segment -1.
 template <class Body>
 void for_each_row(Stream& stream, const RowSegments& segments, const Body& body) {
-  stream.launch(rows_kernel<Body>, {ceil_div(segments.keys.rows, kBlockThreads)}, segments, body);
+  stream.launch(rows_kernel<Body>, {ceil_div(segments.grouping.rows, kBlockThreads)}, segments,
+                body);
 }
 
 }  // namespace jagged::cuda

@@ -1,14 +1,17 @@
 // The operands, results and parameters of the sorting kernels, checked, for every back end.
 #pragma once
 
-#include "kernels/keys.h"
+#include "declared/group_by_v1.h"
+#include "declared/invert_permutation_v1.h"
+#include "declared/jagged_unique_v1.h"
+#include "declared/segment_argsort_v1.h"
+#include "declared/segment_topk_v1.h"
+#include "declared/used_segments_v1.h"
+#include "runtime/grouping.h"
 
 namespace jagged {
 
-inline Matrix column_of(const Array& array) {
-  expect(array.rank == 1, "a vector");
-  return {array.data, array.shape[0], 1, array.dtype};
-}
+inline Matrix column_of(const Array& array) { return {array.data, array.shape[0], 1, array.dtype}; }
 
 inline void expect_to_number(const Index& numbers, int64_t rows) {
   expect(rows <= numbers.largest_value(), "int64 indices for this many rows");
@@ -17,15 +20,31 @@ inline void expect_to_number(const Index& numbers, int64_t rows) {
 // (ids [N]) -> (order [N], offsets [S + 1]): a stable sort by id, with slack last.
 struct GroupBy {
   Index order, offsets;
-  Keys ids;
+  Grouping ids;
 
-  explicit GroupBy(const Call& call)
-      : order(call.output(0).index()),
-        offsets(call.output(1).index()),
-        ids(Keys::read(call, 0, order.size, offsets.size - 1)) {
+  explicit GroupBy(const declared::group_by_v1& call)
+      : order(call.order.index()),
+        offsets(call.offsets.index()),
+        ids(call.grouping.of(order.size, offsets.size - 1)) {
     expect(!ids.is_offsets() && offsets.size > 0, "ids, and at least one offset");
     expect_to_number(order, ids.rows);
     expect_to_number(offsets, ids.rows);
+  }
+};
+
+// (ids [N]) -> (ids [N], used [N]): the segments that have rows are numbered from 0 on, in order.
+// `used` lists them and then -1, and slack gets the id -1.
+struct UsedSegments {
+  Index ids, used;
+  Grouping grouping;
+
+  explicit UsedSegments(const declared::used_segments_v1& call)
+      : ids(call.ids.index()),
+        used(call.used.index()),
+        grouping(call.grouping.of(ids.size, call.segments)) {
+    expect(!grouping.is_offsets() && used.size == ids.size, "ids, and room for as many segments");
+    expect(used.wide || !grouping.array.wide, "results as wide as the ids");
+    expect_to_number(ids, ids.size - 1);
   }
 };
 
@@ -34,49 +53,50 @@ struct InvertPermutation {
   Index order, out;
   std::string_view name;
 
-  explicit InvertPermutation(const Call& call)
-      : order(call.input(0).index()), out(call.output(0).index()), name(call.text("name")) {
+  explicit InvertPermutation(const declared::invert_permutation_v1& call)
+      : order(call.order.index()), out(call.out.index()), name(call.name) {
     expect(out.size == order.size && out.wide == order.wide, "a result like the operand");
     expect_to_number(out, order.size - 1);
   }
 };
 
-// (data [N], keys) -> [N]: rows by segment, then stably by value, and then -1 for each slack row.
+// (data [N], grouping) -> [N]: rows by segment, then stably by value, and then -1 for each slack
+// row.
 struct SegmentArgsort {
   Matrix data;
   Index out;
-  Keys keys;
+  Grouping grouping;
   bool descending;
 
-  explicit SegmentArgsort(const Call& call)
-      : data(column_of(call.input(0))),
-        out(call.output(0).index()),
-        keys(Keys::read(call, 1, data.rows, call.integer("segments"))),
-        descending(call.flag("descending")) {
+  explicit SegmentArgsort(const declared::segment_argsort_v1& call)
+      : data(column_of(call.data)),
+        out(call.out.index()),
+        grouping(call.grouping.of(data.rows, call.segments)),
+        descending(call.descending) {
     expect(out.size == data.rows, "a result for each row");
     expect_to_number(out, data.rows - 1);
   }
 };
 
-// (data [N], keys) -> (values [S, k], rows [S, k]): each segment's best rows, best first, with
+// (data [N], grouping) -> (values [S, k], rows [S, k]): each segment's best rows, best first, with
 // ties in row order. Short segments end in `fill` and -1.
 struct SegmentTopk {
   Matrix data, values;
   Index rows;
-  Keys keys;
+  Grouping grouping;
   bool largest;
   Fill fill;
 
-  explicit SegmentTopk(const Call& call)
-      : data(column_of(call.input(0))),
-        values(call.output(0).matrix()),
-        keys(Keys::read(call, 1, data.rows, values.rows)),
-        largest(call.flag("largest")),
-        fill(call.fill("fill", data.dtype)) {
-    const Matrix numbers = call.output(1).matrix();
+  explicit SegmentTopk(const declared::segment_topk_v1& call)
+      : data(column_of(call.data)),
+        values(call.values.matrix()),
+        grouping(call.grouping.of(data.rows, values.rows)),
+        largest(call.largest),
+        fill(call.fill.fill(data.dtype)) {
+    const Matrix numbers = call.winners.matrix();
     expect(values.dtype == data.dtype && numbers.rows == values.rows && numbers.width == k(),
            "values like the data, and a row for each");
-    rows = Array{numbers.data, numbers.dtype, 1, {numbers.rows * k()}}.index();
+    rows = numbers.index();
     expect_to_number(rows, data.rows - 1);
   }
 
@@ -89,20 +109,20 @@ struct SegmentTopk {
 struct JaggedUnique {
   Matrix data;
   Index out, out_offsets, inverse;
-  Keys keys;
+  Grouping grouping;
   std::string_view capacity_name;
 
-  explicit JaggedUnique(const Call& call)
-      : data(column_of(call.input(0))),
-        out(call.output(0).index()),
-        out_offsets(call.output(1).index()),
-        inverse(call.output(2).index()),
-        keys(Keys::read(call, 1, data.rows, out_offsets.size - 1)),
-        capacity_name(call.text("capacity_name")) {
-    expect(keys.is_offsets() && out_offsets.size > 0, "at least one offset");
-    expect(data.dtype == call.output(0).dtype && inverse.size == data.rows,
+  explicit JaggedUnique(const declared::jagged_unique_v1& call)
+      : data(column_of(call.values)),
+        out(call.out.index()),
+        out_offsets(call.out_offsets.index()),
+        inverse(call.inverse.index()),
+        grouping(call.grouping.of(data.rows, out_offsets.size - 1)),
+        capacity_name(call.capacity_name) {
+    expect(grouping.is_offsets() && out_offsets.size > 0, "at least one offset");
+    expect(data.dtype == call.out.dtype && inverse.size == data.rows,
            "values like the data, and an inverse for each row");
-    expect(out_offsets.wide == keys.array.wide && inverse.wide == keys.array.wide,
+    expect(out_offsets.wide == grouping.array.wide && inverse.wide == grouping.array.wide,
            "indices as wide as the offsets");
   }
 

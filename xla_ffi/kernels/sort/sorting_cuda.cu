@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "kernels/scan_cuda.cuh"
-#include "kernels/segment/grouping_cuda.cuh"
+#include "kernels/segment/ordering_cuda.cuh"
 #include "kernels/sort/segments_cuda.cuh"
 #include "kernels/sort/signatures.h"
 
@@ -50,7 +50,7 @@ JO_CUDA_KERNEL(invert_permutation_v1) {
 
 JO_CUDA_KERNEL(segment_argsort_v1) {
   const SegmentArgsort args(call);
-  const SortedRows sorted = sort_segments(stream, args.data, args.keys, args.descending);
+  const SortedRows sorted = sort_segments(stream, args.data, args.grouping, args.descending);
   const Index out = args.out;
   for_each(stream, out.size, [=] __device__(int64_t position) {
     out.set(position, position < sorted.live() ? sorted.row(position) : -1);
@@ -59,7 +59,7 @@ JO_CUDA_KERNEL(segment_argsort_v1) {
 
 JO_CUDA_KERNEL(segment_topk_v1) {
   const SegmentTopk args(call);
-  const SortedRows sorted = sort_segments(stream, args.data, args.keys, args.largest);
+  const SortedRows sorted = sort_segments(stream, args.data, args.grouping, args.largest);
   const int64_t bytes = args.data.row_bytes();
   const auto write = bytes == 2   ? write_best<uint16_t>
                      : bytes == 4 ? write_best<uint32_t>
@@ -69,7 +69,7 @@ JO_CUDA_KERNEL(segment_topk_v1) {
 
 JO_CUDA_KERNEL(jagged_unique_v1) {
   const JaggedUnique args(call);
-  const SortedRows sorted = sort_segments(stream, args.data, args.keys, false);
+  const SortedRows sorted = sort_segments(stream, args.data, args.grouping, false);
   const Faults of_capacity = stream.faults(args.capacity_name);
   const int64_t rows = args.data.rows, capacity = args.out.size;
   const Index values{args.data.data, rows, args.out.wide};

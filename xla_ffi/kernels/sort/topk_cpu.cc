@@ -70,7 +70,7 @@ void select(const KeyReader& reader, int64_t begin, int64_t end, int64_t k, Item
 template <class Key>
 void topk_of_long(Pool& pool, const SegmentTopk& args, const KeyReader& reader, int64_t segment) {
   constexpr int64_t kLeastRowsPerWinner = 16;  // Below this, sorting is faster than selecting.
-  const Index& offsets = reader.grouping.offsets;
+  const Index& offsets = reader.ordering.offsets;
   const int64_t begin = offsets[segment], count = offsets[segment + 1] - begin, k = args.k();
   const int64_t most_parts = std::clamp<int64_t>(count / kItemsPerThread, 1, pool.threads());
   const int64_t parts = lesser(most_parts, count / k / kLeastRowsPerWinner);
@@ -92,10 +92,10 @@ void topk_of_long(Pool& pool, const SegmentTopk& args, const KeyReader& reader, 
 
 JO_CPU_KERNEL(segment_topk_v1) {
   const SegmentTopk args(call);
-  const Grouping grouping = group(pool, args.keys);
+  const Ordering ordering = group(pool, args.grouping);
   if (args.k() == 0) return;
-  const Index& offsets = grouping.offsets;
-  const KeyReader reader{args.data, grouping, args.largest};
+  const Index& offsets = ordering.offsets;
+  const KeyReader reader{args.data, ordering, args.largest};
   reader.dispatch(pool, [&]<class Key>(Key) {
     for_each_run(
         pool, offsets,

@@ -12,7 +12,8 @@ template <class Key, class I>
 int64_t number_distinct(Pool& pool, const JaggedUnique& args, const I* offsets,
                         const Items<Key> sorted) {
   constexpr int64_t kBlock = 8192;
-  const int64_t segments = args.keys.segments, base = offsets[0], count = offsets[segments] - base;
+  const int64_t segments = args.grouping.segments, base = offsets[0],
+                count = offsets[segments] - base;
   const auto first_segment_from = [&](int64_t item) {
     return std::lower_bound(offsets, offsets + segments + 1, base + item) - offsets;
   };
@@ -58,13 +59,13 @@ int64_t number_distinct(Pool& pool, const JaggedUnique& args, const I* offsets,
 
 JO_CPU_KERNEL(jagged_unique_v1) {
   const JaggedUnique args(call);
-  const Grouping grouping = group(pool, args.keys);
-  const int64_t begin = grouping.offsets[0], end = grouping.offsets[grouping.segments()];
-  const KeyReader reader{args.data, grouping, false};
+  const Ordering ordering = group(pool, args.grouping);
+  const int64_t begin = ordering.offsets[0], end = ordering.offsets[ordering.segments()];
+  const KeyReader reader{args.data, ordering, false};
   reader.dispatch(pool, [&]<class Key>(Key) {
     const ScratchItems<Key> sorted(end - begin);
     sort_segments<Key>(pool, reader, sorted);
-    const int64_t total = grouping.offsets.visit(
+    const int64_t total = ordering.offsets.visit(
         [&](const auto* offsets) { return number_distinct<Key>(pool, args, offsets, sorted); });
     fill_index(pool, args.out, total, args.out.size, 0);
   });

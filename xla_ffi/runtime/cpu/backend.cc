@@ -2,37 +2,118 @@
 
 #include "runtime/cpu/float_mode.h"
 #include "runtime/cpu/kernel.h"
+#include "runtime/runner.h"
 
 namespace jagged::cpu {
 namespace {
 
-void run_element(const Call& call, int64_t element, Pool& pool) {
-  const Call slice = call.batch_element(element);
-  try {
-    Kernels::call(call.kernel, slice, pool);
-  } catch (const InvalidArgument& error) {
-    throw InvalidArgument(error.what() + (" (batch element " + std::to_string(element) + ")"));
-  }
+std::string in_element(int64_t element) {
+  return " (batch element " + std::to_string(element) + ")";
 }
 
-// Threads go to the batch when its elements are many or small, and into each element otherwise.
-void run_batch(const Call& call, Pool& pool) {
-  const int64_t size = call.batch_size();
-  if (size == 0) return;
-  const Call first = call.batch_element(0);
-  int64_t bytes = 0;
-  for (const Array& array : first.inputs) bytes += array.bytes();
-  for (const Array& array : first.outputs) bytes += array.bytes();
-  if (size < 4 * pool.threads() && bytes > 2 * kTaskBytes) {
-    for (int64_t element = 0; element < size; ++element) run_element(call, element, pool);
-    return;
+// See runner.h.
+class Machine {
+ public:
+  using Context = Pool;
+
+  struct Report {
+    std::string_view name;
+    bool names_elements = false;
+
+    [[noreturn]] __attribute__((noinline)) void operator()(int64_t element, Fault fault) const {
+      throw InvalidArgument(describe(name, fault) + (names_elements ? in_element(element) : ""));
+    }
+  };
+
+  explicit Machine(Pool& pool) : pool_(pool) {}
+
+  Pool& context() const { return pool_; }
+  Report report(std::string_view name, bool names_elements) const { return {name, names_elements}; }
+
+  void* scratch(int64_t count, int64_t bytes_each) {
+    return scratch_.emplace_back(allocate(count, bytes_each), std::free).get();
   }
-  constexpr int64_t kCallCostInBytes = 2048;
-  parallel_for(pool, size, grain_for(bytes + kCallCostInBytes), [&](int64_t begin, int64_t end) {
-    SerialPool serial;
-    for (int64_t element = begin; element < end; ++element) run_element(call, element, serial);
-  });
-}
+
+  template <class Step>
+  void for_each(int64_t elements, int64_t items, const Step& shared_step) const {
+    parallel_for(pool_, elements * items, grain_for(8), [&](int64_t begin, int64_t end) {
+      const Step step = shared_step;
+      for (int64_t element = begin / items, first = element * items; first < end; first += items) {
+        const auto own = step.at(element++);
+        const int64_t stop = lesser(items, end - first);
+        for (int64_t i = greater<int64_t>(begin - first, 0); i < stop; ++i) step(own, i);
+      }
+    });
+  }
+
+  void clear(void* data, int64_t bytes) const {
+    fill_rows(pool_, {data, bytes, 1, DType::kUint8}, 0, bytes, {});
+  }
+
+  void fill(const Matrix& matrix, const char* number) const {
+    Fill pattern;
+    for (size_t i = 0; i < sizeof pattern; ++i)
+      pattern.bytes[i] = number[i % bytes_of(matrix.dtype)];
+    fill_rows(pool_, matrix, 0, matrix.rows, pattern);
+  }
+
+  // Joining costs a little for each row, and a call as much as a few thousand bytes.
+  static bool is_worth_joining(int64_t elements, int64_t rows, int64_t bytes) {
+    return elements >= 8 && rows <= 128 && bytes <= 16 << 10;
+  }
+
+  bool has_no_slack(const Batch& batch, const steps::Batched<Report>& batched) const {
+    for (int64_t element = 0, size = batch.size(); element < size; ++element) {
+      const Index offsets = batched.array_of(element);
+      if (offsets[0] != 0 || offsets[offsets.size - 1] != batched.grouping.rows) return false;
+    }
+    return true;
+  }
+
+  template <class Body>
+  void in_turn(const Batch& batch, const Body& body) const {
+    run_elements(batch, 0, batch.size(), pool_, body);
+  }
+
+  // Threads go to the batch when its elements are many or small, and into each element otherwise.
+  template <class Body>
+  void side_by_side(const Batch& batch, const Body& body) const {
+    const Call first = batch.element(0);
+    int64_t bytes = 0;
+    for (const Array& array : first.inputs) bytes += array.bytes();
+    for (const Array& array : first.outputs) bytes += array.bytes();
+    if (batch.size() < 4 * pool_.threads() && bytes > 2 * kTaskBytes) return in_turn(batch, body);
+    constexpr int64_t kCallCostInBytes = 2048;
+    // A large operand may be a table of which little is read, so tasks are not made too many.
+    const int64_t grain =
+        greater(grain_for(bytes + kCallCostInBytes), batch.size() / (16 * pool_.threads()));
+    parallel_for(pool_, batch.size(), grain, [&](int64_t begin, int64_t end) {
+      SerialPool serial;
+      run_elements(batch, begin, end, serial, body);
+    });
+  }
+
+ private:
+  template <class Body>
+  static void run_elements(const Batch& batch, int64_t begin, int64_t end, Pool& pool,
+                           const Body& body) {
+    Call element = batch.element(begin);
+    for (int64_t number = begin; number < end; ++number) {
+      batch.move(element, number);
+      try {
+        Machine own(pool);
+        body(own, element, number);
+      } catch (const UnmetExpectation&) {
+        throw;
+      } catch (const InvalidArgument& error) {
+        throw InvalidArgument(error.what() + (batch.names_elements() ? in_element(number) : ""));
+      }
+    }
+  }
+
+  Pool& pool_;
+  std::vector<std::unique_ptr<void, void (*)(void*)>> scratch_;
+};
 
 class CpuBackend final : public Backend {
  public:
@@ -43,15 +124,12 @@ class CpuBackend final : public Backend {
         prefer_huge_pages(output.data, output.bytes());
         if (host.poison) set_bytes(output.data, kPoisonByte, output.bytes());
       }
-      if (call.batch_rank == 0) {
-        Kernels::call(call.kernel, call, *host.pool);
-      } else {
-        run_batch(call, *host.pool);
-      }
+      Machine machine(*host.pool);
+      Runner<Machine>::run(machine, call);
     });
   }
 
-  std::vector<std::string> kernels() const override { return Kernels::names(); }
+  std::vector<std::string> kernels() const override { return Registry<Pool>::names(); }
 };
 
 }  // namespace

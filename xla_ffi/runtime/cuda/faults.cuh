@@ -39,14 +39,15 @@ struct Faults {
   int subject = 0;
   unsigned rank = 0;
 
-  // Returns whether there was a fault to record.
-  __device__ __forceinline__ bool record(const Fault& fault) const {
+  // Returns whether there was a fault to record. A launch that covers a batch of small elements
+  // says which one, so that the earliest wins.
+  __device__ __forceinline__ bool record(const Fault& fault, int64_t element = 0) const {
     if (!fault) return false;
     const unsigned long long owner = atomicCAS(&race->call, 0ull, call);
     if (owner != 0 && owner != call) return true;
     constexpr int kPositionBits = 48;
-    const unsigned long long priority =
-        ~((static_cast<unsigned long long>(rank) << kPositionBits) + fault.position);
+    const unsigned long long priority = ~((static_cast<unsigned long long>(rank) << kPositionBits) +
+                                          (element << 20) + fault.position);
     if (atomicMax(&race->priority, priority) >= priority) return true;
     const unsigned long long turn = atomicAdd(&race->leaders, 1ull);
     if (atomicMax(&race->priority, priority) != priority) return true;

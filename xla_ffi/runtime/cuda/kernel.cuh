@@ -1,15 +1,13 @@
 // What every CUDA kernel includes.
 #pragma once
 
-#include "runtime/call.h"
+#include "runtime/batch.h"
 #include "runtime/cuda/collectives.cuh"
 #include "runtime/cuda/memory.cuh"
 #include "runtime/cuda/stream.cuh"
 #include "runtime/registry.h"
 
 namespace jagged::cuda {
-
-using Kernels = Registry<void (*)(const Call&, Stream&)>;
 
 template <class Body>
 __global__ void __launch_bounds__(kBlockThreads) for_each_kernel(int64_t count, Body body) {
@@ -27,7 +25,5 @@ void for_each(Stream& stream, int64_t count, const Body& body) {
 }  // namespace jagged::cuda
 
 // Defines a kernel's launch code, under the name of the CPU kernel that it matches.
-#define JO_CUDA_KERNEL(name)                                                   \
-  static void name(const Call& call, Stream& stream);                          \
-  [[maybe_unused]] static const bool name##_added = Kernels::add(#name, name); \
-  static void name(const Call& call, Stream& stream)
+#define JO_CUDA_KERNEL(name) JO_KERNEL(name, Stream, stream)
+#define JO_CUDA_BATCH_KERNEL(name) JO_BATCH_KERNEL(name, Stream, stream)

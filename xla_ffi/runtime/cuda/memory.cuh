@@ -11,20 +11,7 @@
 
 #define JO_DEVICE __device__ __forceinline__
 
-#ifdef __CUDACC__
-#define JO_UNROLL _Pragma("unroll")
-#define JO_NO_UNROLL _Pragma("unroll 1")
-#else
-#define JO_UNROLL
-#define JO_NO_UNROLL
-#endif
-
 namespace jagged::cuda {
-
-// The widest access that divides `bytes`.
-JO_SHARED constexpr int word_bytes(int64_t bytes) {
-  return static_cast<int>((bytes | 16) & -(bytes | 16));
-}
 
 // clang-format off
 template <int kBytes> struct WordOf { struct type { uint4 parts[kBytes / 16]; }; };

@@ -39,15 +39,24 @@ void allow_most_shared_memory(const void* kernel) {
 
 }  // namespace
 
-Stream::Stream(const Host& host, int64_t batch_element)
-    : dry_(false), stream_(static_cast<cudaStream_t>(host.stream)), faults_(faults_of_new_call()) {
-  faults_.batch_element = batch_element;
+Stream::Stream(const Host& host)
+    : dry_(false), poison_(host.poison), stream_(static_cast<cudaStream_t>(host.stream)) {
   const int64_t skipped = -reinterpret_cast<uintptr_t>(host.scratch) % kScratchAlignment;
-  if (host.scratch_bytes <= skipped) return;
-  scratch_ = static_cast<char*>(host.scratch) + skipped;
-  scratch_bytes_ = host.scratch_bytes - skipped;
-  if (host.poison) set_bytes(scratch_, kPoisonByte, scratch_bytes_);
-  ASAN_POISON_MEMORY_REGION(scratch_, scratch_bytes_);
+  if (host.scratch_bytes > skipped) {
+    scratch_ = static_cast<char*>(host.scratch) + skipped;
+    scratch_bytes_ = host.scratch_bytes - skipped;
+  }
+  begin_element(-1, 0);
+}
+
+void Stream::begin_element(int64_t element, int64_t mark) {
+  used_ = mark;
+  if (dry_) return;
+  faults_ = faults_of_new_call();
+  faults_.batch_element = element;
+  ASAN_UNPOISON_MEMORY_REGION(scratch_ + mark, scratch_bytes_ - mark);
+  if (poison_) set_bytes(scratch_ + mark, kPoisonByte, scratch_bytes_ - mark);
+  ASAN_POISON_MEMORY_REGION(scratch_ + mark, scratch_bytes_ - mark);
 }
 
 Stream::~Stream() { ASAN_UNPOISON_MEMORY_REGION(scratch_, scratch_bytes_); }
@@ -69,13 +78,16 @@ void* Stream::reserve(int64_t count, int64_t bytes_each) {
   if (count < 0 || count > kBeyondAnyDevice / bytes_each) throw std::bad_alloc();
   const int64_t start = used_, bytes = count * bytes_each;
   used_ += (bytes / kScratchAlignment + 1) * kScratchAlignment;
+  most_used_ = greater(most_used_, used_);
   if (dry_) return dry_address();
   if (used_ > scratch_bytes_) throw std::runtime_error("jagged-ops: too little scratch space");
   ASAN_UNPOISON_MEMORY_REGION(scratch_ + start, bytes);
   return scratch_ + start;
 }
 
-int64_t Stream::scratch_needed() const { return used_ == 0 ? 0 : used_ + kScratchAlignment; }
+int64_t Stream::scratch_needed() const {
+  return most_used_ == 0 ? 0 : most_used_ + kScratchAlignment;
+}
 
 void Stream::set_bytes(void* to, int byte, int64_t bytes) {
   if (!dry_ && bytes > 0) check_cuda(cudaMemsetAsync(to, byte, bytes, stream_), "fill an array");

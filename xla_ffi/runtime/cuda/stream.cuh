@@ -30,7 +30,7 @@ class Stream {
  public:
   // A dry run.
   Stream() = default;
-  Stream(const Host& host, int64_t batch_element);
+  explicit Stream(const Host& host);
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
   ~Stream();
@@ -65,16 +65,22 @@ class Stream {
   // first is raised, at its lowest position: so ask in the order in which the CPU kernel checks.
   Faults faults(std::string_view subject);
 
+  void* reserve(int64_t count, int64_t bytes_each);
   int64_t scratch_needed() const;
+  bool is_dry() const { return dry_; }
+
+  // Starts on an element of a batch, or with -1 on one that faults need not name. The scratch space
+  // that was taken since `scratch_mark` is used again.
+  int64_t scratch_mark() const { return used_; }
+  void begin_element(int64_t element, int64_t mark);
 
  private:
   bool prepare(const void* kernel, const Grid& grid) const;
-  void* reserve(int64_t count, int64_t bytes_each);
 
-  bool dry_ = true;
+  bool dry_ = true, poison_ = false;
   cudaStream_t stream_ = nullptr;
   char* scratch_ = nullptr;
-  int64_t scratch_bytes_ = 0, used_ = 0;
+  int64_t scratch_bytes_ = 0, used_ = 0, most_used_ = 0;
   Faults faults_;
 };
 

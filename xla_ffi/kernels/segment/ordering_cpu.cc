@@ -1,4 +1,4 @@
-#include "kernels/segment/grouping_cpu.h"
+#include "kernels/segment/ordering_cpu.h"
 
 #include <array>
 #include <atomic>
@@ -124,11 +124,11 @@ void find_boundaries(Pool& pool, const I* ids, int64_t rows, int64_t segments,
 
 }  // namespace
 
-bool is_sorted(Pool& pool, const Keys& keys) {
+bool is_sorted(Pool& pool, const Grouping& grouping) {
   std::atomic<bool> sorted{true};
-  keys.array.visit([&]<class I>(const I* ids) {
+  grouping.array.visit([&]<class I>(const I* ids) {
     using U = std::make_unsigned_t<I>;
-    const auto slack = static_cast<U>(lesser<uint64_t>(keys.segments, U(-1) / 2 + 1));
+    const auto slack = static_cast<U>(lesser<uint64_t>(grouping.segments, U(-1) / 2 + 1));
     const auto sweep = [&](int64_t begin, int64_t end) {
       if (!sorted) return;
       U decreases = 0;
@@ -138,52 +138,52 @@ bool is_sorted(Pool& pool, const Keys& keys) {
       if (decreases) sorted = false;
     };
     // Shuffled ids show at once, without waking a thread.
-    const int64_t pairs = greater<int64_t>(keys.rows - 1, 0);
+    const int64_t pairs = greater<int64_t>(grouping.rows - 1, 0);
     sweep(0, lesser<int64_t>(pairs, 64));
     if (sorted) parallel_for(pool, pairs, grain_for(4), sweep);
   });
   return sorted;
 }
 
-void sort_by_id(Pool& pool, const Keys& keys, const Index& order, const Index& offsets) {
-  keys.array.visit([&]<class I>(const I* ids) {
+void sort_by_id(Pool& pool, const Grouping& grouping, const Index& order, const Index& offsets) {
+  grouping.array.visit([&]<class I>(const I* ids) {
     constexpr int64_t kMostCounted = 32768;
-    const bool is_wide = greater(keys.rows, keys.segments) >= INT32_MAX;
-    const auto sort = lesser(keys.rows, keys.segments) > kMostCounted
+    const bool is_wide = greater(grouping.rows, grouping.segments) >= INT32_MAX;
+    const auto sort = lesser(grouping.rows, grouping.segments) > kMostCounted
                           ? (is_wide ? binned_sort<I, int64_t> : binned_sort<I, int32_t>)
                           : (is_wide ? counting_sort<I, int64_t> : counting_sort<I, int32_t>);
-    sort(pool, ids, keys.rows, keys.segments, order, offsets);
+    sort(pool, ids, grouping.rows, grouping.segments, order, offsets);
   });
 }
 
-Grouping group(Pool& pool, const Keys& keys) {
-  validate_keys(pool, keys);
-  Grouping grouping{keys.array, {}, keys.rows, {}, {}};
-  if (keys.is_offsets()) return grouping;
-  grouping.own_offsets = ScratchIndex(keys.segments + 1, keys.rows);
-  grouping.offsets = grouping.own_offsets;
-  if (is_sorted(pool, keys)) {
-    keys.array.visit([&](const auto* ids) {
-      find_boundaries(pool, ids, keys.rows, keys.segments, grouping.offsets);
+Ordering group(Pool& pool, const Grouping& grouping) {
+  validate_grouping(pool, grouping);
+  Ordering ordering{grouping.array, {}, grouping.rows, {}, {}};
+  if (grouping.is_offsets()) return ordering;
+  ordering.own_offsets = ScratchIndex(grouping.segments + 1, grouping.rows);
+  ordering.offsets = ordering.own_offsets;
+  if (is_sorted(pool, grouping)) {
+    grouping.array.visit([&](const auto* ids) {
+      find_boundaries(pool, ids, grouping.rows, grouping.segments, ordering.offsets);
     });
   } else {
-    grouping.own_order = ScratchIndex(keys.rows, keys.rows);
-    grouping.order = grouping.own_order;
-    sort_by_id(pool, keys, grouping.order, grouping.offsets);
+    ordering.own_order = ScratchIndex(grouping.rows, grouping.rows);
+    ordering.order = ordering.own_order;
+    sort_by_id(pool, grouping, ordering.order, ordering.offsets);
   }
-  return grouping;
+  return ordering;
 }
 
-void fill_slack(Pool& pool, const Grouping& grouping, const Matrix& out, const Fill& fill) {
-  const int64_t tail = grouping.offsets[grouping.segments()], bytes = out.row_bytes();
-  if (!grouping.order.data) {
-    fill_rows(pool, out, 0, grouping.offsets[0], fill);
+void fill_slack(Pool& pool, const Ordering& ordering, const Matrix& out, const Fill& fill) {
+  const int64_t tail = ordering.offsets[ordering.segments()], bytes = out.row_bytes();
+  if (!ordering.order.data) {
+    fill_rows(pool, out, 0, ordering.offsets[0], fill);
     fill_rows(pool, out, tail, out.rows, fill);
     return;
   }
   parallel_for(pool, out.rows - tail, grain_for(bytes), [&](int64_t begin, int64_t end) {
     for (int64_t position = tail + begin; position < tail + end; ++position) {
-      fill_bytes(out.as<char>() + grouping.order[position] * bytes, bytes, fill);
+      fill_bytes(out.as<char>() + ordering.order[position] * bytes, bytes, fill);
     }
   });
 }

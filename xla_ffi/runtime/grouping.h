@@ -1,15 +1,14 @@
 // How rows are assigned to segments.
 #pragma once
 
-#include <string>
 #include <string_view>
 
-#include "runtime/call.h"
 #include "runtime/fault.h"
+#include "runtime/views.h"
 
 namespace jagged {
 
-struct Keys {
+struct Grouping {
   enum Kind {
     kOffsets,
     kIds,     // An id for each row; any that is out of range marks slack.
@@ -22,21 +21,6 @@ struct Keys {
   int64_t rows = 0;
   int64_t segments = 0;
   std::string_view name;  // For messages: the op and its argument.
-
-  // Reads the operand at `position`, with the parameters `role` and `role`_name.
-  static Keys read(const Call& call, size_t position, int64_t rows, int64_t segments,
-                   const std::string& role = "keys") {
-    const std::string_view text = call.text(role);
-    const Kind kind = text == "offsets"  ? kOffsets
-                      : text == "ids"    ? kIds
-                      : text == "padded" ? kPadded
-                                         : kStrict;
-    expect(kind != kStrict || text == "strict", "a known kind of keys");
-    const Keys keys{call.input(position).index(), kind, rows, segments, call.text(role + "_name")};
-    expect(keys.array.size == (kind == kOffsets ? segments + 1 : rows),
-           "an id for each row, or one more offset than there are segments");
-    return keys;
-  }
 
   JO_SHARED bool is_offsets() const { return kind == kOffsets; }
 

@@ -1,14 +1,14 @@
 // Rows in segment order, from offsets or from ids. Every segment kernel starts here.
 #pragma once
 
-#include "kernels/keys.h"
 #include "runtime/cpu/memory.h"
+#include "runtime/grouping.h"
 
 namespace jagged::cpu {
 
 // Segment `s` is positions offsets[s]:offsets[s + 1]; other positions hold slack. Within a segment,
 // rows keep their order.
-struct Grouping {
+struct Ordering {
   Index offsets;
   Index order;  // The row at each position. Without data, positions are rows.
   int64_t positions = 0;
@@ -18,16 +18,16 @@ struct Grouping {
   JO_SHARED int64_t row(int64_t position) const { return order.data ? order[position] : position; }
 };
 
-// Validates the keys, and sorts them only if they are ids that are out of order.
-Grouping group(Pool& pool, const Keys& keys);
+// Validates the grouping, and sorts it only if it is ids that are out of order.
+Ordering group(Pool& pool, const Grouping& grouping);
 
 // Whether ids never decrease, with all slack at the end.
-bool is_sorted(Pool& pool, const Keys& ids);
+bool is_sorted(Pool& pool, const Grouping& ids);
 
 // A stable counting sort of valid ids. Slack goes last, so `order` is a whole permutation.
-void sort_by_id(Pool& pool, const Keys& ids, const Index& order, const Index& offsets);
+void sort_by_id(Pool& pool, const Grouping& ids, const Index& order, const Index& offsets);
 
 // Writes `fill` over the slack rows of a row-shaped result.
-void fill_slack(Pool& pool, const Grouping& grouping, const Matrix& out, const Fill& fill = {});
+void fill_slack(Pool& pool, const Ordering& ordering, const Matrix& out, const Fill& fill = {});
 
 }  // namespace jagged::cpu

@@ -6,8 +6,8 @@
 namespace jagged::cuda {
 
 // Segment `s` is positions offsets[s]:offsets[s + 1]; other positions hold slack. Within a segment,
-// rows keep their order. The offsets are valid whatever the keys were, and a bad id is slack.
-struct Grouping {
+// rows keep their order. The offsets are valid whatever the grouping was, and a bad id is slack.
+struct Ordering {
   Index offsets;
   Index order;  // The row at each position. Without data, positions are rows.
   int64_t positions = 0;
@@ -22,16 +22,16 @@ struct Grouping {
 };
 
 // Ids are always sorted: the host cannot know that they are in order without waiting.
-Grouping group(Stream& stream, const RowSegments& segments);
+Ordering group(Stream& stream, const RowSegments& segments);
 
-inline Grouping group(Stream& stream, const Keys& keys) {
-  return group(stream, RowSegments::checked(stream, keys));
+inline Ordering group(Stream& stream, const Grouping& grouping) {
+  return group(stream, RowSegments::checked(stream, grouping));
 }
 
-// The same grouping from its end: the last segment comes first, and its last row.
-Grouping mirror(Stream& stream, const Grouping& grouping);
+// The same ordering from its end: the last segment comes first, and its last row.
+Ordering mirror(Stream& stream, const Ordering& ordering);
 
 // A stable sort that records bad ids. They and slack go last, so `order` is a whole permutation.
-void sort_by_id(Stream& stream, const Keys& ids, const Index& order, const Index& offsets);
+void sort_by_id(Stream& stream, const Grouping& ids, const Index& order, const Index& offsets);
 
 }  // namespace jagged::cuda

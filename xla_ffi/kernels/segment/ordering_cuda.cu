@@ -1,7 +1,7 @@
 #include <bit>
 
 #include "kernels/radix_sort_cuda.cuh"
-#include "kernels/segment/grouping_cuda.cuh"
+#include "kernels/segment/ordering_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {
@@ -10,7 +10,7 @@ namespace {
 template <class Bucket>
 void sort_buckets(Stream& stream, const RowSegments& ids, const Index& order,
                   const Index& offsets) {
-  const int64_t rows = ids.keys.rows, segments = ids.keys.segments;
+  const int64_t rows = ids.grouping.rows, segments = ids.grouping.segments;
   Bucket* buckets = stream.scratch<Bucket>(rows);
   for_each(stream, rows, [=] __device__(int64_t row) {
     const int64_t segment = ids.of_id(row);
@@ -34,31 +34,31 @@ void sort_buckets(Stream& stream, const RowSegments& ids, const Index& order,
 
 void sort_checked(Stream& stream, const RowSegments& ids, const Index& order,
                   const Index& offsets) {
-  const bool wide = ids.keys.segments > UINT32_MAX;
+  const bool wide = ids.grouping.segments > UINT32_MAX;
   (wide ? sort_buckets<uint64_t> : sort_buckets<uint32_t>)(stream, ids, order, offsets);
 }
 
 }  // namespace
 
-void sort_by_id(Stream& stream, const Keys& ids, const Index& order, const Index& offsets) {
+void sort_by_id(Stream& stream, const Grouping& ids, const Index& order, const Index& offsets) {
   sort_checked(stream, RowSegments::checked(stream, ids), order, offsets);
 }
 
-Grouping group(Stream& stream, const RowSegments& segments) {
-  const Keys& keys = segments.keys;
-  if (keys.is_offsets()) return {keys.array, {}, keys.rows};
-  const Grouping grouping{stream.scratch_index(keys.segments + 1, keys.rows),
-                          stream.scratch_index(keys.rows, keys.rows), keys.rows};
-  sort_checked(stream, segments, grouping.order, grouping.offsets);
-  return grouping;
+Ordering group(Stream& stream, const RowSegments& segments) {
+  const Grouping& grouping = segments.grouping;
+  if (grouping.is_offsets()) return {grouping.array, {}, grouping.rows};
+  const Ordering ordering{stream.scratch_index(grouping.segments + 1, grouping.rows),
+                          stream.scratch_index(grouping.rows, grouping.rows), grouping.rows};
+  sort_checked(stream, segments, ordering.order, ordering.offsets);
+  return ordering;
 }
 
-Grouping mirror(Stream& stream, const Grouping& grouping) {
-  const Index offsets = stream.scratch_index(grouping.offsets.size, grouping.positions);
+Ordering mirror(Stream& stream, const Ordering& ordering) {
+  const Index offsets = stream.scratch_index(ordering.offsets.size, ordering.positions);
   for_each(stream, offsets.size, [=] __device__(int64_t i) {
-    offsets.set(i, grouping.positions - grouping.offsets[grouping.segments() - i]);
+    offsets.set(i, ordering.positions - ordering.offsets[ordering.segments() - i]);
   });
-  return {offsets, grouping.order, grouping.positions, !grouping.mirrored};
+  return {offsets, ordering.order, ordering.positions, !ordering.mirrored};
 }
 
 }  // namespace jagged::cuda

@@ -10,7 +10,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-def export(op: Callable[Concatenate[_B, _P], _R], xp: _B, module: str) -> Callable[_P, _R]:
+def public_function(op: Callable[Concatenate[_B, _P], _R], xp: _B, module: str) -> Callable[_P, _R]:
     def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         return op(xp, *args, **kwargs)
 

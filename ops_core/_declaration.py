@@ -1,0 +1,272 @@
+"""What a kernel takes and gives. Its torch schema, FFI attributes and C++ view all follow from it.
+
+Between the frameworks and the kernels, a call travels flat: its arrays in declared order, and named
+parameters. The parameters also say how to take the arrays apart again:
+
+    an optional operand or parameter `x`    has_x
+    a list `x`, unless it comes last        x_count
+    a grouping `x`                          x (its kind), x_name, and x_prepared if that is not 0
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+from ops_core._backend import DType, Size, Tensor
+from ops_core._grouping import Grouping
+
+
+class Spec(NamedTuple):
+    shape: tuple[Size, ...]
+    dtype: DType
+
+
+class Layout(IntEnum):
+    """The strides that a kernel reads in place. torch copies an operand that has others."""
+
+    PACKED = 0
+    ROWS = 1  # Any, but the last axis is packed.
+    EITHER_WAY = 2  # Any, but one of the last two axes is packed.
+    TABLE = 3  # Any. It is only indexed into, so it is copied only if that is cheaper.
+
+
+class Chosen(NamedTuple):
+    """One of `spaces`, by the int parameter `by`."""
+
+    by: str
+    spaces: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An array, or a result. `rank` leaves out batch axes."""
+
+    rank: int
+    layout: Layout = Layout.PACKED
+    # What its first axis counts: "rows", "segments" or "sources". A size parameter of that name
+    # counts the same. If all of a kernel's arrays say so, the runtime can renumber them, to run a
+    # batch as one call and to leave out unused segments.
+    space: str | Chosen | None = None
+    holds_row_numbers: bool = False
+    optional: bool = False
+    many: bool = False
+    in_place: bool = False
+
+
+@dataclass(frozen=True)
+class Grouped(Operand):
+    """A `Grouping` of the space "rows" into the space `into`."""
+
+    rank: int = 1
+    into: str | None = None
+    # Whether segments are only read or added to, so that a batch's elements can share them.
+    shareable: bool = False
+    attribute: str | None = None  # Its name among the parameters, if that is not its own.
+
+
+class Type(Enum):
+    SIZE = "size"  # Not negative, and perhaps symbolic.
+    LIMIT = "limit"  # The same, or -1 for none.
+    INT = "int"
+    FLAG = "flag"
+    TEXT = "text"
+    SCALAR = "scalar"
+    FILL = "fill"  # A scalar that a linear primitive writes, and that is 0 in its derivative.
+    # The rest describe the results, and the kernel does not get them.
+    SIZES = "sizes"
+    INTS = "ints"
+    DTYPE = "dtype"
+
+
+REQUIRED: Any = ...
+
+
+@dataclass(frozen=True)
+class Param:
+    """With a default of None, it is optional."""
+
+    type: Type
+    default: Any = REQUIRED
+
+    @property
+    def reaches_kernel(self) -> bool:
+        return self.type not in (Type.SIZES, Type.INTS, Type.DTYPE)
+
+
+SIZE, SIZES, LIMIT, INT = Param(Type.SIZE), Param(Type.SIZES), Param(Type.LIMIT), Param(Type.INT)
+TEXT, FLAG, OFF = Param(Type.TEXT), Param(Type.FLAG), Param(Type.FLAG, False)
+FILL, OPTIONAL_FILL = Param(Type.FILL, 0), Param(Type.FILL, None)
+DTYPE = Param(Type.DTYPE, None)
+VECTOR = Operand(1)
+
+
+class Call:
+    """One call, with each operand and parameter as an attribute.
+
+    In a derivative's rule it has `results` too, and an array that was not kept is a `Spec`.
+    """
+
+    __slots__ = ("__dict__", "results")
+
+    def __init__(self, arguments: dict[str, Any], results: Sequence[Tensor] = ()) -> None:
+        self.__dict__ = arguments
+        self.results = results
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"no operand or parameter is called {name}")
+
+    def with_(self, **changes: Any) -> dict[str, Any]:
+        """The arguments for another call of the same kernel."""
+        return self.__dict__ | changes
+
+
+class Span(NamedTuple):
+    """Where an operand lies among a flat call's arrays."""
+
+    name: str
+    operand: Operand
+    start: int
+    stop: int
+
+
+class Spans(tuple[Span, ...]):
+    @cached_property
+    def modes(self) -> bytes:
+        """For each array, twice its layout, plus 1 if it is updated."""
+        return bytes(2 * x.layout + x.in_place for _, x, a, b in self for _ in range(a, b))
+
+    @cached_property
+    def updated(self) -> list[int]:
+        return [position for position, mode in enumerate(self.modes) if mode % 2]
+
+
+class Declaration:
+    name: ClassVar[str]
+    # Exported programs keep name and version, so other operands need a new version.
+    version: ClassVar[int] = 1
+    operands: ClassVar[Mapping[str, Operand]]
+    outputs: ClassVar[Mapping[str, Operand]]
+    params: ClassVar[Mapping[str, Param]] = {}
+
+    def __init__(self) -> None:
+        self.overload = f"v{self.version}"
+        self.kernel = f"{self.name}_{self.overload}"
+        self.rank = next(iter(self.operands.values())).rank
+        # For each result, a bit for each batch axis, the innermost first, that it is summed over.
+        params = {**self.params, "summed": Param(Type.INTS, ())}
+        self.all_params = dict(sorted(params.items(), key=lambda x: x[1].default is not REQUIRED))
+        self.defaults = {
+            k: p.default for k, p in self.all_params.items() if p.default is not REQUIRED
+        }
+        self.optional_params = [
+            k for k, p in self.params.items() if p.default is None and p.reaches_kernel
+        ]
+        self.attributes = {
+            k: x.attribute or k for k, x in self.operands.items() if isinstance(x, Grouped)
+        }
+        absent = [k for k, x in self.operands.items() if x.optional]
+        self.defaults |= dict.fromkeys(absent)
+        self.count_names = {
+            k: count for k in self.operands if (count := self._count_name(k)) is not None
+        }
+        self.updated = [k for k, x in self.operands.items() if x.in_place]
+        self._spans: dict[tuple[Any, ...], Spans] = {}
+
+    def __repr__(self) -> str:
+        return self.kernel
+
+    def results(self, call: Call) -> list[Spec]:
+        """Shapes without the batch axes. A dtype may be given by name."""
+        raise NotImplementedError
+
+    def _count_name(self, name: str) -> str | None:
+        operand = self.operands[name]
+        if name in self.attributes:
+            return f"{self.attributes[name]}_prepared"
+        if operand.optional:
+            return f"has_{name}"
+        return f"{name}_count" if operand.many and name != list(self.operands)[-1] else None
+
+    def flat(self, arguments: Mapping[str, Any]) -> tuple[list[Tensor], dict[str, Any]]:
+        """Named arguments, as arrays and parameters."""
+        params = {**self.defaults, **arguments}
+        arrays = []
+        for name, operand in self.operands.items():
+            value = params.pop(name, None)
+            if name in self.attributes:
+                attribute = self.attributes[name]
+                params[attribute], params[attribute + "_name"] = value.kind, value.name
+                arrays.append(value.array)
+                if value.prepared:
+                    params[self.count_names[name]] = len(value.prepared)
+                    arrays += value.prepared
+            elif operand.many:
+                arrays += value or ()
+                if name in self.count_names:
+                    params[self.count_names[name]] = len(value)
+            else:
+                if operand.optional:
+                    params[self.count_names[name]] = value is not None
+                if value is not None:
+                    arrays.append(value)
+        for name in self.optional_params:
+            params["has_" + name] = params[name] is not None
+            params[name] = 0 if params[name] is None else params[name]
+        return arrays, params
+
+    def spans(self, count: int, params: Mapping[str, Any]) -> Spans:
+        """The operands that a flat call of `count` arrays has."""
+        key = (count, *map(params.get, self.count_names.values()))
+        if key not in self._spans:
+            spans, start = [], 0
+            for name, operand in self.operands.items():
+                size = count - start if operand.many else 1
+                if name in self.count_names:
+                    size = params.get(self.count_names[name], 0) + (name in self.attributes)
+                spans.append(Span(name, operand, start, start + size))
+                start += size
+            if start != count:
+                raise ValueError(f"{self.kernel}: expected {start} operands, but got {count}")
+            self._spans[key] = Spans(spans)
+        return self._spans[key]
+
+    def named(
+        self, arrays: Sequence[Tensor], params: Mapping[str, Any], results: Sequence[Tensor] = ()
+    ) -> Call:
+        """The inverse of `flat`."""
+        arguments = {**self.defaults, **params}
+        for name, operand, start, stop in self.spans(len(arrays), params):
+            if name in self.attributes:
+                attribute, prepared = self.attributes[name], tuple(arrays[start + 1 : stop])
+                kind, subject = arguments.pop(attribute), arguments.pop(attribute + "_name")
+                arguments[name] = Grouping(arrays[start], kind, subject, prepared)
+            elif operand.many:
+                arguments[name] = list(arrays[start:stop])
+            else:
+                arguments[name] = arrays[start] if stop > start else None
+        for name in self.count_names.values():
+            arguments.pop(name, None)
+        for name in self.optional_params:
+            if not arguments.pop("has_" + name):
+                arguments[name] = None
+        return Call(arguments, results)
+
+    def check_updated(self, call: Call, batch: Sequence[Size]) -> None:
+        for name in self.updated:
+            if tuple(getattr(call, name).shape[: len(batch)]) != tuple(batch):
+                raise ValueError(f"{self.name}: {name} is updated, so a batch cannot share it")
+
+    def kernel_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a flat call's parameters that the kernel gets."""
+        declared = self.all_params
+        return {k: v for k, v in params.items() if k not in declared or declared[k].reaches_kernel}
+
+
+def batch_of_result(batch: Sequence[Size], summed: Sequence[int], number: int) -> tuple[Size, ...]:
+    """The extents of a result's batch axes, where the call's are `batch`."""
+    bits = summed[number] if number < len(summed) else 0
+    return tuple(1 if bits >> (len(batch) - 1 - i) & 1 else n for i, n in enumerate(batch))

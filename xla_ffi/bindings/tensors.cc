@@ -1,0 +1,183 @@
+#include "bindings/tensors.h"
+
+#include "bindings/backends.h"
+#include "bindings/python_call.h"
+#include "bindings/torch_pool.h"
+
+namespace jagged {
+namespace {
+
+TorchPool pool;
+PyObject *dtype_codes, *byte_dtype, *empty_cpu;
+PyObject *empty_cuda, *select_device, *restore_device, *current_stream;
+bool cuda_takes_cpu = false;
+const Name kDataPtr("data_ptr"), kDtype("dtype"), kShape("shape"), kStride("stride"),
+    kGetDevice("get_device"), kCopy("copy_"), kStorageOffset("storage_offset");
+
+void* address_of(PyObject* tensor, const Array& array) {
+  void* data = PyLong_AsVoidPtr(kDataPtr.call_on(tensor));
+  // Once its storage is freed, a view's address is no more than its offset.
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  if (array.size() > 0 && address < uintptr_t{1} << 40 &&
+      static_cast<int64_t>(address) ==
+          integer_of(kStorageOffset.call_on(tensor)) * bytes_of(array.dtype)) {
+    throw InvalidArgument("jagged-ops: a tensor has no data");
+  }
+  return data;
+}
+
+Owned tuple_of(const int64_t* numbers, int count) {
+  Owned tuple(PyTuple_New(count));
+  for (int i = 0; i < count; ++i) {
+    PyTuple_SetItem(tuple, i, Owned(PyLong_FromLongLong(numbers[i])).release());
+  }
+  return tuple;
+}
+
+// Sets the array's data.
+Owned new_tensor(PyObject* empty, PyObject* dtype, Array& array) {
+  Owned tensor(PyObject_CallFunctionObjArgs(empty, +tuple_of(array.shape, array.rank),
+                                            +tuple_of(array.strides, array.rank), dtype, nullptr));
+  array.data = PyLong_AsVoidPtr(kDataPtr.call_on(tensor));
+  return tensor;
+}
+
+void run_without_gil(const Backend& backend, const Call& call, const Host& host, Status& status) {
+  PyThreadState* thread = PyEval_SaveThread();
+  status = backend.run(call, host);
+  PyEval_RestoreThread(thread);
+}
+
+}  // namespace
+
+void attach_tensors(const char* library_path, PyObject* dtypes, PyObject* empty_on_cpu) {
+  pool.attach(library_path);
+  dtype_codes = Py_NewRef(dtypes);
+  empty_cpu = Py_NewRef(empty_on_cpu);
+  PyObject *dtype, *code;
+  for (Py_ssize_t cursor = 0; PyDict_Next(dtypes, &cursor, &dtype, &code);) {
+    if (dtype_of(dtype) == DType::kUint8) byte_dtype = dtype;
+  }
+}
+
+void attach_cuda(PyObject* hooks, bool takes_cpu) {
+  if (!PyArg_UnpackTuple(Py_NewRef(hooks), "hooks", 4, 4, &empty_cuda, &select_device,
+                         &restore_device, &current_stream)) {
+    throw PythonError();
+  }
+  cuda_takes_cpu = takes_cpu;
+}
+
+DType dtype_of(PyObject* dtype) {
+  PyObject* code = PyDict_GetItem(dtype_codes, dtype);
+  if (!code) throw InvalidArgument("jagged-ops: a tensor has an unsupported dtype");
+  return static_cast<DType>(integer_of(code));
+}
+
+Tensor tensor_of(PyObject* object) {
+  Tensor tensor;
+  Array& array = tensor.array;
+  tensor.dtype = kDtype.of(object);
+  array.dtype = dtype_of(tensor.dtype);
+  array.rank = read_extents(kShape.of(object), array.shape);
+  read_extents(kStride.call_on(object), array.strides);
+  array.set_strides(false);
+  array.data = address_of(object, array);
+  tensor.device = static_cast<int>(integer_of(kGetDevice.call_on(object)));
+  return tensor;
+}
+
+Launch::Launch(Call& call, int device)
+    : call_(call), device_(device), on_cuda_(device != kCpu || cuda_takes_cpu) {
+  if (on_cuda_) device_before_ = Owned(PyObject_CallFunction(select_device, "i", device)).release();
+  inputs_.reserve(4);
+}
+
+Launch::~Launch() {
+  if (!device_before_) return;
+  PyObject *type, *error, *trace;
+  PyErr_Fetch(&type, &error, &trace);
+  Py_XDECREF(PyObject_CallFunctionObjArgs(restore_device, device_before_, nullptr));
+  Py_DECREF(device_before_);
+  PyErr_Restore(type, error, trace);
+}
+
+bool Launch::add_input(PyObject* object, const Tensor& tensor, Layout layout, bool in_place) {
+  call_.inputs.push_back(tensor.array);
+  inputs_.push_back({object, layout, in_place});
+  return tensor.device == device_;
+}
+
+PyObject* Launch::add_result(PyObject* dtype, std::span<const int64_t> shape) {
+  int64_t size = 1;
+  for (const int64_t extent : shape) {
+    if (extent < 0 || __builtin_mul_overflow(size, greater<int64_t>(extent, 1), &size)) {
+      throw UnmetExpectation("jagged-ops: a result's size is negative, or overflows");
+    }
+  }
+  Array& array = call_.outputs.emplace_back(Array::packed(nullptr, dtype_of(dtype), shape));
+  // torch counts an extent of 0 as 1 in its strides.
+  Array strided = array;
+  for (int axis = array.rank - 1; axis > 0 && array.size() == 0; --axis) {
+    strided.strides[axis - 1] = strided.strides[axis] * greater<int64_t>(array.shape[axis], 1);
+  }
+  Owned tensor = new_tensor(on_cuda_ ? empty_cuda : empty_cpu, dtype, strided);
+  array.data = strided.data;
+  return tensor.release();
+}
+
+bool Launch::is_read_in_place(const Array& array, Layout layout) const {
+  if (!has_layout(array, call_.batch_rank, layout)) return false;
+  const bool is_usual = has_layout(array, call_.batch_rank, Layout::kRows);
+  const bool is_aligned = !on_cuda_ || array.has_aligned_rows();
+  if (layout != Layout::kTable || (is_usual && is_aligned)) return is_aligned;
+  // Such a table is read number by number, which pays only if few of its rows are read.
+  int64_t ids = 0;
+  for (const Array& input : call_.inputs) {
+    if (input.rank == call_.batch_rank + 1) ids = greater(ids, input.size());
+  }
+  for (const Array& output : call_.outputs) ids = greater(ids, output.shape[call_.batch_rank]);
+  return array.shape[call_.batch_rank] > 2 * ids;
+}
+
+void Launch::copy_where_needed() {
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    Array& array = call_.inputs[i];
+    if (array.rank <= call_.batch_rank || is_read_in_place(array, inputs_[i].layout)) continue;
+    if (inputs_[i].in_place) {
+      throw UnmetExpectation(std::string(call_.kernel) +
+                             ": expected to update a contiguous tensor");
+    }
+    array.set_strides(true);
+    PyObject* object = inputs_[i].object;
+    const Owned& copy = copies_.emplace_back(
+        new_tensor(on_cuda_ ? empty_cuda : empty_cpu, kDtype.of(object), array));
+    static const Name detach("detach");
+    kCopy.call_on(copy, +detach.call_on(object));
+  }
+}
+
+void Launch::run_on_stream(Status& status) {
+  const DeviceBackend& backend = cuda_backend();
+  Host host{.poison = poison_outputs,
+            .stream = PyLong_AsVoidPtr(Owned(PyObject_CallFunction(current_stream, "i", device_))),
+            .scratch_bytes = backend.scratch_bytes(call_),
+            .blocking = cuda_blocks};
+  if (host.scratch_bytes > 0) {
+    // torch's allocator is ordered by the stream, so this may be freed while kernels are queued.
+    Array scratch = Array::packed(nullptr, DType::kUint8, {&host.scratch_bytes, 1});
+    copies_.push_back(new_tensor(empty_cuda, byte_dtype, scratch));
+    host.scratch = scratch.data;
+  }
+  run_without_gil(backend, call_, host, status);
+}
+
+Status Launch::run() {
+  copy_where_needed();
+  Status status;
+  on_cuda_ ? run_on_stream(status)
+           : run_without_gil(*cpu_backend, call_, {&pool, poison_outputs}, status);
+  return status;
+}
+
+}  // namespace jagged

@@ -1,0 +1,64 @@
+// torch's tensors as arrays. Nothing links to torch: they are read through their Python attributes.
+#pragma once
+
+#include <vector>
+
+#include "bindings/python.h"
+#include "runtime/backend.h"
+#include "runtime/reader.h"
+
+namespace jagged {
+
+// What a tensor's `get_device` gives on the CPU.
+inline constexpr int kCpu = -1;
+
+struct Tensor {
+  Array array;
+  PyObject* dtype;  // torch keeps these alive.
+  int device;
+};
+
+// `dtypes` maps torch's to our codes. `empty_on_cpu` takes sizes, strides and a dtype.
+void attach_tensors(const char* library_path, PyObject* dtypes, PyObject* empty_on_cpu);
+
+// `hooks` are CUDA's `empty`, a function that selects a device and returns the one before, one that
+// goes back to that, and one that gives a device's current stream. With `takes_cpu`, CPU tensors
+// are given to the CUDA back end too.
+void attach_cuda(PyObject* hooks, bool takes_cpu);
+
+Tensor tensor_of(PyObject* object);
+DType dtype_of(PyObject* dtype);
+
+// One call of a kernel on tensors, on any device. `call` holds the kernel's name and parameters.
+class Launch {
+ public:
+  explicit Launch(Call& call, int device);
+  ~Launch();
+  Launch(const Launch&) = delete;
+
+  // Whether all are on the launch's device.
+  bool add_input(PyObject* object, const Tensor& tensor, Layout layout, bool in_place = false);
+  // Returns a new reference.
+  PyObject* add_result(PyObject* dtype, std::span<const int64_t> shape);
+  Status run();
+
+ private:
+  struct Input {
+    PyObject* object;
+    Layout layout;
+    bool in_place;
+  };
+
+  bool is_read_in_place(const Array& array, Layout layout) const;
+  void copy_where_needed();
+  void run_on_stream(Status& status);
+
+  Call& call_;
+  const int device_;
+  const bool on_cuda_;
+  PyObject* device_before_ = nullptr;
+  std::vector<Input> inputs_;
+  std::vector<Owned> copies_;
+};
+
+}  // namespace jagged

@@ -1,0 +1,110 @@
+#include "runtime/batch.h"
+
+#include <algorithm>
+
+namespace jagged {
+
+Batch::Batch(const Call& call) : call_(call) {
+  expect(call.batch_rank >= 0 && call.batch_rank <= kMaxRank, "batch axes on every array");
+  std::fill_n(extents_, call.batch_rank, 1);
+  for (const auto* arrays : {&call.inputs, &call.outputs}) {
+    for (const Array& array : *arrays) {
+      expect(array.rank >= call.batch_rank, "batch axes on every array");
+      for (int axis = 0; axis < call.batch_rank; ++axis) {
+        const int64_t extent = array.shape[axis];
+        if (extent == 1) continue;
+        expect(extents_[axis] == 1 || extents_[axis] == extent, "batch axes that broadcast");
+        extents_[axis] = extent;
+        all_ |= 1u << axis;
+      }
+    }
+  }
+}
+
+Batch::Axes Batch::varying(const Array& array) const {
+  Axes axes = 0;
+  for (int axis = 0; axis < call_.batch_rank; ++axis) {
+    if (array.shape[axis] != 1 && (array.strides[axis] != 0 || array.size() == 0)) {
+      axes |= 1u << axis;
+    }
+  }
+  return axes;
+}
+
+int64_t Batch::count(Axes axes) const {
+  int64_t total = 1;
+  for (int axis = 0; axis < call_.batch_rank; ++axis) {
+    if (axes >> axis & 1) total *= extents_[axis];
+  }
+  return total;
+}
+
+bool Batch::is_summed(const Array& output) const { return varying(output) != all_; }
+
+bool Batch::has_sums() const {
+  return std::ranges::any_of(call_.outputs, [&](const Array& y) { return is_summed(y); });
+}
+
+bool Batch::names_elements() const {
+  return std::ranges::any_of(call_.inputs, [&](const Array& x) {
+    const bool is_vector = x.rank == call_.batch_rank + 1;
+    const bool is_index = x.dtype == DType::kInt32 || x.dtype == DType::kInt64;
+    return (is_index || x.dtype == DType::kBool) && is_vector && varying(x) != 0;
+  });
+}
+
+Steps Batch::offsets(const Array& array) const {
+  Steps steps{call_.batch_rank};
+  for (int axis = 0; axis < call_.batch_rank; ++axis) {
+    steps.extents[axis] = extents_[axis];
+    steps.steps[axis] = array.shape[axis] == 1 || array.size() == 0 ? 0 : array.strides[axis];
+  }
+  return steps;
+}
+
+Steps Batch::numbers(Axes axes) const {
+  Steps steps{call_.batch_rank};
+  for (int64_t axis = call_.batch_rank - 1, step = 1; axis >= 0; --axis) {
+    steps.extents[axis] = extents_[axis];
+    if (!(axes >> axis & 1)) continue;
+    steps.steps[axis] = step;
+    step *= extents_[axis];
+  }
+  return steps;
+}
+
+Call Batch::element(int64_t number) const {
+  Call own = call_;
+  own.batch_rank = 0;
+  for (auto* arrays : {&own.inputs, &own.outputs}) {
+    for (Array& array : *arrays) {
+      std::shift_left(array.shape, array.shape + array.rank, call_.batch_rank);
+      std::shift_left(array.strides, array.strides + array.rank, call_.batch_rank);
+      array.rank -= call_.batch_rank;
+    }
+  }
+  move(own, number);
+  return own;
+}
+
+void Batch::move(Call& element, int64_t number) const {
+  int64_t places[kMaxRank];
+  for (int axis = call_.batch_rank - 1; axis >= 0; --axis) {
+    places[axis] = axis > 0 ? number % extents_[axis] : number;
+    if (axis > 0) number /= extents_[axis];
+  }
+  const auto point = [&](const std::vector<Array>& wholes, std::vector<Array>& own) {
+    for (size_t i = 0; i < wholes.size(); ++i) {
+      const Array& whole = wholes[i];
+      int64_t offset = 0;
+      for (int axis = 0; axis < call_.batch_rank; ++axis) {
+        if (whole.shape[axis] != 1) offset += places[axis] * whole.strides[axis];
+      }
+      own[i].data = static_cast<char*>(whole.data) + offset * bytes_of(whole.dtype);
+    }
+  };
+  point(call_.inputs, element.inputs);
+  point(call_.outputs, element.outputs);
+}
+
+}  // namespace jagged

@@ -1,0 +1,381 @@
+// Runs a call so that its cost follows the rows that it touches, on any back end.
+//
+// From a kernel's declaration it knows which axes count rows and which count segments. So it can
+// renumber them: a batch of small elements becomes one call, and of very many segments only those
+// that are used are visited. A `Machine` gives it:
+//   Context, context()                    what kernels run on
+//   scratch(count, bytes_each)            memory that lasts as long as the machine's current
+//   element for_each(elements, items, step)       see steps.h Report, report(name, names_elements)
+//   where faults go clear(data, bytes), fill(matrix, address of one number)
+//   is_worth_joining(elements, rows, bytes)
+//   has_no_slack(batched offsets)         false if it cannot look
+//   in_turn(batch, body), side_by_side(batch, body)
+//                                         call body(machine, element's call, its number)
+#pragma once
+
+#include <algorithm>
+
+#include "runtime/registry.h"
+#include "runtime/steps.h"
+
+namespace jagged {
+
+// Whether only the used segments are visited. _primitives/sparse.py keeps to the same rule.
+inline bool is_sparse(int64_t rows, int64_t segments) {
+  return segments >= 4096 && segments / 8 > rows;
+}
+
+template <class Machine>
+class Runner {
+  using Kernels = Registry<typename Machine::Context>;
+  using Kernel = typename Kernels::Kernel;
+  using Batched = steps::Batched<typename Machine::Report>;
+  using Axes = Batch::Axes;
+
+ public:
+  static void run(Machine& machine, const Call& call) {
+    try {
+      Runner runner{machine, Kernels::find(call.kernel)};
+      call.batch_rank == 0 ? runner.run_one(call) : runner.run_batch(Batch(call));
+    } catch (const UnmetExpectation& unmet) {
+      throw UnmetExpectation(std::string(call.kernel) + ": " + unmet.what());
+    }
+  }
+
+ private:
+  Runner(Machine& machine, const Kernel& kernel) : machine_(machine), kernel_(kernel) {}
+
+  // An unbatched call, with what its declaration says of it.
+  struct Shaped {
+    Call call;
+    Roles roles;
+
+    template <class Visit>
+    void for_each_array(Space space, const Visit& visit) {
+      for (size_t i = 0; i < call.inputs.size(); ++i) {
+        if (roles.inputs[i].space == space) visit(call.inputs[i], false, i);
+      }
+      for (size_t i = 0; i < call.outputs.size(); ++i) {
+        if (roles.outputs[i].space == space) visit(call.outputs[i], true, i);
+      }
+    }
+
+    bool has_result_in(Space space) const {
+      return std::ranges::count(roles.outputs, space, &Role::space) > 0;
+    }
+
+    static const char* size_name(Space space) {
+      return space == Space::kRows ? "rows" : space == Space::kSegments ? "segments" : "sources";
+    }
+
+    int64_t extent(Space space) {
+      int64_t found = -1;
+      for_each_array(space, [&](const Array& array, bool, size_t) {
+        expect(found < 0 || found == array.shape[0], "arrays of matching lengths");
+        found = array.shape[0];
+      });
+      if (found >= 0) return found;
+      // Without an array or a parameter to count them, there is a row for each id.
+      const int64_t ids = call.inputs[roles.groupings[0].input].shape[0];
+      const bool has_ids = space == Space::kRows && roles.groupings[0].kind != Grouping::kOffsets;
+      return has_ids && !call.find("rows") ? ids : Reader(call).size(size_name(space));
+    }
+
+    void resize(Space space, int64_t size) {
+      for_each_array(space, [&](Array& array, bool, size_t) { array.shape[0] = size; });
+      if (call.find(size_name(space))) call.set({size_name(space), Param::kInteger, size});
+    }
+
+    Grouping grouping(const Roles::Grouped& own) {
+      return GroupingOperand{call.inputs[own.input], own.kind, own.name, {}}.of(
+          extent(Space::kRows), extent(own.into));
+    }
+
+    void regroup(const Roles::Grouped& own, const Index& array, const char* kind) {
+      call.inputs[own.input] = Array::of(array);
+      call.set({own.attribute, Param::kText, 0, 0, kind});
+    }
+
+    bool can_be_renumbered() const {
+      return !roles.groupings.empty() && std::ranges::all_of(roles.groupings, [](const auto& own) {
+        return own.into != Space::kNone && !own.is_prepared;
+      });
+    }
+  };
+
+  void run_one(const Call& call) {
+    if (!may_be_sparse(call) || !run_on_used_segments({call, kernel_.roles(call)})) {
+      kernel_.run(call, machine_.context());
+    }
+  }
+
+  void run_batch(const Batch& batch) {
+    if (batch.size() == 0) {
+      for (const Array& output : batch.call().outputs) machine_.clear(output.data, output.bytes());
+      return;
+    }
+    if (kernel_.run_batch && kernel_.run_batch(batch, machine_.context())) return;
+    if (run_joined(batch)) return;
+    if (batch.has_sums()) return sum_in_turn(batch);
+    machine_.side_by_side(batch, [&](Machine& own, const Call& element, int64_t) {
+      Runner(own, kernel_).run_one(element);
+    });
+  }
+
+  // A glance, to spare small calls the look at their roles.
+  static bool may_be_sparse(const Call& call) {
+    const auto is_long = [](const Array& x) { return x.rank > 0 && is_sparse(0, x.shape[0]); };
+    const Param* segments = call.find("segments");
+    return segments ? is_sparse(0, segments->integer) : std::ranges::any_of(call.inputs, is_long);
+  }
+
+  bool run_on_used_segments(Shaped shaped) {
+    if (!shaped.can_be_renumbered()) return false;
+    const Roles::Grouped& target = shaped.roles.groupings.back();
+    const bool only_reads = target.shareable && !shaped.has_result_in(Space::kSegments);
+    if (only_reads || target.kind == Grouping::kOffsets) return false;
+    const int64_t rows = shaped.extent(Space::kRows), segments = shaped.extent(Space::kSegments);
+    if (!is_sparse(rows, segments)) return false;
+
+    const Call whole = shaped.call;
+    const Axes axes[] = {0, 0};
+    number_through(shaped, Batch(whole), axes);
+    const Index ids = scratch_index(rows, rows), used = scratch_index(rows, segments);
+    const Call numbering{"used_segments_v1",
+                         0,
+                         {shaped.call.inputs[target.input]},
+                         {Array::of(ids), Array::of(used)},
+                         {{"grouping", Param::kText, 0, 0, "ids"},
+                          {"grouping_name", Param::kText, 0, 0, target.name},
+                          {"segments", Param::kInteger, segments}}};
+    Kernels::find(numbering.kernel).run(numbering, machine_.context());
+    shaped.regroup(target, ids, "ids");
+    // The last segment is empty, and shows what all the unused ones get.
+    shaped.for_each_array(Space::kSegments, [&](Array& array, bool is_output, size_t) {
+      const Matrix from = rows_of(array);
+      array = scratch_like(array, rows + 1);
+      if (!is_output) copy_rows(from, {}, array.data, rows + 1, used, false);
+    });
+    shaped.resize(Space::kSegments, rows + 1);
+    kernel_.run(shaped.call, machine_.context());
+    shaped.for_each_array(Space::kSegments, [&](const Array& array, bool is_output, size_t i) {
+      if (!is_output || array.size() == 0) return;
+      const Matrix from = rows_of(array), to = rows_of(whole.outputs[i]);
+      machine_.fill(to, from.template as<char>() + rows * from.row_bytes());
+      copy_rows(from, {}, to.data, rows, used, true);
+    });
+    return true;
+  }
+
+  // Runs the batch as one call, with the elements' rows and segments end to end. Where a result is
+  // summed, the elements share its segments.
+  bool run_joined(const Batch& batch) {
+    Shaped shaped{batch.element(0), {}};
+    shaped.roles = kernel_.roles(shaped.call);
+    if (batch.size() == 1 || !shaped.can_be_renumbered()) return false;
+    const Call& whole = batch.call();
+    const auto whole_of = [&](bool is_output, size_t i) -> const Array& {
+      return (is_output ? whole.outputs : whole.inputs)[i];
+    };
+    // Unless they belong to a grouping, arrays without a space have no place in the joined call.
+    const auto& [inputs, outputs, groupings] = shaped.roles;
+    if (std::ranges::count(inputs, Space::kNone, &Role::space) != std::ssize(groupings) ||
+        shaped.has_result_in(Space::kNone)) {
+      return false;
+    }
+
+    // Each space is numbered through along some of the batch axes.
+    std::vector<Space> spaces;
+    std::vector<Axes> axes;
+    for (const Roles::Grouped& own : groupings) {
+      Axes varying = own.shareable ? 0 : batch.all();
+      shaped.for_each_array(own.into, [&](const Array&, bool is_output, size_t i) {
+        varying |= batch.varying(whole_of(is_output, i));
+      });
+      spaces.push_back(own.into), axes.push_back(varying);
+    }
+    spaces.push_back(Space::kRows), axes.push_back(batch.all());
+
+    const int64_t rows = shaped.extent(Space::kRows);
+    int64_t bytes = 0;
+    bool fits = true, copies_table = false;
+    for (size_t s = 0; s < spaces.size(); ++s) {
+      int64_t total;
+      fits &= !__builtin_mul_overflow(shaped.extent(spaces[s]), batch.count(axes[s]), &total) &&
+              total < (int64_t{1} << 48);
+      shaped.for_each_array(spaces[s], [&](const Array& own, bool is_output, size_t i) {
+        const Array& array = whole_of(is_output, i);
+        bytes += is_output ? own.bytes() : rows_of(own).row_bytes() * rows;
+        if (is_output) {
+          fits &= batch.varying(array) == axes[s];
+          fits &= !outputs[i].holds_row_numbers || rows * batch.size() <= INT32_MAX;
+        } else if (!is_end_to_end(batch, array, axes[s])) {
+          copies_table |= own.shape[0] > rows;
+        }
+      });
+    }
+    const bool pays = !copies_table && Machine::is_worth_joining(batch.size(), rows, bytes);
+    if (!fits || !(pays || batch.has_sums())) return false;
+
+    number_through(shaped, batch, axes);
+    for (size_t s = 0; s < spaces.size(); ++s) {
+      const int64_t total = shaped.extent(spaces[s]) * batch.count(axes[s]);
+      shaped.for_each_array(spaces[s], [&](Array& own, bool is_output, size_t i) {
+        const Array& array = whole_of(is_output, i);
+        if (is_end_to_end(batch, array, axes[s])) return;
+        const Matrix from = rows_of(own);
+        own = scratch_like(own, total);
+        copy_rows(from, only(batch.offsets(array), axes[s]), own.data, total, {}, false);
+      });
+      shaped.resize(spaces[s], total);
+    }
+    run_one(shaped.call);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (!outputs[i].holds_row_numbers) continue;
+      const Index numbers = shaped.call.outputs[i].matrix().index();
+      const int64_t each = numbers.size / batch.size();
+      machine_.for_each(batch.size(), each, steps::OwnRowNumbers{numbers, each, rows});
+    }
+    return true;
+  }
+
+  // Whether the elements along `axes` follow each other as their rows do.
+  static bool is_end_to_end(const Batch& batch, const Array& array, Axes axes) {
+    if (array.size() == 0) return true;
+    if (batch.varying(array) != axes) return false;
+    const int first = batch.call().batch_rank;
+    const Steps numbers = batch.numbers(axes);
+    for (int axis = 0; axis < first; ++axis) {
+      const int64_t wanted = numbers.steps[axis] * array.shape[first] * array.strides[first];
+      if (axes >> axis & 1 && array.strides[axis] != wanted) return false;
+    }
+    return true;
+  }
+
+  // The same steps, for elements that are counted along `axes` alone.
+  static Steps only(Steps steps, Axes axes) {
+    for (int axis = 0; axis < steps.rank; ++axis) {
+      if (!(axes >> axis & 1)) steps.extents[axis] = 1;
+    }
+    return steps;
+  }
+
+  // Checks the groupings, and replaces them by ones for the whole batch.
+  void number_through(Shaped& shaped, const Batch& batch, std::span<const Axes> axes) {
+    const auto& groupings = shaped.roles.groupings;
+    const auto batched = [&](size_t i) {
+      const Roles::Grouped& own = groupings[i];
+      return Batched{shaped.grouping(own), batch.offsets(batch.call().inputs[own.input]),
+                     machine_.report(own.name, batch.names_elements())};
+    };
+    // Kernels check the last grouping first, if it is offsets.
+    size_t count = groupings.size();
+    Index joined;
+    if (groupings.back().kind == Grouping::kOffsets) {
+      const Batched last = batched(count - 1);
+      const int64_t segments = last.grouping.segments;
+      machine_.for_each(batch.size(), segments + 1, steps::CheckOffsets{last});
+      if (segments > 0 && axes[count - 1] == batch.all() && machine_.has_no_slack(batch, last)) {
+        joined = scratch_index(batch.size() * segments + 1, batch.size() * last.grouping.rows);
+        machine_.for_each(batch.size(), segments, steps::JoinOffsets{last, joined});
+        --count;
+      }
+    }
+    expect(groupings.size() == 1 || groupings[0].kind != Grouping::kOffsets,
+           "sources given by ids");
+    const auto number = [&]<int kCount>() {
+      steps::NumberThrough<typename Machine::Report, kCount> step;
+      for (int i = 0; i < kCount; ++i) {
+        const Batched own = batched(i);
+        step.parts[i] = {own, batch.numbers(axes[i]),
+                         scratch_index(batch.size() * own.grouping.rows,
+                                       batch.count(axes[i]) * own.grouping.segments)};
+      }
+      machine_.for_each(batch.size(), step.parts[0].batched.grouping.rows, step);
+      for (int i = 0; i < kCount; ++i) shaped.regroup(groupings[i], step.parts[i].ids, "ids");
+    };
+    // Rows may be counted by the ids, which are about to change.
+    shaped.call.set({"rows", Param::kInteger, shaped.extent(Space::kRows)});
+    if (count == 1) number.template operator()<1>();
+    if (count == 2) number.template operator()<2>();
+    if (joined.data) shaped.regroup(groupings.back(), joined, "offsets");
+  }
+
+  // Each element's result goes to scratch space, and is added to the totals from there.
+  void sum_in_turn(const Batch& batch) {
+    struct Sum {
+      size_t output;
+      Matrix whole;
+      int64_t each;
+      Steps places;
+      void* terms;
+      double* totals;
+    };
+    std::vector<Sum> sums;
+    for (size_t i = 0; i < batch.call().outputs.size(); ++i) {
+      const Array& output = batch.call().outputs[i];
+      if (!batch.is_summed(output) || output.size() == 0) continue;
+      const Matrix whole = Matrix{output.data, 1, output.size(), output.dtype}.as_reals();
+      const int64_t each = whole.width / batch.count(batch.varying(output));
+      sums.push_back({i, whole, each, batch.numbers(batch.varying(output)),
+                      machine_.scratch(each, bytes_of(whole.dtype)),
+                      static_cast<double*>(machine_.scratch(whole.width, sizeof(double)))});
+      machine_.clear(sums.back().totals, whole.width * sizeof(double));
+    }
+    machine_.in_turn(batch, [&](Machine& own, Call& element, int64_t number) {
+      for (const Sum& sum : sums) element.outputs[sum.output].data = sum.terms;
+      Runner(own, kernel_).run_one(element);
+      for (const Sum& sum : sums) {
+        dispatch_float(sum.whole.dtype, [&]<class T>(T) {
+          double* totals = sum.totals + sum.places.at(number) * sum.each;
+          own.for_each(1, sum.each, steps::AddToTotals<T>{static_cast<T*>(sum.terms), totals});
+        });
+      }
+    });
+    for (const Sum& sum : sums) {
+      dispatch_float(sum.whole.dtype, [&]<class T>(T) {
+        const steps::RoundTotals<T> round{sum.totals, sum.whole.template as<T>()};
+        machine_.for_each(1, sum.whole.width, round);
+      });
+    }
+  }
+
+  static Matrix rows_of(const Array& array) {
+    if (array.rank == 1) return {array.data, array.shape[0], 1, array.dtype, array.strides[0]};
+    return array.matrix();
+  }
+
+  Array scratch_like(Array array, int64_t rows) {
+    array.shape[0] = rows;
+    array.set_strides(true);
+    array.data = machine_.scratch(rows, greater<int64_t>(rows_of(array).row_bytes(), 1));
+    return array;
+  }
+
+  Index scratch_index(int64_t count, int64_t largest) {
+    const bool wide = largest > INT32_MAX;
+    return {machine_.scratch(count, wide ? 8 : 4), count, wide};
+  }
+
+  void copy_rows(const Matrix& from, const Steps& matrices, void* to, int64_t rows,
+                 const Index& picks, bool scatters) {
+    const int64_t bytes = bytes_of(from.dtype);
+    const auto copy = [&]<class W>(W) {
+      const int64_t words = bytes / sizeof(W);
+      machine_.for_each(
+          rows, from.width * words,
+          steps::CopyRows<W>{from, matrices, static_cast<W*>(to), words, picks, scatters});
+    };
+    // A complex number is aligned as its parts are.
+    const int64_t word = from.dtype >= DType::kComplex32 ? bytes / 2 : bytes;
+    word == 1   ? copy(uint8_t{})
+    : word == 2 ? copy(uint16_t{})
+    : word == 4 ? copy(uint32_t{})
+                : copy(uint64_t{});
+  }
+
+  Machine& machine_;
+  const Kernel& kernel_;
+};
+
+}  // namespace jagged
