@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 _B = TypeVar("_B")
 _P = ParamSpec("_P")
@@ -14,6 +14,13 @@ def public_function(op: Callable[Concatenate[_B, _P], _R], xp: _B, module: str) 
     def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         return op(xp, *args, **kwargs)
 
+    return presented_as(op, function, module)
+
+
+def presented_as(
+    op: Callable[..., Any], function: Callable[_P, _R], module: str
+) -> Callable[_P, _R]:
+    """`function`, with the name and documentation of `op`, and its signature less the back end."""
     # torch.compile counts recompilations by code object, so each function gets its own.
     function.__code__ = function.__code__.replace(co_name=op.__name__, co_qualname=op.__name__)
     functools.update_wrapper(function, op, assigned=("__name__", "__qualname__", "__doc__"))

@@ -64,6 +64,20 @@ def nothing_intercepts(tensors: Sequence[torch.Tensor]) -> bool:
     return True
 
 
+# The same question, in the terms of `attach_shortcuts` in shortcut.h. Key sets are slow to read.
+SHORTCUT_CHECKS = (
+    _PLAIN_TYPES,
+    torch.is_grad_enabled,
+    (
+        _in_function_mode,
+        _C._len_torch_dispatch_stack,
+        _C._are_functorch_transforms_active,
+        _C._is_tracing,
+    ),
+    ((profiler, "_is_profiler_enabled", False), (forward_ad, "_current_level", -1)),
+)
+
+
 def keep_in_order(op: Any) -> None:
     """Compilers neither drop calls of this custom op, nor change their order."""
     op.register_effect(EffectType.ORDERED)

@@ -1,6 +1,7 @@
 // The Python module `xla_ffi._bindings`.
 #include "bindings/backends.h"
 #include "bindings/python_call.h"
+#include "bindings/shortcut.h"
 #include "bindings/torch.h"
 #include "bindings/xla.h"
 #include "released/released.h"
@@ -116,10 +117,6 @@ PyObject* cuda_handler(PyObject*, PyObject* args) {
   return PyCapsule_New(xla_cuda_handler(scratch, on_host), nullptr, nullptr);
 }
 
-PyCFunction fast_call(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
-}
-
 PyMethodDef methods[] = {
     {"runnable_isas", runnable_isas, METH_NOARGS, nullptr},
     {"dtype_names", dtype_names, METH_NOARGS, nullptr},
@@ -130,6 +127,8 @@ PyMethodDef methods[] = {
     {"xla_cpu_handler", cpu_handler, METH_NOARGS, nullptr},
     {"attach_torch", attach_torch, METH_VARARGS, nullptr},
     {"launch_torch", fast_call(launch_torch), METH_FASTCALL, nullptr},
+    {"attach_shortcuts", attach_shortcuts, METH_VARARGS, nullptr},
+    {"new_shortcut", new_shortcut, METH_VARARGS, nullptr},
     {"set_cuda_library", name_cuda_library, METH_O, nullptr},
     {"cuda_kernels", cuda_list<&DeviceBackend::kernels>, METH_NOARGS, nullptr},
     {"cuda_archs", cuda_list<&DeviceBackend::architectures>, METH_NOARGS, nullptr},

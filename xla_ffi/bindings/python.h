@@ -64,6 +64,10 @@ inline std::string_view text_of(PyObject* object) {
   return {text, static_cast<size_t>(size)};
 }
 
+inline PyCFunction fast_call(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
 // None, or null with the matching exception set.
 inline PyObject* python_result(const Status& status) {
   if (status.ok()) return Py_NewRef(Py_None);

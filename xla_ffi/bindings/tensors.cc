@@ -87,10 +87,11 @@ Tensor tensor_of(PyObject* object) {
   return tensor;
 }
 
-Launch::Launch(Call& call, int device)
+Launch::Launch(Call& call, int device, size_t operands)
     : call_(call), device_(device), on_cuda_(device != kCpu || cuda_takes_cpu) {
   if (on_cuda_) device_before_ = Owned(PyObject_CallFunction(select_device, "i", device)).release();
-  inputs_.reserve(4);
+  inputs_.reserve(operands);
+  call.inputs.reserve(operands);
 }
 
 Launch::~Launch() {

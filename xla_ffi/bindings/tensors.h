@@ -32,7 +32,7 @@ DType dtype_of(PyObject* dtype);
 // One call of a kernel on tensors, on any device. `call` holds the kernel's name and parameters.
 class Launch {
  public:
-  explicit Launch(Call& call, int device);
+  Launch(Call& call, int device, size_t operands);
   ~Launch();
   Launch(const Launch&) = delete;
 

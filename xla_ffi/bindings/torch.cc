@@ -28,12 +28,11 @@ PyObject* launch_torch(PyObject*, PyObject* const* args, Py_ssize_t count) {
     const Owned operands(PySequence_Tuple(args[2])), specs(PySequence_Tuple(args[4]));
     const char* modes = PyBytes_AsString(args[3]);
     if (!modes || PyBytes_Size(args[3]) != PyTuple_Size(operands)) throw PythonError();
-    call.inputs.reserve(PyTuple_Size(operands));
     std::optional<Launch> launch;
     for (Py_ssize_t i = 0; i < PyTuple_Size(operands); ++i) {
       PyObject* operand = PyTuple_GetItem(operands, i);
       const Tensor tensor = tensor_of(operand);
-      if (!launch) launch.emplace(call, tensor.device);
+      if (!launch) launch.emplace(call, tensor.device, PyTuple_Size(operands));
       if (!launch->add_input(operand, tensor, Layout(modes[i] / 2), modes[i] % 2)) return;
     }
     Owned outputs(PyList_New(PyTuple_Size(specs)));

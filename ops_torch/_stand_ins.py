@@ -1,0 +1,153 @@
+"""Tensors whose first extents are unknown, and a back end that notes what an op does with them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+
+from ops_core._declaration import Call
+from ops_core._derivatives import Node
+from ops_core._primitive import Primitive, is_inexact
+from ops_torch._launch import DTYPE_NAMES, DTYPES
+
+_EQUAL, _UNEQUAL, _AT_LEAST = range(3)
+
+
+class NoRecipe(Exception):
+    pass
+
+
+def _give_up(*_: Any) -> NoReturn:
+    raise NoRecipe
+
+
+@dataclass(frozen=True, eq=False)
+class Extent:
+    """An argument that is an int, or the first extent of one that is a tensor; plus a constant."""
+
+    argument: int
+    plus: int = 0
+
+    def __add__(self, other: Any) -> Extent:
+        return replace(self, plus=self.plus + other) if type(other) is int else _give_up()
+
+    def __sub__(self, other: Any) -> Extent:
+        return self + -other
+
+    def __mul__(self, other: Any) -> Extent:
+        return self if type(other) is int and other == 1 else _give_up()
+
+    def __eq__(self, other: Any) -> Any:
+        return Guard(pair(self), pair(other), _EQUAL)
+
+    def __ne__(self, other: Any) -> Any:
+        return Guard(pair(self), pair(other), _UNEQUAL)
+
+    def __ge__(self, other: Any) -> Any:
+        return Guard(pair(self), pair(other), _AT_LEAST)
+
+    def among(self, sizes: Sequence[Any]) -> Any:
+        """Its value, given that of each argument."""
+        return sizes[self.argument] + self.plus
+
+    __radd__, __rmul__ = __add__, __mul__
+    __bool__ = __format__ = _give_up
+
+
+def pair(size: Any) -> tuple[int, int]:
+    if isinstance(size, Extent):
+        return size.argument, size.plus
+    return (-1, size) if type(size) is int else _give_up()
+
+
+@dataclass(frozen=True)
+class Guard:
+    left: tuple[int, int]
+    right: tuple[int, int]
+    relation: int
+
+    __bool__ = _give_up
+
+
+@dataclass(frozen=True, eq=False)
+class StandIn:
+    """Values are numbered: the arguments, and then each kernel's results."""
+
+    value: int
+    shape: tuple[Any, ...]
+    dtype: torch.dtype
+    moves: bool  # Whether it needs a gradient.
+    is_reshaped: bool = False
+
+    __eq__ = __bool__ = _give_up
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def reshape(self, *shape: Any) -> StandIn:
+        whole = tuple(shape[0]) if isinstance(shape[0], (tuple, list)) else shape
+        if any(type(n) is int and n < 0 for n in whole):
+            raise NoRecipe
+        return replace(self, shape=whole, is_reshaped=True)
+
+
+class Recorder:
+    """The part of a back end that needs no tensors. An op that asks for more has no recipe."""
+
+    def __init__(self, arguments: int) -> None:
+        self.values = arguments
+        self.guards: list[Guard] = []
+        self.steps: list[Node] = []
+
+    def bind(self, primitive: Primitive, /, **arguments: Any) -> Sequence[StandIn]:
+        operands, params = primitive.flat(arguments)
+        if primitive.updated or operands[0].ndim != primitive.rank:
+            raise NoRecipe
+        specs = primitive.results(Call(primitive.defaults | arguments))
+        moves = any(x.moves for x in operands)
+        results = [
+            StandIn(
+                self.values + i,
+                tuple(shape),
+                DTYPES[dtype],
+                moves and is_inexact(DTYPE_NAMES[DTYPES[dtype]]),
+            )
+            for i, (shape, dtype) in enumerate(specs)
+        ]
+        self.values += len(results)
+        self.steps.append(Node(primitive, operands, results, params))
+        return results
+
+    def array(self, op: str, name: str, value: Any) -> Any:
+        return value if isinstance(value, StandIn) else _give_up()
+
+    def size(self, op: str, name: str, value: Any) -> Any:
+        return value if isinstance(value, (int, Extent)) else _give_up()
+
+    def holds(self, condition: Any) -> bool:
+        if not isinstance(condition, Guard):
+            return bool(condition)
+        self.guards.append(condition)
+        return True
+
+    def is_static(self, size: Any) -> bool:
+        return type(size) is int
+
+    def dtype(self, x: Any) -> str:
+        return DTYPE_NAMES[x.dtype]
+
+    def cast(self, x: Any, dtype: Any) -> Any:
+        return x if DTYPES[dtype] == x.dtype else _give_up()
+
+    def moveaxis(self, x: Any, source: int, destination: int) -> Any:
+        return x if source == destination else _give_up()
+
+    def merges_scatters(self, like: Any) -> bool:
+        return False
+
+    def stop_gradient(self, x: Any) -> Any:
+        return replace(x, moves=False)

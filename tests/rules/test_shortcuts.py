@@ -1,0 +1,151 @@
+"""From its third call with one kind of arguments, an eager torch op takes a way without Python."""
+
+import re
+import sys
+
+import pytest
+import torch
+from examples_of_ops import assert_same, call_of, every_example, has_gradient, resized_cases
+from frontends import TORCH
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch_calls import Recorder, train
+
+from parity._tree import floats
+
+ops = TORCH.ops
+X, IDS, OFFSETS = (
+    torch.arange(12.0).reshape(6, 2),
+    torch.tensor([2, 0, 2, 1, 0, 2]),
+    torch.tensor([0, 2, 6]),
+)
+CALLS = {
+    "sum": lambda x: ops.segment_sum(x, IDS, 3),
+    "sum by offsets": lambda x: ops.segment_sum(x, offsets=OFFSETS),
+    "sum of numbers": lambda x: ops.segment_sum(x.flatten()[:6], IDS, num_segments=3),
+    "select": lambda x: ops.index_select(x, 0, IDS),
+    "bag": lambda x: ops.gather_reduce(x, IDS, offsets=OFFSETS),
+    "softmax": lambda x: ops.segment_softmax(x, offsets=OFFSETS),
+    "jagged_select": lambda x: ops.jagged_select(x, OFFSETS, IDS[3:5], capacity=6)[0],
+}
+
+
+class Watching(TorchDispatchMode):
+    """Under any mode, ops take the long way."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def warmed(call, *args):
+    for _ in range(3):
+        call(*args)
+    return call
+
+
+def files_run(step):
+    files = set()
+    sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+    try:
+        step()
+    finally:
+        sys.setprofile(None)
+    return files
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("trains", [False, True])
+def test_no_op_or_rule_runs_in_python(name, trains):
+    def step():
+        return TORCH.grad(CALLS[name], X) if trains else CALLS[name](X)
+
+    assert not [file for file in files_run(warmed(step)) if "ops_core" in file]
+    with Watching():
+        assert [file for file in files_run(step) if "ops_core" in file]
+
+
+@every_example()
+def test_the_short_way_gives_the_same_bits_at_every_size(example):
+    for case in [*resized_cases(example), example.case(segments=1), example.case(segments=5)]:
+        function, arrays = call_of(TORCH, case)
+        for trains in {False, has_gradient(example.op)}:
+            with Watching():
+                expected = train(function, arrays, trains)
+            outcome = train(function, arrays, trains)
+            assert_same(TORCH, outcome, expected)
+            assert [y.requires_grad for y in outcome[0]] == [y.requires_grad for y in expected[0]]
+
+
+@every_example()
+def test_errors_keep_their_words(example):
+    function, arrays = call_of(TORCH, example.case())
+    warmed(function, *arrays)
+    for position, x in enumerate(arrays):
+        changes = [x[:-1], x[:1], x[:0], torch.cat([x, x])] if x.ndim else []
+        for changed in changes + ([] if x.is_floating_point() else [x * -7]):
+            bad = [*arrays[:position], changed, *arrays[position + 1 :]]
+            try:
+                with Watching():
+                    expected = function(*bad)
+            except (ValueError, TypeError) as error:
+                with pytest.raises(type(error), match=re.escape(str(error))):
+                    function(*bad)
+            else:
+                assert_same(TORCH, function(*bad), expected)
+
+
+def test_sizes_and_scalars_follow_their_values():
+    for count, fill in [(4, 1.0), (5, 1.0), (6, 1.0), (7, 1.0), (7, 2.0), (7, 0.0), (7, -0.0)] * 3:
+        last = ops.segment_mean(X, IDS, count, fill_value=fill)[3:]
+        assert_same(TORCH, last, torch.full((count - 3, 2), fill))
+    for count, error in [(-1, ValueError), (True, TypeError), (2**70, ValueError)]:
+        with pytest.raises(error, match="segment_mean: expected num_segments"):
+            ops.segment_mean(X, IDS, count, fill_value=1.0)
+    warmed(lambda: ops.segment_sum(X, num_segments=2, offsets=OFFSETS))
+    with pytest.raises(ValueError, match="one more than num_segments"):
+        ops.segment_sum(X, num_segments=3, offsets=OFFSETS)
+
+
+def test_what_is_no_plain_tensor_takes_the_long_way():
+    select = warmed(CALLS["select"], X)
+    expected = X[IDS]
+    assert torch.equal(select(torch.complex(X, X).conj().imag), -expected)
+    assert torch.equal(torch.vmap(select)(X[None])[0], expected)
+    assert torch.equal(TORCH.jvp(select, X, X), expected)
+    with torch.autograd.forward_ad.dual_level():
+        dual = select(torch.autograd.forward_ad.make_dual(X, 2 * X))
+        assert torch.equal(torch.autograd.forward_ad.unpack_dual(dual).tangent, 2 * expected)
+    with Recorder() as recorder:
+        select(X)
+    assert list(recorder.calls) == ["gather_rows_v1"]
+    with pytest.raises(TypeError, match="dense"):
+        select(X.to_sparse())
+    with pytest.raises(ValueError, match="one device"):
+        select(X.to("meta"))
+
+
+def test_autograd_keeps_its_guards():
+    def forward(x, ids):
+        return ops.index_select(x, 0, ids)
+
+    x, ids = X.clone().requires_grad_(), IDS.clone()
+    y = warmed(forward, x, ids)(x, ids)
+    with torch.no_grad():
+        assert not any(forward(x, ids).requires_grad for _ in range(3))
+    ids += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_graph_is_freed_with_its_result():
+    x = X.clone().requires_grad_()
+    warmed(CALLS["softmax"], x)
+    before = sys.getrefcount(x), sys.getrefcount(OFFSETS)
+    for _ in range(5):
+        CALLS["softmax"](x)
+    assert (sys.getrefcount(x), sys.getrefcount(OFFSETS)) == before
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_second_derivatives_on_the_short_way(name):
+    x = X.double().sin().requires_grad_()
+    assert torch.autograd.gradgradcheck(lambda x: floats([CALLS[name](x)])[0].sin(), x)

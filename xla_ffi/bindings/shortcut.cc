@@ -1,0 +1,220 @@
+#include "bindings/shortcut.h"
+
+#include <algorithm>
+#include <memory>
+#include <unordered_map>
+
+#include "bindings/recipe.h"
+
+namespace jagged {
+namespace {
+
+struct Setting {
+  PyObject *object, *name, *value;
+};
+
+PyObject *plain_type, *parameter_type, *is_grad_enabled;
+std::vector<PyObject*> switches;
+std::vector<Setting> settings;
+const Name kIsCpu("is_cpu"), kIsCuda("is_cuda"), kIsNeg("is_neg"), kRequiresGrad("requires_grad");
+
+bool is_on(PyObject* function) {
+  return PyObject_IsTrue(Owned(PyObject_CallNoArgs(function))) != 0;
+}
+
+// Whether no mode, transform or profiler is waiting to see the call.
+bool is_unwatched() {
+  return std::ranges::none_of(switches, is_on) &&
+         std::ranges::all_of(settings, [](const Setting& own) {
+           return Owned(PyObject_GetAttr(own.object, own.name)) == own.value;
+         });
+}
+
+// A call's arguments, and all that a recipe may depend on as one key.
+class Arguments {
+ public:
+  std::vector<Value> values;
+  std::vector<bool> is_size;
+  std::string key;
+  int device = kCpu;
+
+  Arguments() {
+    values.reserve(12);
+    key.reserve(160);
+  }
+
+  // Each returns false for what no recipe covers.
+  bool add(PyObject* object, bool may_be_size) {
+    Value& value = values.emplace_back();
+    value.object = object;
+    PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+    is_size.push_back(may_be_size && PyLong_CheckExact(object));
+    if (type == plain_type || type == parameter_type) return add_tensor(value);
+    note(type);
+    if (PyLong_CheckExact(object)) {
+      if (!may_be_size) return note(integer_of(object));
+      value.size = integer_of(object);
+      return value.size > 0 && value.size <= INT32_MAX;
+    }
+    if (PyFloat_CheckExact(object)) return note(PyFloat_AsDouble(object));
+    if (PyUnicode_CheckExact(object)) return note_text(object);
+    return (object == Py_None || PyBool_Check(object)) && note(object);
+  }
+
+  bool note_text(PyObject* object) {
+    const std::string_view text = text_of(object);
+    note(text.size());
+    key.append(text);
+    return true;
+  }
+
+ private:
+  template <class T>
+  bool note(T part) {
+    key.append(reinterpret_cast<const char*>(&part), sizeof part);
+    return true;
+  }
+
+  // Tensors that are not dense memory, such as sparse and wrapped ones, fail to be read.
+  bool add_tensor(Value& value) {
+    const Tensor& tensor = value.tensor = tensor_of(value.object);
+    const Array& array = tensor.array;
+    if (array.rank == 0 || array.size() == 0 || array.dtype >= DType::kComplex32) return false;
+    if ((tensor.device == kCpu ? kIsCpu : kIsCuda).of(value.object) != Py_True) return false;
+    if (std::exchange(has_tensor_, true) && tensor.device != device) return false;
+    device = tensor.device;
+    const bool is_float = array.dtype >= DType::kFloat8;
+    if (is_float && kIsNeg.call_on(value.object) == Py_True) return false;
+    value.size = array.shape[0];
+    note(tensor.dtype), note(array.rank);
+    note(is_float && kRequiresGrad.of(value.object) == Py_True && is_on(is_grad_enabled));
+    for (int axis = 1; axis < array.rank; ++axis) note(array.shape[axis]);
+    return true;
+  }
+
+  bool has_tensor_ = false;
+};
+
+class Shortcut {
+ public:
+  Shortcut(PyObject* record, PyObject* sizes)
+      : record_(Py_NewRef(record)), sizes_(Py_NewRef(sizes)) {
+    for (int position = 0; position < kMostArguments; ++position) {
+      is_size_at_[position] = is_size(Owned(PyLong_FromLong(position)));
+    }
+  }
+
+  std::optional<Owned> call(PyObject* args, PyObject* kwargs) {
+    Arguments arguments;
+    bool is_covered = false;
+    status_of([&] { is_covered = is_unwatched() && read(args, kwargs, arguments); });
+    if (!is_covered) {
+      PyErr_Clear();
+      return {};
+    }
+    const std::shared_ptr<const Recipe> recipe = recipe_for(arguments, kwargs);
+    return recipe ? recipe->follow(arguments.values, arguments.device) : std::nullopt;
+  }
+
+ private:
+  static constexpr int kMostArguments = 32;
+
+  struct Entry {
+    bool is_recorded = false;
+    std::shared_ptr<const Recipe>
+        recipe;  // Another thread may drop the entry while it is followed.
+  };
+
+  bool is_size(PyObject* place) const { return PySet_Contains(sizes_, place) == 1; }
+
+  bool read(PyObject* args, PyObject* kwargs, Arguments& arguments) const {
+    const Py_ssize_t count = PyTuple_Size(args);
+    if (count < 0 || count > kMostArguments) return false;
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      if (!arguments.add(PyTuple_GetItem(args, i), is_size_at_[i])) return false;
+    }
+    PyObject *name, *value;
+    for (Py_ssize_t cursor = 0; PyDict_Next(kwargs, &cursor, &name, &value);) {
+      arguments.key.append(sizeof(void*), '\0');  // No type or dtype has this address.
+      arguments.note_text(name);
+      if (!arguments.add(value, PyLong_CheckExact(value) && is_size(name))) return false;
+    }
+    return true;
+  }
+
+  // Recording costs several calls, so it waits until a kind of arguments has come twice.
+  std::shared_ptr<const Recipe> recipe_for(const Arguments& arguments, PyObject* kwargs) {
+    const auto found = entries_.find(arguments.key);
+    if (found == entries_.end()) {
+      constexpr size_t kMostEntries = 256;
+      if (entries_.size() >= kMostEntries) std::exchange(entries_, {});
+      entries_[arguments.key];
+      return nullptr;
+    }
+    if (found->second.is_recorded) return found->second.recipe;
+    const Py_ssize_t count = std::ssize(arguments.values);
+    const Owned values(PyTuple_New(count)), is_size(PyTuple_New(count));
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      PyTuple_SetItem(values, i, Py_NewRef(arguments.values[i].object));
+      PyTuple_SetItem(is_size, i, PyBool_FromLong(arguments.is_size[i]));
+    }
+    Owned description(PyObject_CallFunctionObjArgs(record_, +Owned(PyDict_Keys(kwargs)), +values,
+                                                   +is_size, nullptr));
+    Entry entry{true, nullptr};
+    if (description != Py_None)
+      status_of([&] { entry.recipe = std::make_shared<Recipe>(std::move(description)); });
+    PyErr_Clear();  // What cannot be read is no recipe.
+    return (entries_[arguments.key] = entry).recipe;
+  }
+
+  const Owned record_, sizes_;
+  bool is_size_at_[kMostArguments];
+  std::unordered_map<std::string, Entry> entries_;
+};
+
+Shortcut* shortcut_in(PyObject* capsule) {
+  return static_cast<Shortcut*>(PyCapsule_GetPointer(capsule, nullptr));
+}
+
+PyObject* take(PyObject* capsule, PyObject* const* args, Py_ssize_t count) {
+  PyObject* result = nullptr;
+  const Status status = status_of([&] {
+    if (count != 2 || !PyDict_Check(args[1])) throw std::runtime_error("shortcut: called wrongly");
+    if (auto found = shortcut_in(capsule)->call(args[0], args[1])) result = found->release();
+  });
+  return result ? result : python_result(status);
+}
+
+PyMethodDef take_definition{"shortcut", fast_call(take), METH_FASTCALL, nullptr};
+
+}  // namespace
+
+PyObject* attach_shortcuts(PyObject*, PyObject* args) {
+  PyObject *functions, *triples;
+  if (!PyArg_ParseTuple(Py_NewRef(args), "(OO)OO!O!", &plain_type, &parameter_type,
+                        &is_grad_enabled, &PyTuple_Type, &functions, &PyTuple_Type, &triples)) {
+    return nullptr;
+  }
+  for (Py_ssize_t i = 0; i < PyTuple_Size(functions); ++i)
+    switches.push_back(PyTuple_GetItem(functions, i));
+  for (Py_ssize_t i = 0; i < PyTuple_Size(triples); ++i) {
+    Setting& own = settings.emplace_back();
+    if (!PyArg_ParseTuple(PyTuple_GetItem(triples, i), "OOO", &own.object, &own.name, &own.value)) {
+      return nullptr;
+    }
+  }
+  return python_result({});
+}
+
+PyObject* new_shortcut(PyObject*, PyObject* args) {
+  PyObject *record, *sizes, *function = nullptr;
+  if (!PyArg_ParseTuple(args, "OO!", &record, &PyFrozenSet_Type, &sizes)) return nullptr;
+  const Status status = status_of([&] {
+    const Owned capsule(PyCapsule_New(new Shortcut(record, sizes), nullptr,
+                                      [](PyObject* own) { delete shortcut_in(own); }));
+    function = Owned(PyCFunction_New(&take_definition, capsule)).release();
+  });
+  return function ? function : python_result(status);
+}
+
+}  // namespace jagged
