@@ -12,11 +12,14 @@ include_directories(${native})
 
 # Kernels see their arguments through views, which are written from the declarations in Python.
 find_package(Python REQUIRED COMPONENTS Interpreter)
-execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
-  ${Python_EXECUTABLE} -S ${CMAKE_CURRENT_LIST_DIR}/write_views.py ${CMAKE_BINARY_DIR}/views)
+function(write_views folder)
+  execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
+    ${Python_EXECUTABLE} -S ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/write_views.py ${folder} ${ARGN})
+  include_directories(${folder})
+endfunction()
+write_views(${CMAKE_BINARY_DIR}/views)
 file(GLOB declarations CONFIGURE_DEPENDS ${native}/../ops_core/_primitives/*.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${declarations})
-include_directories(${CMAKE_BINARY_DIR}/views)
 
 set(warnings -Wall -Wextra)
 if(JAGGED_OPS_WERROR)

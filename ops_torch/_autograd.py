@@ -34,10 +34,12 @@ def _has_tangent(operands: _Tensors) -> bool:
     return any(forward_ad.unpack_dual(x, level=0).tangent is not None for x in operands)
 
 
-def is_recorded(operands: _Tensors) -> bool:
+def is_recorded(primitive: Primitive, operands: _Tensors) -> bool:
     """Whether a call on these needs a derivative, in either mode."""
-    reverse = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-    return reverse or _has_tangent(operands)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in operands):
+        return True
+    # Looking for a tangent traces an alias, and inductor cannot update a tensor that has one.
+    return (not primitive.updated or _private.in_forward_mode()) and _has_tangent(operands)
 
 
 def differentiable(

@@ -123,7 +123,7 @@ def define(xp: AnyBackend, primitive: Primitive) -> None:
     def autograd(keyset: Any, *values: Any) -> Any:
         operands, params, _ = flat(values)
         below = _private.below_autograd(op, keyset)
-        if not _autograd.is_recorded(operands):
+        if not _autograd.is_recorded(primitive, operands):
             return below(*values)
         recording = _autograd.Recording(xp, primitive, params)
         return returned(

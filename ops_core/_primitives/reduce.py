@@ -82,7 +82,9 @@ class _SegmentReduce(Primitive):
 
     def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
         pairs = zip(reduce_rules.reductions(xp, call), cotangents)
-        return {"data": add(*(own.vjp(g, wanted["data"]) for own, g in pairs if g is not None))}
+        # Not every reduction's rule sums over the batch, and terms have to be alike to be added.
+        summed = () if "," in call.reduce else wanted["data"]
+        return {"data": add(*(own.vjp(g, summed) for own, g in pairs if g is not None))}
 
     def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
         return [reduction.jvp(tangents["data"]) for reduction in reduce_rules.reductions(xp, call)]

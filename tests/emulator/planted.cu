@@ -68,7 +68,7 @@ __global__ void copy(const int* in, int* out, bool) { out[threadIdx.x] = in[thre
 
 void launch(const std::string& name, bool wrong, const int* in, int* out) {
   std::vector<char> scratch(4096);
-  Stream stream({.scratch = scratch.data(), .scratch_bytes = std::ssize(scratch)}, -1);
+  Stream stream({.scratch = scratch.data(), .scratch_bytes = std::ssize(scratch)});
   if (name == "stray_scratch") {
     int* first = stream.scratch<int>(kSize - wrong);
     stream.scratch<int>(kSize);
