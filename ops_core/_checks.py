@@ -11,7 +11,8 @@ from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._primitive import is_inexact
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-INDICES = ("int32", "int64")
+INDICES = ("int32", "int64")  # What kernels take. `index` widens the other integers.
+INTEGERS = ("int8", "uint8", "int16", "uint16", "uint32", "uint64", *INDICES)
 NUMBERS = FLOATS + INDICES
 
 # No machine addresses this many bytes, and sums of such sizes cannot overflow.
@@ -52,12 +53,20 @@ def rows(
     return x
 
 
-def index(xp: AnyBackend, op: str, name: str, value: Any) -> Tensor:
-    return array(xp, op, name, value, INDICES, 1)
+def index(xp: AnyBackend, op: str, name: str, value: Any, rank: int | None = 1) -> Tensor:
+    """Positions or counts of any integer dtype, as int32 or int64."""
+    x = array(xp, op, name, value, INTEGERS, rank)
+    if xp.dtype(x) in INDICES:
+        return x
+    if x.dtype.itemsize < 4:
+        return xp.cast(x, "int32")
+    # What the signed type cannot hold is out of range anyway, and must not wrap to -1.
+    signed = xp.cast(x, "int64")
+    return xp.where(signed < 0, 2 ** (8 * signed.dtype.itemsize - 1) - 1, signed)
 
 
 def offsets(xp: AnyBackend, op: str, name: str, value: Any) -> Tensor:
-    x = array(xp, op, name, value, INDICES, 1)
+    x = index(xp, op, name, value)
     if not xp.holds(x.shape[0] != 0):
         raise ValueError(wrong(op, name, "have at least one entry", "none"))
     return x
@@ -69,7 +78,15 @@ def length(xp: AnyBackend, op: str, name: str, x: Tensor, expected: Size, reason
         raise ValueError(wrong(op, name, f"have {expected} entries, {reason}", x.shape[0]))
 
 
+def python_scalar(value: Any) -> Any:
+    """NumPy's scalars as Python's. torch.compile shows them as arrays without axes."""
+    return (
+        value.item() if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0 else value
+    )
+
+
 def size(xp: AnyBackend, op: str, name: str, value: Any) -> Size:
+    value = python_scalar(value)
     if isinstance(value, bool):
         raise TypeError(wrong(op, name, "be an int", "bool"))
     value = xp.size(op, name, value)
@@ -105,7 +122,8 @@ def largest(xp: AnyBackend, x: Tensor, if_empty: int) -> Tensor:
 
 
 def integer(op: str, name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
+    value = python_scalar(value)
+    if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(wrong(op, name, "be an int", type(value).__name__))
     return int(value)
 
@@ -118,6 +136,7 @@ def axis(op: str, name: str, value: Any, rank: int) -> int:
 
 
 def flag(op: str, name: str, value: Any) -> bool:
+    value = python_scalar(value)
     if not isinstance(value, bool):
         raise TypeError(wrong(op, name, "be a bool", repr(value)))
     return value
@@ -137,15 +156,17 @@ def sequence(op: str, name: str, value: Any) -> Sequence[Any]:
 
 
 def real(op: str, name: str, value: Any) -> float:
-    if not isinstance(value, (int, float, np.integer, np.floating, np.bool_)):
-        raise TypeError(wrong(op, name, "be a Python scalar", type(value).__name__))
+    value = python_scalar(value)
+    if not isinstance(value, (int, float, np.longdouble)):
+        raise TypeError(wrong(op, name, "be a Python or NumPy scalar", type(value).__name__))
     return float(value)
 
 
-def fill(op: str, name: str, value: Any, dtype: str) -> float:
+def fill(xp: AnyBackend, op: str, name: str, value: Any, dtype: str) -> float:
     """A Python scalar that `dtype` can hold."""
+    value = python_scalar(value)
     number = real(op, name, value)
-    if number != 0 and (dtype.startswith("float8") or dtype == "complex32"):
+    if (dtype.startswith("float8") or dtype == "complex32") and not xp.holds(number == 0):
         raise ValueError(wrong(op, name, f"be 0, the only fill offered for {dtype}", value))
     if is_inexact(dtype):
         return number
@@ -153,10 +174,11 @@ def fill(op: str, name: str, value: Any, dtype: str) -> float:
         return int(number != 0)
     bits = int(dtype.removeprefix("u").removeprefix("int"))
     low, high = (0, 2**bits) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1))
-    if not low <= value < high or value != int(value):
+    if not (xp.holds(low <= value) and xp.holds(value <= high - 1) and xp.holds(value % 1 == 0)):
         raise ValueError(wrong(op, name, f"be a value of {dtype}", value))
     whole = int(value)
-    return whole if whole < 2**63 else whole - 2**64  # Kernels take 64 bits, signed.
+    # Kernels take 64 bits, signed.
+    return whole - 2**64 if dtype == "uint64" and whole >= 2**63 else whole
 
 
 def promoted(xp: AnyBackend, op: str, name: str, arrays: Sequence[Tensor]) -> list[Tensor]:

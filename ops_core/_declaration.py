@@ -165,6 +165,7 @@ class Declaration:
         self.optional_params = [
             k for k, p in self.params.items() if p.default is None and p.reaches_kernel
         ]
+        self.scalars = [k for k, p in self.params.items() if p.type in (Type.SCALAR, Type.FILL)]
         self.attributes = {
             k: x.attribute or k for k, x in self.operands.items() if isinstance(x, Grouped)
         }

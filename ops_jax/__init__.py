@@ -13,7 +13,7 @@ from ops_core._ops import regroup as _regroup
 from ops_core._ops import rowwise as _rowwise
 from ops_core._ops import selection as _selection
 from ops_core._ops import sorting as _sorting
-from ops_jax._errors import check_errors
+from ops_jax._errors import check_errors, defer_errors
 from ops_jax._export_checks import disabled_export_checks
 from ops_jax._public import public as _make_public
 from ops_jax.distributed import jagged_all_to_all
@@ -67,6 +67,7 @@ jagged_attention = _make_public(_matrix.jagged_attention)
 __all__ = [
     "build_info",
     "check_errors",
+    "defer_errors",
     "disabled_export_checks",
     "gather_dot",
     "gather_reduce",

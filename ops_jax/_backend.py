@@ -32,6 +32,18 @@ def _is_supported(dtype: Any) -> bool:
     return dtype == np.bool_ or is_number
 
 
+def _unwrapped(op: str, name: str, value: Any) -> Any:
+    """The JAX or NumPy array that a user's argument stands for."""
+    if hasattr(value, "__jax_array__"):
+        return jnp.asarray(value.__jax_array__())
+    if isinstance(value, np.ma.MaskedArray):
+        expected = "have no mask, as it would be ignored: use its method `filled`"
+        raise TypeError(wrong(op, name, expected, "a masked array"))
+    if not hasattr(value, "__array_interface__"):
+        raise TypeError(wrong(op, name, "be a JAX or NumPy array", type(value).__name__))
+    return np.asarray(value)
+
+
 def _from_numpy(op: str, name: str, value: Any) -> jax.Array:
     value = np.asarray(value)
     dtype = jax.dtypes.canonicalize_dtype(value.dtype)
@@ -55,12 +67,19 @@ class JaxBackend:
         return _primitives.bind(primitive, *primitive.flat(arguments))
 
     def array(self, op: str, name: str, value: ArrayLike) -> Any:
-        is_jax = isinstance(value, jax.Array)
-        if not is_jax and not hasattr(value, "__array_interface__"):
-            raise TypeError(wrong(op, name, "be a JAX or NumPy array", type(value).__name__))
-        if not _is_supported(value.dtype):
-            raise TypeError(wrong(op, name, "hold bools or numbers of 8 bits or more", value.dtype))
-        return _sharding.gathered(value) if is_jax else _from_numpy(op, name, value)
+        x = value if isinstance(value, jax.Array) else _unwrapped(op, name, value)
+        if not _is_supported(x.dtype):
+            raise TypeError(wrong(op, name, "hold bools or numbers of 8 bits or more", x.dtype))
+        if not isinstance(x, jax.Array):
+            return _from_numpy(op, name, x)
+        if x.dtype.itemsize >= 8 and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
+            if x.dtype.kind in "iu" and not isinstance(x, jax.core.Tracer):
+                return _from_numpy(op, name, x)
+            raise TypeError(
+                f"{op}: {name} has dtype {x.dtype}, but jax_enable_x64 is off. "
+                "Turn that on, or cast the array"
+            )
+        return _sharding.gathered(x)
 
     def size(self, op: str, name: str, value: Any) -> Size:
         if type(value) is int or jax.export.is_symbolic_dim(value):

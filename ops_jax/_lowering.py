@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 
 from ops_core._primitive import Primitive
 from ops_jax import _sharding
-from xla_ffi import _bindings, _loader
+from xla_ffi import _bindings
 
 # On CUDA a kernel has two targets. The plain one asks XLA's allocator for scratch space. This one
 # gets it as a last result, and so can join a command buffer.
@@ -34,17 +34,9 @@ def targets() -> list[str]:
 def register_targets() -> None:
     for target in targets():
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
-        _register_cuda_targets(target, "CUDA")
-        if _loader.CUDA_EMULATOR:
-            _register_cuda_targets(target, "cpu")
-        else:
-            jax.ffi.register_ffi_target(target, _bindings.xla_cpu_handler(), "cpu")
-
-
-def _register_cuda_targets(target: str, platform: str) -> None:
-    for name, with_scratch in ((target, False), (target + _WITH_SCRATCH, True)):
-        handler = _bindings.xla_cuda_handler(with_scratch, platform == "cpu")
-        jax.ffi.register_ffi_target(name, handler, platform)
+        jax.ffi.register_ffi_target(target, _bindings.xla_cpu_handler(), "cpu")
+        for name, with_scratch in ((target, False), (target + _WITH_SCRATCH, True)):
+            jax.ffi.register_ffi_target(name, _bindings.xla_cuda_handler(with_scratch), "CUDA")
 
 
 def _attribute(value: Any) -> Any:
@@ -118,11 +110,9 @@ def _call(
 
 
 def custom_call(primitive: Primitive, platform: str) -> Callable[..., Any]:
-    on_device = platform == "cuda" or bool(_loader.CUDA_EMULATOR)
-
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
         params = primitive.kernel_params(params)
-        call = partial(_call, primitive, on_device, params)
+        call = partial(_call, primitive, platform == "cuda", params)
         blocks = _sharding.batch_blocks(ctx, ctx.avals_in[0].ndim - primitive.rank)
         if blocks is None or any(map(jax.export.is_symbolic_dim, params.values())):
             return call(ctx, operands)

@@ -6,8 +6,9 @@ from typing import Concatenate, ParamSpec, TypeVar
 import jax
 
 from ops_core._backend import Backend
-from ops_core._public import public_function
+from ops_core._public import presented_as
 from ops_jax._backend import JAX, ArrayLike
+from ops_jax._errors import raise_deferred
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -16,4 +17,8 @@ _R = TypeVar("_R")
 def public(
     op: Callable[Concatenate[Backend[ArrayLike, jax.Array], _P], _R], module: str = "ops_jax"
 ) -> Callable[_P, _R]:
-    return public_function(op, JAX, module)
+    def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        raise_deferred()
+        return op(JAX, *args, **kwargs)
+
+    return presented_as(op, function, module)

@@ -67,7 +67,7 @@ def _node(ctx: Any, arrays: Sequence[Any]) -> Node:
     return Node(ctx.recording.primitive, arrays[:count], arrays[count:], ctx.recording.params)
 
 
-class JaggedOp(_private.SingleLevelFunction):  # type: ignore[misc]
+class JaggedOp(_private.SingleLevelFunction):
     @staticmethod
     def forward(
         ctx: Any, recording: Recording, run: Any, forward: bool, *operands: torch.Tensor

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import guard_or_true, has_static_value
 
 from ops_core._backend import DType, Size
-from ops_core._checks import LARGEST_SIZE, addressable, wrong
+from ops_core._checks import LARGEST_SIZE, addressable, python_scalar, wrong
 from ops_core._declaration import Call
 from ops_core._primitive import Primitive
 from ops_torch import _autograd, _library, _private, _released
@@ -52,6 +52,11 @@ class TorchBackend:
     def array(self, op: str, name: str, value: torch.Tensor) -> Any:
         if not isinstance(value, torch.Tensor):
             raise TypeError(wrong(op, name, "be a torch.Tensor", type(value).__name__))
+        if torch.jit.is_tracing():
+            raise TypeError(
+                f"{op}: torch.jit.trace is not supported, as it would take sizes for constants. "
+                "Use torch.export or torch.compile"
+            )
         if value.layout != torch.strided or value.is_nested:
             raise TypeError(wrong(op, name, "be a dense tensor", "a sparse or nested one"))
         if value.dtype not in KERNEL_DTYPES:
@@ -62,14 +67,17 @@ class TorchBackend:
         return value
 
     def size(self, op: str, name: str, value: Any) -> Size:
-        if isinstance(value, (int, torch.SymInt)):
-            return value
         if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_floating_point():
-            return value.item()
-        try:
-            return operator.index(value)
-        except TypeError:
-            raise TypeError(wrong(op, name, "be an int", type(value).__name__)) from None
+            value = int(value.item()) if value.dtype == torch.bool else value.item()
+        value = python_scalar(value)
+        if not isinstance(value, (int, torch.SymInt)):
+            try:
+                return operator.index(value)
+            except TypeError:
+                raise TypeError(wrong(op, name, "be an int", type(value).__name__)) from None
+        if not self.is_static(value) and not self.holds(value >= 0):
+            raise ValueError(wrong(op, name, f"be in [0, {LARGEST_SIZE}]", "a negative number"))
+        return value
 
     def read_size(self, op: str, name: str, scalar: Any, plus: int = 0) -> Size:
         if not is_compiling() and _private.nothing_intercepts([scalar]):
@@ -88,8 +96,8 @@ class TorchBackend:
         return size
 
     def holds(self, condition: Any) -> bool:
-        if not is_dynamo_compiling() and type(condition) is bool:
-            return condition
+        if not is_dynamo_compiling() and not isinstance(condition, torch.SymBool):
+            return bool(condition)
         if not guard_or_true(condition):
             return False
         _private.check(condition)

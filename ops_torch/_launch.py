@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from ops_core._declaration import Call, batch_of_result
 from ops_core._primitive import Primitive
 from ops_torch import _private
-from xla_ffi import _bindings, _loader
+from xla_ffi import _bindings
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
@@ -33,24 +32,7 @@ KERNEL_DTYPES = {
 
 _LIBRARY = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"
 _bindings.attach_torch(str(_LIBRARY), KERNEL_DTYPES, _private.empty_on_cpu)
-
-
-def _attach_cuda(emulated: bool) -> None:
-    stand_ins = _private.empty_on_cpu, int, int, lambda device: 0
-    _bindings.attach_torch_cuda(stand_ins if emulated else _private.CUDA_HOOKS, emulated)
-
-
-_attach_cuda(bool(_loader.CUDA_EMULATOR))
-
-
-@contextmanager
-def cpu_tensors_to_cuda(on: bool) -> Iterator[None]:
-    """For tests: sets whether the CUDA library gets the tensors that are on the CPU."""
-    _attach_cuda(on)
-    try:
-        yield
-    finally:
-        _attach_cuda(bool(_loader.CUDA_EMULATOR))
+_bindings.attach_torch_cuda(_private.CUDA_HOOKS, False)
 
 
 def _broadcast(shapes: Sequence[Any]) -> Sequence[Any]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar
 from torch.utils._pytree import tree_leaves
 
 import ops_core._primitives  # noqa: F401  Fills PRIMITIVES.
@@ -45,6 +47,9 @@ def _schema_arguments(primitive: Primitive) -> Iterator[str]:
         else:
             shown = list(default) if isinstance(default, tuple) else default
             yield f"{kind}{'?' * (default is None)} {name}={shown!r}"
+    if primitive.scalars:
+        # Such as "fill=-inf". Saved and ahead-of-time programs lose those as numbers.
+        yield "str not_finite=''"
 
 
 def _returns_list(primitive: Primitive) -> bool:
@@ -71,8 +76,24 @@ def _for_schema(primitive: Primitive, arguments: Mapping[str, Any]) -> list[Any]
             texts += [value.kind, value.name]
             value = [value.array, *value.prepared]
         tensors.append(value)
-    params = [arguments.get(name, primitive.defaults.get(name)) for name in primitive.all_params]
-    return [*tensors, *texts, *params]
+    params = {
+        name: arguments.get(name, primitive.defaults.get(name)) for name in primitive.all_params
+    }
+    not_finite = []
+    for name in primitive.scalars:
+        if _is_known_float(params[name]):
+            # torch.compile would build a symbolic one's first value in, and never look again.
+            params[name] = guard_scalar(params[name])
+            if not math.isfinite(params[name]):
+                not_finite.append(f"{name}={params[name]}")
+                params[name] = 0
+    return [*tensors, *texts, *params.values(), *[" ".join(not_finite)] * bool(not_finite)]
+
+
+def _is_known_float(value: Any) -> bool:
+    """False for one that is read from a tensor when the compiled program runs."""
+    is_float = isinstance(value, (float, torch.SymFloat))
+    return is_float and (guard_or_false(value != 0.5) or guard_or_false(value == 0.5))
 
 
 def arguments_of(primitive: Primitive, values: Sequence[Any]) -> dict[str, Any]:
@@ -82,7 +103,11 @@ def arguments_of(primitive: Primitive, values: Sequence[Any]) -> dict[str, Any]:
     for name in primitive.attributes:
         array, *prepared = arguments[name]
         arguments[name] = Grouping(array, next(rest), next(rest), tuple(prepared))
-    return arguments | dict(zip(primitive.all_params, rest))
+    arguments |= dict(zip(primitive.all_params, rest))
+    for setting in next(rest, "").split():
+        name, _, value = setting.partition("=")
+        arguments[name] = float(value)
+    return arguments
 
 
 def _as_list(returned: Any) -> list[Any]:

@@ -16,7 +16,12 @@ __all__ = ["DataDependentOutputException", "enable_single_level_autograd_functio
 
 _C: Any = torch._C
 
-SingleLevelFunction: Any = _SingleLevelFunction
+
+class SingleLevelFunction(_SingleLevelFunction):
+    # Compiled autograd asks for this, and then guards on whatever the backward pass reads.
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 is_forward_grad_enabled = _C._is_fwd_grad_enabled
 check = torch._check

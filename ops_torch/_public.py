@@ -1,5 +1,6 @@
 """Makes an op a public function of `ops_torch`."""
 
+import inspect
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -10,6 +11,7 @@ from ops_core._backend import Backend
 from ops_core._public import presented_as
 from ops_torch._backend import TORCH
 from ops_torch._shortcuts import shortcut
+from ops_torch._wrapped import call_wrapped, first_wrapped
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -19,11 +21,13 @@ def public(
     op: Callable[Concatenate[Backend[torch.Tensor, torch.Tensor], _P], _R],
     module: str = "ops_torch",
 ) -> Callable[_P, _R]:
-    quickly = shortcut(op)
+    quickly, names = shortcut(op), tuple(inspect.signature(op).parameters)[1:]
 
     def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         if not is_dynamo_compiling() and (result := quickly(args, kwargs)) is not None:
             return result
+        if (wrapped := first_wrapped((*args, *kwargs.values()))) is not None:
+            return call_wrapped(function, names, wrapped, args, kwargs)
         return op(TORCH, *args, **kwargs)
 
     return presented_as(op, function, module)

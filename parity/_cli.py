@@ -105,6 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _show_progress("", False)
     if not any(tally.cases for tally in tallies.values()):
         parser.error(f"there is no case {options.case!r}")
+    skipped += [f"{name}: it has no such case" for name, own in tallies.items() if not own.cases]
 
     skipped += sorted(set().union(*(tally.skipped for tally in tallies.values())))
     report = Report(options.device, options.seed, options.depth, tallies, skipped, options.portable)

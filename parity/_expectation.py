@@ -64,10 +64,15 @@ class Expectation:
     def _terms(self) -> int:
         return max(self.case.draw.longest, *(x.shape[-1] for _, x in self._inputs if x.ndim > 1), 0)
 
-    def mismatches(self, outcome: Outcome) -> Iterator[str]:
-        if len(outcome.results) != len(self.results):
-            yield f"gave {len(outcome.results)} results, but should give {len(self.results)}"
-            return
+    def mismatches(self, outcome: Outcome, has_tangents: bool = False) -> Iterator[str]:
+        for what, arrays, count in [
+            ("results", outcome.results, max(len(self.results), 1)),
+            ("gradients", outcome.gradients, len(self.gradients)),
+            ("tangents", outcome.tangents, len(floats(self.results)) if has_tangents else 0),
+        ]:
+            if len(arrays) != count:
+                yield f"gave {len(arrays)} {what}, but should give {count}"
+                return
         for i, (actual, expected) in enumerate(zip(outcome.results, self.results)):
             dtypes = (
                 [x.dtype for _, x in self._inputs] if is_float(expected.dtype) else [expected.dtype]
@@ -75,7 +80,7 @@ class Expectation:
             if actual.dtype not in dtypes:
                 yield f"result {i} has dtype {actual.dtype}, but should have {dtypes[0]}"
         yield from self._differences(outcome, Outcome(self.results, self.gradients), 1)
-        if outcome.tangents:
+        if has_tangents:
             yield from self._tangent_mismatch(outcome.tangents)
 
     def peer_mismatches(self, ours: Outcome, theirs: Outcome) -> Iterator[str]:
@@ -83,11 +88,10 @@ class Expectation:
         return self._differences(ours, theirs, 2)
 
     def bit_mismatches(self, one: Outcome, other: Outcome, gradients: bool) -> Iterator[str]:
-        for i, pair in enumerate(zip(one.results, other.results)):
+        for i, pair in enumerate(zip(one.results, other.results, strict=True)):
             yield from self._described(f"result {i}", pair[0], first_bit_difference(*pair))
-        for (name, _), *both in zip(
-            self._inputs if gradients else [], one.gradients, other.gradients
-        ):
+        pairs = zip(one.gradients, other.gradients, strict=True)
+        for (name, _), both in zip(self._inputs if gradients else [], pairs):
             yield from self._described(f"gradient of {name}", both[0], first_bit_difference(*both))
 
     def _differences(self, outcome: Outcome, wanted: Outcome, sides: int) -> Iterator[str]:

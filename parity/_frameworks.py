@@ -36,6 +36,8 @@ class Framework(Protocol):
     name: str
     compiled_name: str
 
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
+
     def run(self, function: Flat, request: Request) -> Outcome: ...
 
 

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -23,6 +24,9 @@ class Runner:
         except (RuntimeError, IndexError):
             raise Unavailable(f"jax has no device {device}") from None
 
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.jit(function)
+
     def run(self, function: Flat, request: Request) -> Outcome:
         def everything(arrays: Any, cotangents: Any, tangents: Any) -> Any:
             def of_floats(*moving: Any) -> Any:
@@ -32,7 +36,9 @@ class Runner:
             if cotangents is None:
                 return function(*arrays), [], []
             outputs, pull_back, results = jax.vjp(of_floats, *floats(arrays), has_aux=True)
-            gradients = pull_back([g.astype(y.dtype) for g, y in zip(cotangents, outputs)])
+            gradients = pull_back(
+                [g.astype(y.dtype) for g, y in zip(cotangents, outputs, strict=True)]
+            )
             if tangents is None:
                 return results, gradients, []
             return results, gradients, jax.jvp(of_floats, floats(arrays), tangents, has_aux=True)[1]

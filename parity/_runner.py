@@ -39,7 +39,7 @@ class Tally:
 
 def flattened(function: Callable[..., Any], args: Args) -> Flat:
     """`function` of the arrays in `args` alone."""
-    template = map_leaves(lambda _: _HOLE, args)
+    template = map_leaves(lambda _: HOLE, args)
     return lambda *arrays: leaves(function(**with_leaves(template, arrays)))
 
 
@@ -49,7 +49,7 @@ class _Hole:
     shape = dtype = None
 
 
-_HOLE = _Hole()
+HOLE = _Hole()
 
 
 @functools.cache
@@ -96,7 +96,9 @@ def check_case(
         with _loader.poisoned_outputs():
             outcome = framework.run(function, replace(request, compiled=compiled))
         outcomes[framework.name, compiled] = outcome
-        yield from expectation.mismatches(outcome)
+        # torch.compile has no forward mode of its own.
+        has_tangents = bool(request.tangents) and not (compiled and framework.name == "torch")
+        yield from expectation.mismatches(outcome, has_tangents)
 
     def against(peer: Peer, framework: Framework, compiled: bool) -> Iterator[str]:
         cotangents = request.cotangents if peer.gradients else None

@@ -1,5 +1,8 @@
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
 from torch.autograd import forward_ad
@@ -34,21 +37,22 @@ class Runner:
             raise Unavailable(f"torch has no device {device}") from None
         self.device = device
 
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # Otherwise every function run here would count against one limit on recompilations.
+        torch._dynamo.eval_frame.remove_from_cache(function.__code__)
+        return torch.compile(function, dynamic=False)
+
     def run(self, function: Flat, request: Request) -> Outcome:
         def place(x: NDArray) -> torch.Tensor:
             return to_tensor(x, self.device, request.strided)
 
         arrays = [place(x) for x in request.arrays]
         moving = [x.requires_grad_(request.cotangents is not None) for x in floats(arrays)]
-        if request.compiled:
-            # Otherwise every function run here would count against one limit on recompilations.
-            torch._dynamo.eval_frame.remove_from_cache(function.__code__)
-        results = (torch.compile(function, dynamic=False) if request.compiled else function)(
-            *arrays
-        )
+        results = (self.compile(function) if request.compiled else function)(*arrays)
         outcome = Outcome([to_numpy(y) for y in results])
         if request.cotangents is not None:
-            pairs = [(y, g) for y, g in zip(floats(results), request.cotangents) if y.requires_grad]
+            paired = zip(floats(results), request.cotangents, strict=True)
+            pairs = [(y, g) for y, g in paired if y.requires_grad]
             gradients = torch.autograd.grad(
                 [y for y, _ in pairs],
                 moving,

@@ -1,22 +1,23 @@
 """The device that CUDA tests run on: the emulator, or a GPU."""
 
 import ctypes
+from contextlib import contextmanager
 
 import pytest
 import torch
+from emulator import EMULATED
 from examples_of_ops import EXAMPLES, Example
 
-from ops_torch._launch import cpu_tensors_to_cuda
+from ops_torch import _private
 from parity import _compat
 from parity._frameworks import public_function
 from parity._runner import flattened
 from parity._torch import to_tensor
 from parity._tree import floats, leaves
-from xla_ffi import _loader
+from xla_ffi import _bindings, _loader
 
-EMULATED = bool(_loader.CUDA_EMULATOR)
 DEVICE = "cpu" if EMULATED else "cuda"
-_emulator = ctypes.CDLL(_loader.CUDA_EMULATOR) if EMULATED else None
+_emulator = ctypes.CDLL(_loader.CUDA_LIBRARY) if EMULATED else None
 
 only_on_gpu = pytest.mark.skipif(EMULATED, reason="needs a GPU")
 needs_cuda_library = pytest.mark.skipif(not _loader.cuda_archs(), reason="built without CUDA")
@@ -36,6 +37,21 @@ def set_schedule(seed):
     """A GPU chooses its own."""
     if EMULATED:
         _emulator.emulator_set_seed(ctypes.c_ulonglong(seed))
+
+
+@contextmanager
+def cpu_tensors_to_cuda(on):
+    """Sets whether the CUDA library gets torch's CPU tensors."""
+
+    def attach(on):
+        stand_ins = _private.empty_on_cpu, int, int, lambda device: 0
+        _bindings.attach_torch_cuda(stand_ins if on else _private.CUDA_HOOKS, on)
+
+    attach(on)
+    try:
+        yield
+    finally:
+        attach(EMULATED)
 
 
 def cpu_kernels():

@@ -5,18 +5,17 @@ import re
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 import torch
 
 import ops_jax
 import ops_torch
 from ops_torch import _launch, _private
-from parity import _cli, _frameworks, assert_parity
+from parity import _cli, _frameworks
 from parity._ops import OPS
 from parity._runner import Tally, check_case
 from parity._scenarios import QUICK
@@ -146,39 +145,14 @@ def test_with_one_framework_it_says_what_it_skipped(tmp_path):
     assert "index_select" in run.stderr
 
 
-X, IDS = (
-    np.random.default_rng(0).normal(size=(6, 3)).astype(np.float32),
-    np.array([0, 1, 1, 2, 0, 2]),
-)
+def test_a_framework_that_leaves_out_derivatives():
+    (op,) = (op for op in OPS if op.name == "segment_softmax")
 
+    def without(missing, run, *args):
+        return replace(run(*args), **{missing: []})
 
-def test_assert_parity_passes_a_matching_pair():
-    assert_parity(
-        lambda x, ids, count: {
-            "top": ops_jax.scatter(jnp.sin(x), ids, 0, count, "max"),
-            "ids": ids,
-        },
-        lambda x, ids, count: {
-            "ids": ids,
-            "top": ops_torch.scatter(torch.sin(x), ids, 0, count, "max"),
-        },
-        X,
-        IDS,
-        3,
-    )
-
-
-@pytest.mark.parametrize(
-    ("jax_fn", "torch_fn", "message"),
-    [
-        (lambda x: x * 2, lambda x: x * 2.001, r"torch eager.*result 0 at \[0, 0\]"),
-        (lambda x: x, lambda x: x[1:], r"has shape \(5, 3\)"),
-        (lambda x: x, lambda x: x.double(), "has dtype float64"),
-        (lambda x: x * jax.lax.stop_gradient(x), lambda x: x * x, r"gradient of args\[0\]"),
-        (lambda x: x * 2, lambda x: x.detach() * 2, r"gradient of args\[0\]"),
-        (lambda x: x + 0, lambda x: x + torch.compiler.is_compiling(), "torch compiled"),
-    ],
-)
-def test_assert_parity_names_what_differs(jax_fn, torch_fn, message):
-    with pytest.raises(AssertionError, match=message):
-        assert_parity(jax_fn, torch_fn, X)
+    for missing in ("gradients", "tangents"):
+        framework, tally = _frameworks.load("torch"), Tally()
+        framework.run = partial(without, missing, framework.run)
+        check_case(op.case(QUICK[0], op.variants[0]), [framework], tally, False)
+        assert tally.failures[0].message == f"gave 0 {missing}, but should give 1"

@@ -8,10 +8,7 @@ from pathlib import Path
 from xla_ffi import _bindings
 
 LIBRARY_FOLDER = Path(_bindings.__file__).parent
-
-# Tests name a build of the CUDA library that runs on the CPU. It then gets all CPU arrays.
-CUDA_EMULATOR = os.environ.get("JAGGED_OPS_CUDA_EMULATOR", "")
-CUDA_LIBRARY = Path(CUDA_EMULATOR or LIBRARY_FOLDER / "libjagged_cuda.so")
+CUDA_LIBRARY = LIBRARY_FOLDER / "libjagged_cuda.so"
 
 _isa = ""
 
@@ -79,5 +76,3 @@ def cuda_blocking(on: bool) -> Iterator[None]:
 _load_isa(os.environ.get("JAGGED_OPS_CPU_ISA"))
 _bindings.set_cuda_library(str(CUDA_LIBRARY) if CUDA_LIBRARY.exists() else "")
 _bindings.set_cuda_blocking(os.environ.get("JAGGED_OPS_CUDA_BLOCKING") == "1")
-if CUDA_EMULATOR:
-    _bindings.set_poison(True)

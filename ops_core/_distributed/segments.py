@@ -22,7 +22,7 @@ def _combined(xp: AnyGroupBackend, name: str, given: Any, group: Any, fill: Any 
         xp, op, dtypes, data, segment_ids, count, are_sorted, unique, offsets
     )
     if fill is not None:
-        fill = check.fill(op, "fill_value", fill, xp.dtype(x))
+        fill = check.fill(xp, op, "fill_value", fill, xp.dtype(x))
     segments, rows = SplitSegments(xp, devices, keys, x.shape[0], count), as_matrix(x)
     out = segments.softmax(rows) if name == "softmax" else segments.reduce(rows, name, fill)
     return with_rows_like(xp.cast(out, x.dtype), x)

@@ -65,7 +65,7 @@ def checked_gather(
             expected = f"be [N], or [N, H] for a table of shape [V, H, ...] = {tuple(x.shape)}"
             raise ValueError(check.wrong(op, "weights", expected, f"shape {tuple(scales.shape)}"))
         x, scales = check.promoted(xp, op, "table and weights", [x, as_matrix(scales)])
-    fill = None if fill_value is None else check.fill(op, "fill_value", fill_value, xp.dtype(x))
+    fill = None if fill_value is None else check.fill(xp, op, "fill_value", fill_value, xp.dtype(x))
     return x, source, scales, fill
 
 

@@ -69,7 +69,7 @@ def to_padded(
     x = check.rows(xp, op, "values", values)
     levels = _levels(xp, op, offsets)
     right = check.choice(op, "align", align, _ALIGNMENTS) == "right"
-    fill = check.fill(op, "fill_value", fill_value, xp.dtype(x))
+    fill = check.fill(xp, op, "fill_value", fill_value, xp.dtype(x))
     lengths = _max_lengths(xp, op, levels, x.shape[0], max_length)
     shape = (levels[0].array.shape[0] - 1, *lengths, *x.shape[1:])
     check_result(xp, op, "max_length", shape, x)

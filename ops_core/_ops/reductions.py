@@ -29,7 +29,7 @@ def _reduced(
             dtypes = check.FLOATS
     x, keys, segments = segmented(xp, op, dtypes, *given)
     if fill is not None:
-        fill = check.fill(op, "fill_value", fill, xp.dtype(x))
+        fill = check.fill(xp, op, "fill_value", fill, xp.dtype(x))
     correction = check.real(op, "correction", correction)
     results = reduce_rows(xp, as_matrix(x), keys, segments, ",".join(names), fill, correction)
     return list(results) if x.ndim == 2 else [with_rows_like(result, x) for result in results]

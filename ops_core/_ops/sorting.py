@@ -138,7 +138,7 @@ def segment_topk(
         segments=segments,
         k=k,
         largest=check.flag(op, "largest", largest),
-        fill=check.fill(op, "fill_value", fill_value, xp.dtype(x)),
+        fill=check.fill(xp, op, "fill_value", fill_value, xp.dtype(x)),
     )
     return values, rows
 

@@ -2,7 +2,7 @@
 
 import os
 
-from xla_ffi import _loader
+from emulator import EMULATED
 
-if not (_loader.CUDA_EMULATOR or os.environ.get("JAGGED_OPS_TEST_GPU")):
+if not (EMULATED or os.environ.get("JAGGED_OPS_TEST_GPU")):
     collect_ignore = ["on_device"]

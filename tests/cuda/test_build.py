@@ -11,10 +11,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from cuda_device import needs_cuda_library
+from cuda_device import cpu_tensors_to_cuda, needs_cuda_library
 
 import ops_torch
-from ops_torch._launch import cpu_tensors_to_cuda
 from xla_ffi import _bindings, _loader
 
 ROOT = Path(__file__).parents[2]

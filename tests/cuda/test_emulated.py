@@ -6,14 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
-
-from xla_ffi import _loader
+from emulator import EMULATED
 
 ROOT = Path(__file__).parents[2]
 RUN = ROOT / "tests/emulator/run"
 ON_DEVICE = sorted((ROOT / "tests/cuda/on_device").glob("test_*.py"))
 
-pytestmark = pytest.mark.skipif(bool(_loader.CUDA_EMULATOR), reason="starts the emulator itself")
+pytestmark = pytest.mark.skipif(EMULATED, reason="starts the emulator itself")
 
 
 def _emulate(*python_args):

@@ -21,6 +21,10 @@ $(OUT)/libjagged_emulated.so: $(RUNTIME) $(KERNELS)
 $(OUT)/planted: $(RUNTIME) $(call objects,tests/emulator/planted.cu)
 	$(CXX) $(SANITIZE) $^ -o $@
 
+# XLA is the folder of its headers.
+$(OUT)/libxla_host.so: tests/emulator/attach/xla_host.cc
+	$(COMPILE) -isystem $(XLA) -shared $< -o $@
+
 $(OUT)/%.cu.o: %.cu tests/emulator/emulator.mk
 	@mkdir -p $(@D)
 	$(COMPILE) -O1 -g1 -fno-strict-aliasing -Wno-maybe-uninitialized $(SANITIZE) \

@@ -16,7 +16,7 @@ include(../../cmake/cpu.cmake)
 
 find_package(Threads REQUIRED)
 add_executable(fuzz fuzz.cc ${native}/bindings/backends.cc)
-target_link_libraries(fuzz PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(fuzz PRIVATE runtime Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB cpu_runtime ${native}/runtime/cpu/*.cc)
 add_library(planted MODULE planted.cc ${cpu_runtime})

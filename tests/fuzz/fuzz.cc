@@ -45,11 +45,24 @@ Outcome run(const Backend& backend, const Sample& sample, Pool& pool, bool is_se
   const int fill = is_second ? 0xee : 0x11;
   std::list<Buffer> inputs, outputs;
   const auto place = [&](const Operand& operand, std::list<Buffer>& buffers) {
-    char* data = buffers.emplace_back(operand.bytes(), fill, is_second).data();
-    std::ranges::copy(operand.data, data);
-    return Array::packed(data, operand.dtype, operand.shape);
+    Array array = Array::packed(nullptr, operand.dtype, operand.shape);
+    const bool has_gaps = operand.gap > 0 && operand.size() > 0;
+    const int64_t row = has_gaps ? operand.shape.back() * bytes_of(operand.dtype) : operand.bytes();
+    // Sixteen bytes at a time, as CUDA's caller copies rows that are not aligned.
+    const int64_t gap = has_gaps ? 16 * operand.gap : 0, rows = row ? operand.bytes() / row : 0;
+    const Buffer& buffer = buffers.emplace_back(rows * (row + gap) - gap, fill, is_second);
+    for (int64_t i = 0; i < rows && !operand.data.empty(); ++i) {
+      std::copy_n(operand.data.begin() + i * row, row, buffer.data() + i * (row + gap));
+    }
+    for (int axis = 0; has_gaps && axis < array.rank - 1; ++axis) {
+      array.strides[axis] +=
+          array.strides[axis] / operand.shape.back() * gap / bytes_of(array.dtype);
+    }
+    array.set_strides(false);
+    array.data = buffer.data();
+    return array;
   };
-  Call call{sample.kernel, 0, {}, {}, {}};
+  Call call{sample.kernel, sample.batch_rank, {}, {}, {}};
   for (const Operand& input : sample.inputs) call.inputs.push_back(place(input, inputs));
   for (const Operand& output : sample.outputs) call.outputs.push_back(place(output, outputs));
   for (const Setting& s : sample.settings) {
@@ -57,7 +70,11 @@ Outcome run(const Backend& backend, const Sample& sample, Pool& pool, bool is_se
   }
 
   const auto* device = dynamic_cast<const DeviceBackend*>(&backend);
-  const Buffer scratch(device ? device->scratch_bytes(call) : 0, fill, false);
+  const int64_t scratch_bytes = device ? device->scratch_bytes(call) : 0;
+  if (scratch_bytes > 1 << 30) return {{Status::kOutOfMemory, "no scratch space"}, {}};
+  const Buffer scratch(scratch_bytes, fill, false);
+  std::vector<std::string> before;
+  for (const Buffer& input : inputs) before.emplace_back(input.view());
   const Host host{&pool, false, nullptr, scratch.data(), std::ssize(scratch.view())};
   mallopt(M_PERTURB, fill);
   Outcome outcome{backend.run(call, host), {}};
@@ -70,8 +87,8 @@ Outcome run(const Backend& backend, const Sample& sample, Pool& pool, bool is_se
     const Status recorded = device->check_errors();
     if (outcome.status.ok()) outcome.status = recorded;
   }
-  auto original = sample.inputs.begin();
-  for (const Buffer& input : inputs) require(input.view() == original++->data, "an input changed");
+  auto original = before.begin();
+  for (const Buffer& input : inputs) require(input.view() == *original++, "an input changed");
   require(outcome.status.code != Status::kInternal, outcome.status.message);
   return outcome;
 }
@@ -100,8 +117,9 @@ void fuzz(const Backend& backend, const std::vector<Sample>& samples, bool large
   for (current_number = first; current_number < last; ++current_number) {
     std::mt19937_64 random(current_number);
     Sample sample = samples[choose(random)];
-    Mutator(random()).mutate(sample);
+    Mutator(random()).mutate(sample, samples[choose(random)]);
     if (last == first + 1) fprintf(stderr, "%s\n", sample.describe().c_str());
+    alarm(120);  // A call that never ends fails too.
     SerialPool serial;
     BorrowedPool threads(lenders[random() % std::size(lenders)]);
     const Outcome alone = run(backend, sample, serial, false);
@@ -117,7 +135,8 @@ void fuzz(const Backend& backend, const std::vector<Sample>& samples, bool large
 int main(int count, char** args) {
   using namespace jagged::fuzz;
   require(count == 6, "usage: fuzz LIBRARY CORPUS small|large FIRST LAST");
-  for (const int fatal : {SIGABRT, SIGSEGV, SIGBUS, SIGFPE}) std::signal(fatal, name_the_case);
+  for (const int fatal : {SIGABRT, SIGSEGV, SIGBUS, SIGFPE, SIGALRM})
+    std::signal(fatal, name_the_case);
   fuzz(*jagged::open_backend(args[1]), read_samples(args[2]), args[3] == std::string_view("large"),
        std::stoll(args[4]), std::stoll(args[5]));
 }

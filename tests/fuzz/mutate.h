@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <random>
+#include <utility>
 
 #include "sample.h"
 
@@ -12,9 +14,16 @@ class Mutator {
  public:
   explicit Mutator(uint64_t seed) : random_(seed) {}
 
-  void mutate(Sample& sample) {
+  // `other` is another call of the same kernel.
+  void mutate(Sample& sample, const Sample& other) {
     if (one_in(8)) return;
     while (one_in(3)) resize(sample);
+    while (one_in(4) && !sample.settings.empty()) change_setting(sample, other);
+    if (one_in(8)) change_array(sample);
+    if (one_in(6)) add_batch_axis(sample);
+    for (Operand& input : sample.inputs) {
+      if (std::ssize(input.shape) >= sample.batch_rank + 2 && one_in(12)) input.gap = 1 + below(4);
+    }
     for (Operand& input : sample.inputs) {
       if (!input.may_be_index() || input.size() == 0) continue;
       std::vector<int64_t> numbers = input.numbers();
@@ -58,6 +67,56 @@ class Mutator {
         }
         if (operands == &sample.inputs) refill(operand, before, after);
       }
+    }
+  }
+
+  // One parameter, whatever the arrays say. Sizes are small or absurd: those between would only
+  // fill the machine's memory.
+  void change_setting(Sample& sample, const Sample& other) {
+    const size_t at = below(sample.settings.size());
+    Setting& setting = sample.settings[at];
+    if (one_in(3) && at < other.settings.size()) {
+      setting = other.settings[at];
+    } else if (setting.kind == Param::kText) {
+      setting.text = any_of<std::string>({"", ",", "ids", "offsets", "padded", "strict", "sum,"});
+    } else if (setting.kind == Param::kReal || one_in(8)) {
+      setting.kind = Param::kReal;
+      setting.real = any_of<double>({0, -1, 0.5, 1e300, INFINITY, -INFINITY, NAN});
+    } else {
+      const int64_t near = any_of<int64_t>({0, 0, 1, setting.integer, any_extent(sample), 5000,
+                                            INT32_MIN, int64_t{1} << (50 + below(13)), INT64_MAX});
+      setting.integer = static_cast<int64_t>(static_cast<uint64_t>(near) + below(3) - 1);
+    }
+  }
+
+  // One array's dtype, or one of its extents, whatever the others have.
+  void change_array(Sample& sample) {
+    const bool is_input = !one_in(3);
+    auto& operands = is_input ? sample.inputs : sample.outputs;
+    Operand& operand = operands[below(operands.size())];
+    if (one_in(3) || operand.shape.empty()) {
+      operand.dtype = static_cast<DType>(below(std::size(kDTypes)));
+    } else if (operand.bytes() < (1 << 20)) {
+      int64_t& extent = operand.shape[below(operand.shape.size())];
+      extent = any_of<int64_t>({0, 1, extent / 2, extent + 1});
+    }
+    if (!is_input) return;
+    operand.data.resize(operand.bytes());
+    if (operand.dtype == DType::kBool) std::ranges::fill(operand.data, 1);
+  }
+
+  // Some inputs are shared, and some float results summed.
+  void add_batch_axis(Sample& sample) {
+    const int64_t size = any_of<int64_t>({0, 2, 3, 9});
+    if (sample.bytes() * size > (4 << 20)) return;
+    ++sample.batch_rank;
+    for (Operand& input : sample.inputs) {
+      input.shape.insert(input.shape.begin(), one_in(3) ? 1 : size);
+      const std::string one = std::exchange(input.data, {});
+      for (int64_t i = 0; i < input.shape[0]; ++i) input.data += one;
+    }
+    for (Operand& output : sample.outputs) {
+      output.shape.insert(output.shape.begin(), !output.may_be_index() && one_in(3) ? 1 : size);
     }
   }
 

@@ -17,6 +17,7 @@ struct Operand {
   DType dtype;
   std::vector<int64_t> shape;
   std::string data;  // A result has none.
+  int64_t gap = 0;   // Elements between one row of a matrix and the next.
 
   int64_t size() const {
     return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
@@ -49,6 +50,7 @@ struct Sample {
   std::string kernel;
   std::vector<Operand> inputs, outputs;
   std::vector<Setting> settings;
+  int batch_rank = 0;
 
   int64_t bytes() const {
     int64_t total = 0;
@@ -59,13 +61,13 @@ struct Sample {
 
   std::string describe() const {
     std::ostringstream text;
-    text << kernel;
+    text << kernel << " with " << batch_rank << " batch axes";
     for (const auto* operands : {&inputs, &outputs}) {
       for (const Operand& operand : *operands) {
         text << (operands == &inputs ? "\n  input " : "\n  result ")
              << kDTypes[static_cast<int>(operand.dtype)].name << " [";
         for (const int64_t extent : operand.shape) text << ' ' << extent;
-        text << " ]";
+        text << " ]" << (operand.gap ? " with gaps" : "");
         if (!operand.may_be_index() || operand.size() > 64) continue;
         for (const int64_t number : operand.numbers()) text << ' ' << number;
       }

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from emulator import EMULATED
 from filelock import FileLock
 from fuzz.corpus import sample, write_corpus, write_samples
 
@@ -27,7 +28,7 @@ ENVIRONMENT = os.environ | {
     "TSAN_OPTIONS": "halt_on_error=1:allocator_may_return_null=1",
 }
 
-pytestmark = pytest.mark.skipif(bool(_loader.CUDA_EMULATOR), reason="loads back ends itself")
+pytestmark = pytest.mark.skipif(EMULATED, reason="loads back ends itself")
 slow = pytest.mark.slow
 
 

@@ -54,7 +54,8 @@ def test_prepared_arrays_travel_with_their_grouping(fw):
 def test_the_schema_has_names_and_defaults():
     assert str(torch.ops.jagged_ops.add_rows.v2._schema) == (
         "jagged_ops::add_rows.v2(Tensor(a0!) table, Tensor rows, Tensor[] ids, Tensor? weights, "
-        "str ids_kind, str ids_name, Scalar scale=10, int[] summed=[]) -> Tensor"
+        "str ids_kind, str ids_name, Scalar scale=10, int[] summed=[], "
+        'str not_finite="") -> Tensor'
     )
 
 

@@ -191,3 +191,25 @@ def test_the_profiler_sees_the_op():
     with torch.profiler.profile() as profile:
         TORCH.ops.index_select(torch.ones(2), 0, torch.tensor([1]))
     assert "jagged_ops::gather_rows" in {event.name for event in profile.events()}
+
+
+@one_example_each(has_gradient, turn=3)
+def test_compiled_autograd_after_an_eager_forward_pass(example):
+    function, arrays = call_of(TORCH, example.case())
+    moving = [x.requires_grad_() for x in floats(arrays)]
+    compiler = torch.compile(backend="eager", fullgraph=True)
+    # Later calls may take a shorter way than the first.
+    for loss in [sum(y.sum() for y in floats(function(*arrays))) for _ in range(3)][::2]:
+        expected = torch.autograd.grad(loss, moving, retain_graph=True)
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            assert_close(TORCH, torch.autograd.grad(loss, moving), expected)
+
+
+def test_compiled_autograd_tells_calls_apart():
+    offsets, compiler = torch.tensor([0, 3]), torch.compile(backend="aot_eager", fullgraph=True)
+    for reduce, correction in [("var", 0.25), ("var", 0.5), ("var", 0.75), ("std", 0.75)]:
+        x = torch.tensor([1.0, 3.0, 8.0], requires_grad=True)
+        y = TORCH.function(f"segment_{reduce}")(x, offsets=offsets, correction=correction)
+        expected = torch.autograd.grad(getattr(x, reduce)(correction=correction), x)
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            assert_close(TORCH, torch.autograd.grad(y, x), expected)

@@ -1,5 +1,6 @@
 // The Python module `xla_ffi._bindings`.
 #include "bindings/backends.h"
+#include "bindings/deferred.h"
 #include "bindings/python_call.h"
 #include "bindings/shortcut.h"
 #include "bindings/torch.h"
@@ -110,11 +111,17 @@ PyObject* check_cuda_errors(PyObject*, PyObject*) {
   return python_result(status);
 }
 
-PyObject* cuda_handler(PyObject*, PyObject* args) {
-  int with_scratch, on_host;
-  if (!PyArg_ParseTuple(args, "pp", &with_scratch, &on_host)) return nullptr;
-  const ScratchFrom scratch = with_scratch ? ScratchFrom::kLastResult : ScratchFrom::kAllocator;
-  return PyCapsule_New(xla_cuda_handler(scratch, on_host), nullptr, nullptr);
+PyObject* cuda_handler(PyObject*, PyObject* with_scratch) {
+  const auto from = with_scratch == Py_True ? ScratchFrom::kLastResult : ScratchFrom::kAllocator;
+  return PyCapsule_New(xla_cuda_handler(from), nullptr, nullptr);
+}
+
+PyObject* defer_errors(PyObject*, PyObject* on) {
+  return PyBool_FromLong(deferred_errors.enable(on == Py_True));
+}
+
+PyObject* check_deferred_errors(PyObject*, PyObject*) {
+  return python_result(deferred_errors.take());
 }
 
 PyMethodDef methods[] = {
@@ -125,6 +132,8 @@ PyMethodDef methods[] = {
     {"replaced_kernels", replaced_kernels, METH_NOARGS, nullptr},
     {"set_poison", set_poison, METH_O, nullptr},
     {"xla_cpu_handler", cpu_handler, METH_NOARGS, nullptr},
+    {"defer_errors", defer_errors, METH_O, nullptr},
+    {"check_deferred_errors", check_deferred_errors, METH_NOARGS, nullptr},
     {"attach_torch", attach_torch, METH_VARARGS, nullptr},
     {"launch_torch", fast_call(launch_torch), METH_FASTCALL, nullptr},
     {"attach_shortcuts", attach_shortcuts, METH_VARARGS, nullptr},
@@ -135,7 +144,7 @@ PyMethodDef methods[] = {
     {"set_cuda_blocking", set_cuda_blocking, METH_O, nullptr},
     {"cuda_scratch_bytes", fast_call(cuda_scratch_bytes), METH_FASTCALL, nullptr},
     {"check_cuda_errors", check_cuda_errors, METH_NOARGS, nullptr},
-    {"xla_cuda_handler", cuda_handler, METH_VARARGS, nullptr},
+    {"xla_cuda_handler", cuda_handler, METH_O, nullptr},
     {"attach_torch_cuda", attach_torch_cuda, METH_VARARGS, nullptr},
     {},
 };

@@ -1,6 +1,7 @@
 #include "bindings/xla.h"
 
 #include "bindings/backends.h"
+#include "bindings/deferred.h"
 #include "released/released.h"
 #include "runtime/borrowed_pool.h"
 #include "runtime/reader.h"
@@ -142,7 +143,8 @@ ffi::Error run_on_cpu(ffi::ThreadPool threads, ffi::RemainingArgs operands,
   const Status decoded = status_of([&] { call = call_of(operands, results, attributes); });
   if (!decoded.ok()) return error_of(decoded);
   BorrowedPool pool(threads);
-  return error_of(cpu_backend.load()->run(call, {&pool, poison_outputs}));
+  const Status status = cpu_backend.load()->run(call, {&pool, poison_outputs});
+  return error_of(deferred_errors.defer(call, status));
 }
 
 XLA_FFI_DEFINE_HANDLER(
@@ -184,21 +186,6 @@ ffi::Error run_allocating(void* stream, ffi::ScratchAllocator allocator,
   });
 }
 
-ffi::Error emulate_with_scratch(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                                ffi::Dictionary attributes) {
-  return run_with_scratch(nullptr, operands, results, attributes);
-}
-
-ffi::Error emulate_allocating(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                              ffi::Dictionary attributes) {
-  std::vector<char> scratch;
-  return run_on_stream(nullptr, operands, results, attributes, [&](Call& call, Host& host) {
-    host.scratch_bytes = cuda_backend().scratch_bytes(call);
-    scratch.resize(host.scratch_bytes);
-    host.scratch = scratch.data();
-  });
-}
-
 auto on_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>(); }
 
 XLA_FFI_DEFINE_HANDLER(kWithScratch, run_with_scratch,
@@ -207,20 +194,13 @@ XLA_FFI_DEFINE_HANDLER(kWithScratch, run_with_scratch,
 XLA_FFI_DEFINE_HANDLER(
     kAllocating, run_allocating,
     on_stream().Ctx<ffi::ScratchAllocator>().RemainingArgs().RemainingRets().Attrs());
-XLA_FFI_DEFINE_HANDLER(kEmulatedWithScratch, emulate_with_scratch,
-                       ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
-XLA_FFI_DEFINE_HANDLER(kEmulatedAllocating, emulate_allocating,
-                       ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
 
 }  // namespace
 
 void* xla_cpu_handler() { return reinterpret_cast<void*>(kCpuHandler); }
 
-void* xla_cuda_handler(ScratchFrom scratch, bool on_host) {
-  if (scratch == ScratchFrom::kLastResult) {
-    return reinterpret_cast<void*>(on_host ? kEmulatedWithScratch : kWithScratch);
-  }
-  return reinterpret_cast<void*>(on_host ? kEmulatedAllocating : kAllocating);
+void* xla_cuda_handler(ScratchFrom scratch) {
+  return reinterpret_cast<void*>(scratch == ScratchFrom::kLastResult ? kWithScratch : kAllocating);
 }
 
 }  // namespace jagged

@@ -9,7 +9,6 @@ void* xla_cpu_handler();
 // Where a CUDA kernel's scratch space comes from.
 enum class ScratchFrom { kAllocator, kLastResult };
 
-// If `on_host`, the handler is for XLA's CPU platform, where only an emulated library can run.
-void* xla_cuda_handler(ScratchFrom scratch, bool on_host);
+void* xla_cuda_handler(ScratchFrom scratch);
 
 }  // namespace jagged

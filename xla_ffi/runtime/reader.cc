@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <complex>
+#include <utility>
 
 namespace jagged {
 namespace {
@@ -25,6 +26,12 @@ Grouping::Kind parse_kind(std::string_view text) {
   if (text == "padded") return Grouping::kPadded;
   expect(text == "strict", "a known kind of grouping");
   return Grouping::kStrict;
+}
+
+template <class T>
+Fill fill_of(int64_t value) {
+  expect(std::in_range<T>(value), "a fill that the dtype can hold");
+  return Fill::of(static_cast<T>(value));
 }
 
 }  // namespace
@@ -63,14 +70,17 @@ Fill Scalar::fill(DType dtype) const {
     case DType::kBool:
       return Fill::of<uint8_t>(value != 0);
     case DType::kInt8:
+      return fill_of<int8_t>(integer());
     case DType::kUint8:
-      return Fill::of(static_cast<uint8_t>(integer()));
+      return fill_of<uint8_t>(integer());
     case DType::kInt16:
+      return fill_of<int16_t>(integer());
     case DType::kUint16:
-      return Fill::of(static_cast<uint16_t>(integer()));
+      return fill_of<uint16_t>(integer());
     case DType::kInt32:
+      return fill_of<int32_t>(integer());
     case DType::kUint32:
-      return Fill::of(static_cast<uint32_t>(integer()));
+      return fill_of<uint32_t>(integer());
     case DType::kInt64:
     case DType::kUint64:
       return Fill::of(integer());

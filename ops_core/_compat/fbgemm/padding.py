@@ -113,7 +113,7 @@ def _padded(xp: AnyBackend, op: str, values: Any, offsets: Any, sizes: Any, valu
     number = check.real(op, "padding_value", value)
     if not is_inexact(xp.dtype(x)) and abs(number) < float("inf"):
         value = int(value)  # FBGEMM drops the fraction.
-    check.fill(op, "padding_value", value, xp.dtype(x))
+    check.fill(xp, op, "padding_value", value, xp.dtype(x))
     return to_padded(xp, op, x, offsets, sizes, value, "left")
 
 

@@ -1,0 +1,57 @@
+"""Calls on objects that stand for tensors: those of `torch.fx`, and distributed ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map, tree_map_only
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter, int, float, bool, str, type(None))
+
+
+def first_wrapped(values: Sequence[Any]) -> Any:
+    """The first proxy or DTensor, also within lists, or None."""
+    for x in values:
+        if type(x) in _PLAIN:
+            continue
+        if isinstance(x, torch.fx.Proxy) or _is_distributed(x):
+            return x
+        if isinstance(x, (list, tuple)) and (found := first_wrapped(x)) is not None:
+            return found
+    return None
+
+
+def _is_distributed(x: Any) -> bool:
+    # Importing DTensor would add half a second to every start.
+    return isinstance(x, torch.Tensor) and hasattr(x, "device_mesh")
+
+
+def call_wrapped(
+    function: Callable[..., Any],
+    names: Sequence[str],
+    wrapped: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+) -> Any:
+    """Calls a public function, whose parameters are `names`, with `wrapped` among the arguments."""
+    if isinstance(wrapped, torch.fx.Proxy):
+        return wrapped.tracer.create_proxy("call_function", function, args, dict(kwargs))
+
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = wrapped.device_mesh
+    whole = [Replicate()] * mesh.ndim
+    out = {**dict(zip(names, args)), **kwargs}.get("out")
+    if _is_distributed(out) and list(out.placements) != whole:  # type: ignore[union-attr]
+        raise ValueError(f"{function.__name__}: expected out to be replicated; redistribute it")
+
+    def local(x: Any) -> Any:
+        return x.redistribute(mesh, whole).to_local() if _is_distributed(x) else x
+
+    def distributed(y: torch.Tensor) -> Any:
+        return DTensor.from_local(y, mesh, whole, run_check=False)
+
+    results = function(*tree_map(local, args), **tree_map(local, dict(kwargs)))
+    return tree_map_only(torch.Tensor, distributed, results)

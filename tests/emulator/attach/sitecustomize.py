@@ -1,0 +1,52 @@
+"""Under tests/emulator/run, Python starts here. It makes the CPU pass for a GPU."""
+
+import ctypes
+import os
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import jax
+from jax.interpreters import mlir
+
+from ops_torch import _private
+from xla_ffi import _bindings, _loader
+
+ROOT = Path(__file__).parents[3]
+XLA_HOST = "build/emulator/libxla_host.so"
+
+
+def _attach_jax():
+    make = ["make", "-s", "-f", "tests/emulator/emulator.mk", f"XLA={jax.ffi.include_dir()}"]
+    plain = {k: v for k, v in os.environ.items() if k not in ("LD_PRELOAD", "PYTHONPATH")}
+    command = ["flock", "build/emulator/lock", *make, XLA_HOST]
+    subprocess.run(command, cwd=ROOT, env=plain, check=True)
+    on_host, pointer_in = (
+        ctypes.CDLL(ROOT / XLA_HOST).on_host,
+        ctypes.pythonapi.PyCapsule_GetPointer,
+    )
+    on_host.argtypes, on_host.restype = [ctypes.c_void_p, ctypes.c_int], ctypes.CFUNCTYPE(None)
+    pointer_in.argtypes, pointer_in.restype = [ctypes.py_object, ctypes.c_char_p], ctypes.c_void_p
+    register_target, register_lowering = jax.ffi.register_ffi_target, mlir.register_lowering
+
+    def target(name, handler, platform):
+        if platform == "CUDA":
+            wrapped = on_host(pointer_in(handler, None), name.endswith("_with_scratch"))
+            register_target(name, jax.ffi.pycapsule(wrapped), "cpu")
+
+    def lowering(primitive, rule, platform=None):
+        if platform != "cpu":
+            register_lowering(primitive, rule, platform={"cuda": "cpu"}.get(platform))
+
+    with (
+        mock.patch.object(jax.ffi, "register_ffi_target", target),
+        mock.patch.object(mlir, "register_lowering", lowering),
+    ):
+        import ops_jax  # noqa: F401
+
+
+_loader.CUDA_LIBRARY = Path(os.environ["JAGGED_OPS_CUDA_EMULATOR"])
+_bindings.set_cuda_library(str(_loader.CUDA_LIBRARY))
+_bindings.set_poison(True)
+_bindings.attach_torch_cuda((_private.empty_on_cpu, int, int, lambda device: 0), True)
+_attach_jax()
