@@ -7,7 +7,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 NATIVE_SOURCES = $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_OPTIONS = --quiet --no-build-isolation --no-deps --config-settings=build-dir=build/dev
 
-.PHONY: install wheel demo test test-long test-robustness test-versions lint format bench gpu-check
+.PHONY: install wheel demo test test-fast test-long test-robustness test-versions lint format fixtures bench gpu-check
 
 $(VENV)/requirements: requirements-dev.txt requirements-nodeps.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
@@ -28,6 +28,10 @@ demo: install
 
 test: install lint
 	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal
+
+# For use between commits: it leaves out the emulator, compilers, other processes and most transforms.
+test-fast: install
+	$(VENV)/bin/python -m pytest -q -x -n auto --dist worksteal -m "not slow and not costly"
 
 # torch-scatter comes only as source, which takes minutes to build against the installed torch.
 $(VENV)/torch-scatter: $(VENV)/requirements
@@ -56,6 +60,10 @@ format: $(VENV)/requirements
 	ruff check --fix-only --quiet .
 	ruff format --quiet .
 	@clang-format -i $(NATIVE_SOURCES)
+
+# After adding a kernel: saves programs that call each one, for later releases to run.
+fixtures: install
+	PYTHONPATH=tests $(VENV)/bin/python -m fixtures.make
 
 bench: install $(VENV)/torch-scatter
 	$(VENV)/bin/python -m benchmarks --seconds 0.5 --sweep --compile --growth --examples --write-docs $(ARGS)

@@ -20,10 +20,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog="--sweep, --compile and --growth apply to the workloads that have an aim.",
+        epilog="--sweep, --compile and --growth apply to the main workloads.",
     )
     add = parser.add_argument
-    add("names", nargs="*", help="only workloads whose names contain one of these")
+    add("names", nargs="*", help="parts of workloads' names, or main, small, cliff or other")
     add("--framework", choices=["torch", "jax"])
     add("--device", default="cpu", choices=["cpu", "cuda"])
     add("--width", type=int)
@@ -45,16 +45,16 @@ def _rows(workload: Workload, options: argparse.Namespace) -> Iterator[Row]:
     given = {k: v for k in vars(Data()) if (v := getattr(options, k)) is not None}
     own = replace(workload.data, **given)
     inputs = {str(own) if given else "": own}
-    if options.sweep and workload.sweeps and workload.has_aim:
+    if options.sweep and workload.sweeps and workload.kind == "main":
         inputs |= {label: change(own) for label, change in SWEEP.items()}
     frameworks = [options.framework] if options.framework else ["torch", "jax"]
-    compile_peers = options.compile and workload.has_aim
+    compile_peers = options.compile and workload.kind == "main"
     for label, data in inputs.items():
         race = workload.make(data)
         for framework in (name for name in frameworks if getattr(race, name)):
-            row = Row(workload.name, label, framework, 1, "sweep" if label else "other")
-            if workload.has_aim and not label:
-                row.target, row.kind = workload.targets[framework], "main"
+            row = Row(workload.name, label, framework, 1, "sweep")
+            if not label:
+                row.target, row.kind = workload.targets[framework], workload.kind
             run_race(row, race, options.device, options.seconds, compile_peers)
             if options.growth and row.kind == "main" and framework == frameworks[0]:
                 run_growth(row, workload, data, row.peer and row.peer.removesuffix(", compiled"))
@@ -80,7 +80,9 @@ def _describe(row: Row, verbose: bool) -> str:
 def main() -> None:
     parser = _parser()
     options = parser.parse_args()
-    chosen = [w for w in WORKLOADS if not options.names or any(n in w.name for n in options.names)]
+    chosen = [
+        w for w in WORKLOADS if any(n in w.name or n == w.kind for n in options.names or [""])
+    ]
     if not chosen:
         parser.error(f"no such workload; they are: {'; '.join(w.name for w in WORKLOADS)}")
     rows = []

@@ -56,7 +56,7 @@ def _share_of_limit(row: Row) -> str:
 
 
 _COLUMNS = {
-    "Workload": lambda row: row.workload,
+    "Workload": lambda row: row.workload.removeprefix("cliff: "),
     "In": lambda row: row.framework,
     "Ours, ms": lambda row: _milliseconds(row.seconds[OURS]),
     "Fastest peer, ms": _peer,
@@ -117,6 +117,8 @@ def write(rows: Sequence[Row]) -> None:
     sections = [
         ("Main workloads", _list, of("main")),
         ("Whole training steps", _list, of("example")),
+        ("Small eager calls", _list, of("small")),
+        ("Cliffs", _list, of("cliff")),
         ("Other inputs", _grid, of("sweep")),
         ("Ten times the rows", _growth, [row for row in rows if row.growth]),
         ("Other ops", _list, of("other")),

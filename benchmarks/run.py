@@ -6,14 +6,14 @@ import contextlib
 import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from benchmarks import measure
 from benchmarks.data import Data
 from benchmarks.steps import STEPS
-from benchmarks.workload import OURS, Race, Workload
+from benchmarks.workload import OURS, Kind, Race, Workload
 from parity._tree import NDArray, is_float, leaves
 
 MOST_GROWTH = 12
@@ -25,7 +25,7 @@ class Row:
     data: str
     framework: str
     target: float
-    kind: Literal["main", "other", "sweep", "example"]
+    kind: Kind
     seconds: dict[str, float] = field(default_factory=dict)
     peak_bytes: dict[str, int] = field(default_factory=dict)
     least_seconds: float = 0
@@ -132,5 +132,5 @@ def example_rows() -> Iterator[Row]:
             for label, key in ((OURS, framework), ("its own ops", f"{framework}, own ops")):
                 if key in runs:
                     row.seconds[label] = runs[key].seconds
-                    row.peak_bytes[label] = runs[key].peak_bytes
+                    row.peak_bytes[label] = measure.peak_bytes(runs[key].again)
             yield row

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from benchmarks.data import Data
 
 OURS = "ours"
 Contenders = Mapping[str, Callable[..., Any]]
+# Which table of the performance page a row is in.
+Kind = Literal["main", "small", "cliff", "other", "sweep", "example"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Race:
         return replace(self, read=read, written=written)
 
 
-# The other inputs that a workload with an aim is run on, as changes to its own.
+# The other inputs that a main workload is run on, as changes to its own.
 SWEEP: dict[str, Callable[[Data], Data]] = {
     "width 1": lambda data: replace(data, width=1),
     "width 3": lambda data: replace(data, width=3),
@@ -63,21 +65,26 @@ class Workload:
     data: Data
     # Whether other widths, dtypes and distributions of lengths make sense.
     sweeps: bool
-
-    @property
-    def has_aim(self) -> bool:
-        """Whether it is to do something other than tie its peers."""
-        return any(target != 1 for target in self.targets.values())
+    kind: Kind
 
 
 WORKLOADS: list[Workload] = []
 
 
 def workload(
-    name: str, torch: float = 1, jax: float = 1, sweeps: bool = True, **data: Any
+    name: str,
+    torch: float = 1,
+    jax: float = 1,
+    sweeps: bool = True,
+    kind: Kind | None = None,
+    **data: Any,
 ) -> Callable[[Callable[[Data], Race]], Callable[[Data], Race]]:
+    """Unless `kind` says otherwise, one that is to do more than tie its peers is a main one."""
+    own = kind or ("other" if torch == jax == 1 else "main")
+
     def register(make: Callable[[Data], Race]) -> Callable[[Data], Race]:
-        WORKLOADS.append(Workload(name, make, {"torch": torch, "jax": jax}, Data(**data), sweeps))
+        targets = {"torch": torch, "jax": jax}
+        WORKLOADS.append(Workload(name, make, targets, Data(**data), sweeps, own))
         return make
 
     return register

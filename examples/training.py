@@ -20,7 +20,6 @@ import torch
 
 import ops_jax
 import ops_torch
-from benchmarks.measure import peak_bytes
 
 Arrays = Mapping[str, Any]
 Loss = Callable[[Any, Any, Arrays, Arrays], Any]
@@ -70,10 +69,10 @@ def trainer(framework: str, loss: Loss, ops: Any, weights: Arrays, rate: float) 
 class Run:
     losses: list[float]
     seconds: float
-    peak_bytes: int
+    again: Callable[[], float]  # Takes one more step.
 
     def __str__(self) -> str:
-        return f"{self.seconds * 1e3:6.1f} ms a step, peak {self.peak_bytes / 1e6:4.0f} MB"
+        return f"{self.seconds * 1e3:6.1f} ms a step"
 
 
 def run(step: Step, batches: Sequence[Arrays]) -> Run:
@@ -82,7 +81,7 @@ def run(step: Step, batches: Sequence[Arrays]) -> Run:
         start = time.perf_counter()
         losses.append(step(batch))
         times.append(time.perf_counter() - start)
-    return Run(losses, statistics.median(times[1:]), peak_bytes(lambda: step(batches[0])))
+    return Run(losses, statistics.median(times[1:]), partial(step, batches[0]))
 
 
 def compare(

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar
-from torch.utils._pytree import tree_leaves
 
 import ops_core._primitives  # noqa: F401  Fills PRIMITIVES.
 from ops_core._backend import AnyBackend
@@ -161,14 +160,16 @@ def define(xp: AnyBackend, primitive: Primitive) -> None:
                 torch.autograd.graph.increment_version(tensor)
         return _private.below_updates(op, keyset)(*values)
 
-    def vmap(info: Any, axes: Any, *values: Any) -> Any:
-        operands, params, _ = flat(values)
-        own_axes = tree_leaves(
-            [axis for axis, x, _ in zip(axes, values, primitive.operands) if x is not None]
-        )
-        front = [x[None] if d is None else x.movedim(d, 0) for x, d in zip(operands, own_axes)]
-        results = again(op, front, params)
-        return returned(results), returned([0] * len(results))
+    def vmap(*values: Any) -> Any:
+        # `register_vmap` would take several times as long as a small kernel, in walking trees.
+        (operands, params, _), level = flat(values), _private.vmap_level()
+        pairs = [_private.unbatch(x, level) for x in operands]
+        with _private.below_vmap():
+            if all(axis is None for _, axis in pairs):
+                return op(*values)
+            front = [x[None] if axis is None else x.movedim(axis, 0) for x, axis in pairs]
+            results = again(op, front, params)
+        return returned([_private.batch(result, 0, level) for result in results])
 
     def legacy_vmap(*values: Any) -> Any:
         (operands, params, _), level = flat(values), _private.legacy_vmap_level()
@@ -178,11 +179,11 @@ def define(xp: AnyBackend, primitive: Primitive) -> None:
     LIBRARY.impl(op, kernel, "CPU")
     LIBRARY.impl(op, kernel, "CUDA")
     LIBRARY.impl(op, autograd, "Autograd", with_keyset=True)
+    LIBRARY.impl(op, vmap, "FuncTorchBatched")
     LIBRARY.impl(op, legacy_vmap, "Batched")
     if primitive.updated:
         LIBRARY.impl(op, count_updates, "ADInplaceOrView", with_keyset=True)
     torch.library.register_fake(op, fake, lib=LIBRARY)
-    torch.library.register_vmap(op, vmap, lib=LIBRARY)
 
 
 def define_all(xp: AnyBackend) -> None:

@@ -113,6 +113,18 @@ def below_updates(op: Any, keyset: Any) -> Callable[..., Any]:
     return call
 
 
+unbatch, batch = _C._functorch._unwrap_batched, _C._functorch._add_batch_dim
+_VMAP = _C.DispatchKeySet(_C.DispatchKey.FuncTorchBatched)
+
+
+def vmap_level() -> int:
+    return _C._functorch.peek_interpreter_stack().level()
+
+
+def below_vmap() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_VMAP)
+
+
 def is_vmapped(x: torch.Tensor) -> bool:
     while _C._functorch.is_functorch_wrapped_tensor(x):
         if _C._functorch.is_batchedtensor(x):

@@ -32,7 +32,7 @@ def test_a_fresh_process_runs_them(framework, made_now):
 
 
 def test_the_kept_programs_call_every_kernel():
-    """After adding a kernel, run tests/fixtures/make.py."""
+    """After adding a kernel, run `make fixtures`."""
     in_jax, in_torch = set(), set()
     for folder in run.RELEASES:
         program = jax.export.deserialize(bytearray((folder / "kernels.jax").read_bytes()))

@@ -1,55 +1,71 @@
-"""Eager torch on 100 rows, against a custom op that only hands back a copy of the answer."""
+"""Eager torch on 400 to 800 rows, another number in each call, against the built-in op."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 import ops_torch as ops
 from benchmarks.data import Data
 from benchmarks.workload import OURS, Contenders, Race, workload
 
+CALLS, SEGMENTS, TABLE_ROWS = 32, 32, 1000
 
-@functools.cache
-def _order(device: torch.device) -> torch.Tensor:
-    return torch.arange(10, device=device).flip(0)
-
-
-# Each takes rows, and offsets or ids.
-_CALLS: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
-    "segment_sum": ("offsets", lambda x, offsets: ops.segment_sum(x, offsets=offsets)),
-    "scatter max": ("ids", lambda x, ids: ops.scatter(x, ids, 0, 10, "max")),
-    "index_select": ("ids", lambda x, ids: ops.index_select(x, 0, ids)),
-    "segment_softmax": ("offsets", lambda x, offsets: ops.segment_softmax(x, offsets=offsets)),
-    "gather_reduce": ("ids", lambda x, ids: ops.gather_reduce(x, ids, ids, 10)),
-    "jagged_to_padded": ("offsets", lambda x, offsets: ops.jagged_to_padded(x, offsets, 10)),
-    "jagged_select": (
-        "offsets",
-        lambda x, at: ops.jagged_select(x, at, _order(x.device), capacity=100)[0],
-    ),
+# Each takes rows or a table, and then the rows' segment ids, their offsets, and indices.
+_CONTENDERS: dict[str, Contenders] = {
+    "sum by ids": {
+        OURS: lambda x, ids, *_: ops.segment_sum(x, ids, SEGMENTS),
+        "index_add": lambda x, ids, *_: x.new_zeros(SEGMENTS, x.shape[1]).index_add_(0, ids, x),
+    },
+    "sum by offsets": {
+        OURS: lambda x, _, offsets, __: ops.segment_sum(x, offsets=offsets),
+        "index_add": lambda x, ids, *_: x.new_zeros(SEGMENTS, x.shape[1]).index_add_(0, ids, x),
+        "segment_reduce": lambda x, _, offsets, __: torch.segment_reduce(x, "sum", offsets=offsets),
+    },
+    "select": {
+        OURS: lambda table, _, __, indices: ops.index_select(table, 0, indices),
+        "index_select": lambda table, _, __, indices: table.index_select(0, indices),
+        "embedding": lambda table, _, __, indices: F.embedding(indices, table),
+    },
+    "bag": {
+        OURS: lambda table, _, offsets, indices: ops.gather_reduce(table, indices, offsets=offsets),
+        "embedding_bag": lambda table, _, offsets, indices: F.embedding_bag(
+            indices, table, offsets, mode="sum", include_last_offset=True
+        ),
+    },
 }
 
 
-@torch.library.custom_op("jagged_ops_benchmarks::empty", mutates_args=())
-def _empty_op(x: torch.Tensor, keys: torch.Tensor, answer: torch.Tensor) -> torch.Tensor:
-    return answer.clone()
+def _in_turn(function: Callable[..., Any], trains: bool, batches: list[Any]) -> Any:
+    """Only the last result is kept, as in a loop that uses each and drops it."""
+    for x, cotangent, *indices in batches:
+        result = function(x.requires_grad_(trains), *indices)
+        if trains:
+            result = torch.autograd.grad(result, x, cotangent)
+    return result
 
 
-def _race_of(name: str, data: Data) -> Race:
-    kind, call = _CALLS[name]
-    values = data.normal(100, data.width)
-    keys = np.arange(0, 101, 10) if kind == "offsets" else data.rng().integers(0, 10, 100)
-    answer = call(torch.from_numpy(values), torch.from_numpy(keys)).numpy()
-    contenders: Contenders = {
-        OURS: lambda x, keys, _: call(x, keys),
-        "an empty custom_op": _empty_op,
-    }
-    return Race((values, keys, answer), torch=contenders)
+def _race(name: str, trains: bool, data: Data) -> Race:
+    rng, batches = data.rng(), []
+    for rows in rng.integers(400, 801, CALLS).tolist():
+        ids = np.sort(rng.integers(0, SEGMENTS, rows))
+        offsets = np.searchsorted(ids, np.arange(SEGMENTS + 1))
+        x = data.normal(rows if name.startswith("sum") else TABLE_ROWS, data.width)
+        cotangent = data.normal(rows if name == "select" else SEGMENTS, data.width)
+        ids = rng.permutation(ids) if name == "sum by ids" else ids
+        batches.append([x, cotangent, ids, offsets, rng.integers(0, TABLE_ROWS, rows)])
+    contenders = {k: partial(_in_turn, f, trains) for k, f in _CONTENDERS[name].items()}
+    return Race((batches,), torch=contenders)
 
 
-for _name in _CALLS:
-    workload(f"small call: {_name}", sweeps=False)(functools.partial(_race_of, _name))
+for _name in _CONTENDERS:
+    for _trains in (False, True):
+        _title = f"{CALLS} small calls: {_name}{', train' * _trains}"
+        workload(_title, torch=0.8 if _trains else 0.9, kind="small")(
+            partial(_race, _name, _trains)
+        )

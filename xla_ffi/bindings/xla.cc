@@ -7,6 +7,17 @@
 #include "runtime/reader.h"
 #include "xla/ffi/api/ffi.h"
 
+// XLA's own dictionary searches for each name, which takes longer than a small kernel does.
+using Attributes = const XLA_FFI_Attrs*;
+
+template <>
+struct xla::ffi::AttrDecoding<Attributes> {
+  using Type = Attributes;
+  static std::optional<Type> Decode(XLA_FFI_AttrType, void* attributes, DiagnosticEngine&) {
+    return static_cast<Type>(attributes);
+  }
+};
+
 namespace jagged {
 namespace {
 
@@ -64,21 +75,22 @@ Array array_of(const ffi::AnyBuffer& buffer) {
                        {shape.begin(), shape.size()});
 }
 
-Param param_of(const ffi::Dictionary& attributes, std::string_view name) {
-  Param param;
-  param.name = name;
-  if (attributes.contains<int64_t>(name)) {
-    param.integer = *attributes.get<int64_t>(name);
-  } else if (attributes.contains<double>(name)) {
-    param.kind = Param::kReal;
-    param.real = *attributes.get<double>(name);
-  } else if (attributes.contains<std::string_view>(name)) {
-    param.kind = Param::kText;
-    param.text = *attributes.get<std::string_view>(name);
-  } else {
-    throw InvalidArgument("jagged-ops: attribute " + std::string(name) + " has an unknown type");
+Param param_of(const XLA_FFI_Attrs& attributes, int64_t i) {
+  const auto text_of = [](const void* span) {
+    const auto* own = static_cast<const XLA_FFI_ByteSpan*>(span);
+    return std::string_view(own->ptr, own->len);
+  };
+  const std::string_view name = text_of(attributes.names[i]);
+  if (attributes.types[i] == XLA_FFI_AttrType_STRING) {
+    return {name, Param::kText, 0, 0, text_of(attributes.attrs[i])};
   }
-  return param;
+  if (attributes.types[i] == XLA_FFI_AttrType_SCALAR) {
+    const auto [dtype, value] = *static_cast<const XLA_FFI_Scalar*>(attributes.attrs[i]);
+    if (dtype == XLA_FFI_DataType_S64)
+      return {name, Param::kInteger, *static_cast<int64_t*>(value)};
+    if (dtype == XLA_FFI_DataType_F64) return {name, Param::kReal, 0, *static_cast<double*>(value)};
+  }
+  throw InvalidArgument("jagged-ops: attribute " + std::string(name) + " has an unknown type");
 }
 
 Array take_last(std::vector<Array>& arrays) {
@@ -102,16 +114,19 @@ void read_symbolic_sizes(Call& call) {
   }
 }
 
-Call call_of(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
+Call call_of(ffi::RemainingArgs operands, ffi::RemainingRets results, Attributes attributes) {
   Call call;
+  call.inputs.reserve(operands.size());
+  call.outputs.reserve(results.size());
+  call.params.reserve(attributes->size);
   for (size_t i = 0; i < operands.size(); ++i) {
     call.inputs.push_back(array_of(*operands.get<ffi::AnyBuffer>(i)));
   }
   for (size_t i = 0; i < results.size(); ++i) {
     call.outputs.push_back(array_of(**results.get<ffi::AnyBuffer>(i)));
   }
-  for (const std::string_view name : attributes) call.params.push_back(param_of(attributes, name));
-  if (attributes.contains("symbolic")) read_symbolic_sizes(call);
+  for (int64_t i = 0; i < attributes->size; ++i) call.params.push_back(param_of(*attributes, i));
+  if (call.find("symbolic")) read_symbolic_sizes(call);
   call.kernel = Reader(call).text("kernel");
   call.batch_rank = static_cast<int>(Reader(call).integer("batch_rank"));
   // The first results are the operands that are updated, in the same memory.
@@ -138,7 +153,7 @@ ffi::Error error_of(const Status& status) {
 }
 
 ffi::Error run_on_cpu(ffi::ThreadPool threads, ffi::RemainingArgs operands,
-                      ffi::RemainingRets results, ffi::Dictionary attributes) {
+                      ffi::RemainingRets results, Attributes attributes) {
   Call call;
   const Status decoded = status_of([&] { call = call_of(operands, results, attributes); });
   if (!decoded.ok()) return error_of(decoded);
@@ -149,12 +164,12 @@ ffi::Error run_on_cpu(ffi::ThreadPool threads, ffi::RemainingArgs operands,
 
 XLA_FFI_DEFINE_HANDLER(
     kCpuHandler, run_on_cpu,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs<Attributes>());
 
 // `lend(call, host)` gives the host its scratch space.
 template <class Lend>
 ffi::Error run_on_stream(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                         ffi::Dictionary attributes, const Lend& lend) {
+                         Attributes attributes, const Lend& lend) {
   Status ran;
   const Status prepared = status_of([&] {
     Call call = call_of(operands, results, attributes);
@@ -166,7 +181,7 @@ ffi::Error run_on_stream(void* stream, ffi::RemainingArgs operands, ffi::Remaini
 }
 
 ffi::Error run_with_scratch(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                            ffi::Dictionary attributes) {
+                            Attributes attributes) {
   return run_on_stream(stream, operands, results, attributes, [](Call& call, Host& host) {
     const Array scratch = take_last(call.outputs);
     host.scratch = scratch.data;
@@ -177,7 +192,7 @@ ffi::Error run_with_scratch(void* stream, ffi::RemainingArgs operands, ffi::Rema
 // XLA's allocator is ordered by the stream, so the space may be freed while kernels are queued.
 ffi::Error run_allocating(void* stream, ffi::ScratchAllocator allocator,
                           ffi::RemainingArgs operands, ffi::RemainingRets results,
-                          ffi::Dictionary attributes) {
+                          Attributes attributes) {
   return run_on_stream(stream, operands, results, attributes, [&](Call& call, Host& host) {
     host.scratch_bytes = cuda_backend().scratch_bytes(call);
     if (host.scratch_bytes == 0) return;
@@ -189,11 +204,11 @@ ffi::Error run_allocating(void* stream, ffi::ScratchAllocator allocator,
 auto on_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>(); }
 
 XLA_FFI_DEFINE_HANDLER(kWithScratch, run_with_scratch,
-                       on_stream().RemainingArgs().RemainingRets().Attrs(),
+                       on_stream().RemainingArgs().RemainingRets().Attrs<Attributes>(),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(
     kAllocating, run_allocating,
-    on_stream().Ctx<ffi::ScratchAllocator>().RemainingArgs().RemainingRets().Attrs());
+    on_stream().Ctx<ffi::ScratchAllocator>().RemainingArgs().RemainingRets().Attrs<Attributes>());
 
 }  // namespace
 
