@@ -14,7 +14,7 @@ SECTIONS = {
     "Segment ops": ("reductions", "rowwise", "gathered"),
     "Sorting": ("sorting",),
     "Jagged ops": ("offsets", "padding", "selection", "joining"),
-    "Matrix products and attention": ("matrix",),
+    "Matrix products and attention": ("matmul", "attention"),
 }
 
 INTRODUCTION = """\

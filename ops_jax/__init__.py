@@ -1,11 +1,12 @@
 """Fast jagged and segment ops for JAX."""
 
 from ops_core._info import build_info
+from ops_core._ops import attention as _attention
 from ops_core._ops import gathered as _gathered
 from ops_core._ops import indexing as _indexing
 from ops_core._ops import joining as _joining
 from ops_core._ops import keyed_select as _keyed_select
-from ops_core._ops import matrix as _matrix
+from ops_core._ops import matmul as _matmul
 from ops_core._ops import offsets as _offsets
 from ops_core._ops import padding as _padding
 from ops_core._ops import reductions as _reductions
@@ -60,9 +61,9 @@ jagged_mask = _make_public(_selection.jagged_mask)
 jagged_concat = _make_public(_joining.jagged_concat)
 jagged_split = _make_public(_joining.jagged_split)
 
-jagged_matmul = _make_public(_matrix.jagged_matmul)
-jagged_outer = _make_public(_matrix.jagged_outer)
-jagged_attention = _make_public(_matrix.jagged_attention)
+jagged_matmul = _make_public(_matmul.jagged_matmul)
+jagged_outer = _make_public(_matmul.jagged_outer)
+jagged_attention = _make_public(_attention.jagged_attention)
 
 __all__ = [
     "build_info",

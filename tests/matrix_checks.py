@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch.testing import assert_close
 
 import ops_torch
 from parity._frameworks import load
@@ -13,6 +14,15 @@ from parity._runner import Tally, check_case
 from parity._scenarios import PLAIN, Draw
 from parity._torch import to_numpy, to_tensor
 from parity._tree import dtype_of
+
+# The dtype of the rows, and that in which weights, keys and values are stored.
+MIXED = [
+    (torch.float32, torch.bfloat16),
+    (torch.bfloat16, torch.float32),
+    (torch.float16, torch.bfloat16),
+    (torch.float64, torch.float16),
+    (torch.float64, torch.float32),
+]
 
 
 def assert_exact_products(dtype, lengths, depth, width, device="cpu"):
@@ -32,6 +42,105 @@ def assert_exact_products(dtype, lengths, depth, width, device="cpu"):
     for actual, exact in zip((out, *torch.autograd.grad(out, moving, g)), expected):
         rounded = exact.astype(dtype_of(dtype))
         np.testing.assert_array_equal(to_numpy(actual).astype(float), rounded.astype(float))
+
+
+def _normal(device, dtype, *shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
+
+
+def _with_gradients(function, *arrays):
+    """The result, and the gradients for a cotangent whose rows lie apart."""
+    moving = [x.detach().requires_grad_() for x in arrays]
+    out = function(*moving)
+    (whole,) = _normal(out.device, out.dtype, (len(out), 2, *out.shape[1:]))
+    return [out, *torch.autograd.grad(out, moving, whole[:, 1])]
+
+
+def _cut(x, before, after):
+    """The same values, between columns of NaN."""
+    return torch.nn.functional.pad(x, (before, after), value=torch.nan).narrow(
+        -1, before, x.shape[-1]
+    )
+
+
+def _experts(lengths, device):
+    offsets = to_tensor(np.cumsum([0, *lengths]), device)
+    return lambda x, w, b: ops_torch.jagged_matmul(x, offsets, w, bias=b)
+
+
+def _attention(lengths, kv_lengths, device, **options):
+    offsets, kv_offsets = (to_tensor(np.cumsum([0, *x]), device) for x in (lengths, kv_lengths))
+    return lambda *x: ops_torch.jagged_attention(*x, offsets, kv_offsets=kv_offsets, **options)
+
+
+def assert_views_of_weights_give_the_same_bits(dtype, lengths, depth, width, device="cpu"):
+    shapes = (sum(lengths), depth), (len(lengths), depth, width), (len(lengths), width)
+    x, w, b = _normal(device, dtype, *shapes)
+    function = _experts(lengths, device)
+    expected = _with_gradients(function, x, w, b)
+    for before, after in ((0, 0), (8, -depth % 8), (1, -(width + 1) % 8)):
+        for view in (_cut(w, before, after), _cut(w.mT.contiguous(), before, after).mT):
+            actual = _with_gradients(function, _cut(x, before, after), view, _cut(b, before, after))
+            assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_views_of_heads_give_the_same_bits(dtype, width, device="cpu"):
+    arrays = _normal(device, dtype, (9, 4, width), (70, 2, width), (70, 2, width))
+    function = _attention([7, 2], [67, 3], device, causal=True)
+    expected = _with_gradients(function, *arrays)
+    for view in (
+        lambda x: _cut(x, 8, -width % 8),
+        lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+    ):
+        assert_close(_with_gradients(function, *map(view, arrays)), expected, rtol=0, atol=0)
+
+
+def _assert_tables_are_read_as_if_cast(function, rows, tables):
+    """Half `rows` lower the tables, by autocast. The tables' gradients are rounded only once."""
+    is_half = rows.dtype.itemsize == 2
+    with torch.autocast(rows.device.type, rows.dtype if is_half else None, is_half):
+        actual = _with_gradients(function, rows, *tables)
+    expected = _with_gradients(function, rows, *(x.to(rows.dtype) for x in tables))
+    assert_close(actual[:2], expected[:2], rtol=0, atol=0)
+    for own, cast, table in zip(actual[2:], expected[2:], tables):
+        assert own.dtype == table.dtype
+        step = max(torch.finfo(x.dtype).eps for x in (own, cast))
+        assert_close(own.double(), cast.double(), rtol=step, atol=1e-7)
+
+
+def assert_mixed_products(dtype, stored, lengths, depth, width, device="cpu"):
+    (x,) = _normal(device, dtype, (sum(lengths), depth))
+    w, b = _normal(device, stored, (len(lengths), depth, width), (len(lengths), width))
+    for weights in (w, w.mT.contiguous().mT):
+        _assert_tables_are_read_as_if_cast(_experts(lengths, device), x, [weights, b])
+
+
+def assert_mixed_attention(dtype, stored, keys, width, device="cpu"):
+    (q,) = _normal(device, dtype, (5, 2, width))
+    k, v = _normal(device, stored, (keys + 2, 1, width), (keys + 2, 1, width))
+    _assert_tables_are_read_as_if_cast(_attention([4, 1], [keys, 2], device), q, [k, v])
+
+
+def assert_shared_weights_equal_a_loop(device="cpu"):
+    """The elements have offsets and slack of their own. The outer axis has its own weights."""
+    x, w = _normal(device, torch.float32, (2, 9, 6, 20), (2, 4, 20, 17))
+    offsets = to_tensor(np.sort(np.random.default_rng(0).integers(0, 7, (2, 9, 5))), device)
+
+    def batched(x, w, offsets):
+        return torch.vmap(ops_torch.jagged_matmul, (0, 0, None))(x, offsets, w)
+
+    def loop(x, w, offsets):
+        return torch.stack([ops_torch.jagged_matmul(*own, w) for own in zip(x, offsets)])
+
+    assert_close(
+        _with_gradients(lambda x, w: batched(x, w, offsets[0]), x[0], w[0]),
+        _with_gradients(lambda x, w: loop(x, w, offsets[0]), x[0], w[0]),
+    )
+    assert_close(
+        _with_gradients(lambda x, w: torch.vmap(batched)(x, w, offsets), x, w),
+        _with_gradients(lambda x, w: torch.stack(list(map(loop, x, w, offsets))), x, w),
+    )
 
 
 def assert_attention(dtype, lengths, kv_lengths, depth, width, device="cpu", **options):

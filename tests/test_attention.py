@@ -3,8 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from cost_checks import allocations
 from frontends import TORCH
-from matrix_checks import assert_attention
+from matrix_checks import (
+    MIXED,
+    assert_attention,
+    assert_mixed_attention,
+    assert_views_of_heads_give_the_same_bits,
+)
 
 
 def _column(fw, values):
@@ -58,6 +64,29 @@ def test_large_scores_cost_the_gradient_no_digits(fw):
 def test_lengths_that_cross_tiles_and_parts(dtype, activation, causal):
     lengths, kv_lengths = [513, 3, 1030, 0, 17, 90], [600, 1100, 513, 520, 97, 0]
     assert_attention(dtype, lengths, kv_lengths, 9, 18, activation=activation, causal=causal)
+
+
+@pytest.mark.parametrize("width", [5, 32])
+def test_views_of_heads_give_the_same_bits(width):
+    assert_views_of_heads_give_the_same_bits(torch.float32, width)
+
+
+@pytest.mark.parametrize(("dtype", "stored"), MIXED, ids=str)
+@pytest.mark.parametrize("keys", [7, 600])
+def test_keys_and_values_are_read_as_if_cast(dtype, stored, keys):
+    assert_mixed_attention(dtype, stored, keys, 19)
+
+
+@pytest.mark.parametrize(("stored", "autocast"), [(torch.bfloat16, False), (torch.float32, True)])
+def test_a_cache_is_not_copied(stored, autocast):
+    q, cache = torch.ones(1, 2, 8), torch.ones(1000, 2, 2, 8, dtype=stored)
+    offsets, kv_offsets = torch.tensor([0, 1]), torch.tensor([5, 9])
+
+    def attend():
+        with torch.autocast("cpu", enabled=autocast):
+            TORCH.ops.jagged_attention(q, *cache.unbind(1), offsets, kv_offsets=kv_offsets)
+
+    assert max(allocations(attend)) <= q.nbytes
 
 
 def test_other_modes_raise(fw):

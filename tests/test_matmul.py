@@ -1,14 +1,24 @@
 """jagged_matmul and jagged_outer: faults seen elsewhere, and the edges of blocks and tiles."""
 
+import jax
 import numpy as np
 import pytest
 import torch
-from frontends import TORCH
-from matrix_checks import assert_exact_products
+from cost_checks import allocations
+from frontends import JAX, TORCH
+from matrix_checks import (
+    MIXED,
+    assert_exact_products,
+    assert_mixed_products,
+    assert_shared_weights_equal_a_loop,
+    assert_views_of_weights_give_the_same_bits,
+)
 
 from parity._tree import dtype_of
 
 COLUMN = [[1.0], [2.0], [3.0], [4.0], [5.0]]
+# Segment lengths, depth and width, for tiles and few rows, pieces, thin matrices and numbers.
+SIZES = [([9, 0, 1, 4], 270, 300), ([9000, 2], 40, 40), ([3, 0, 20], 3, 2), ([3, 0, 20], 1, 1)]
 
 
 def test_slack_is_written(fw):
@@ -92,6 +102,91 @@ def test_a_long_sum_does_not_drift():
 )
 def test_sizes_that_cross_tiles_and_blocks(dtype, lengths, depth, width):
     assert_exact_products(dtype, lengths, depth, width)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_views_of_weights_give_the_same_bits(dtype, sizes):
+    assert_views_of_weights_give_the_same_bits(dtype, *sizes)
+
+
+@pytest.mark.parametrize(("dtype", "stored"), MIXED, ids=str)
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_weights_are_read_as_if_cast(dtype, stored, sizes):
+    assert_mixed_products(dtype, stored, *sizes)
+
+
+@pytest.mark.parametrize(
+    ("stored", "autocast"), [(torch.float32, False), (torch.bfloat16, False), (torch.float32, True)]
+)
+@pytest.mark.parametrize("layout", ["packed", "mT", "transposed", "slice", "slice of mT"])
+def test_only_their_gradient_is_as_large_as_the_weights(stored, autocast, layout):
+    x, offsets = torch.ones(2, 32, requires_grad=True), torch.arange(17).clamp(max=2)
+    w = torch.ones(16, 32, 48 if "slice" in layout else 32, dtype=stored)[:, :, :32]
+    w.requires_grad_()
+    bias = torch.ones(16, 32, dtype=stored)
+
+    def forward():
+        with torch.autocast("cpu", enabled=autocast):
+            weights, transposed = w.mT if "mT" in layout else w, layout == "transposed"
+            return TORCH.ops.jagged_matmul(x, offsets, weights, bias=bias, transposed=transposed)
+
+    assert max(allocations(forward)) <= x.nbytes
+    sizes = allocations(lambda: forward().sum().backward())
+    assert [size for size in sizes if size > x.nbytes] == [w.nbytes]
+
+
+def test_a_batch_with_shared_weights_equals_a_loop():
+    assert_shared_weights_equal_a_loop()
+
+
+def test_a_batch_with_shared_weights_names_its_bad_element(fw):
+    offsets = np.tile(np.array([0, 1, 2], np.int32), (9, 1))
+    offsets[[5, 7], 2] = 0
+    x, w = fw.lib.ones((2, 3)), fw.lib.ones((2, 3, 3))
+    mapped = fw.vmap(lambda own: fw.ops.jagged_matmul(x, own, w))
+    fw.assert_bad_data(r"offsets\[2\] = 0 .*batch element 5", lambda: mapped(fw.array(offsets)))
+
+
+def _few_rows_of_many_experts(fw, *batch):
+    """Rows, offsets with slack, weights, and the gradient of the sum of squares."""
+    rng = np.random.default_rng(0)
+    x, w = (rng.normal(size=s).astype(np.float32) for s in ((*batch, 4, 16), (256, 24, 16)))
+    experts = np.sort(rng.choice([0, 7, 8, 100, 255], (*batch, 3)))
+    offsets = 1 + (experts[..., None] < np.arange(257)).sum(-2, np.int32)
+    rows, gradient = x[..., 1:, :], np.zeros_like(w)
+    np.add.at(gradient, experts, 2 * (w[experts] @ rows[..., None]) * rows[..., None, :])
+    return fw.array(x), fw.array(offsets), fw.array(w), gradient
+
+
+def test_weights_that_vmap_shares_get_one_gradient(fw):
+    x, offsets, w, expected = _few_rows_of_many_experts(fw, 40)
+
+    def loss(w):
+        mapped = fw.vmap(lambda x, own: fw.ops.jagged_matmul(x, own, w, transposed=True))
+        return (mapped(x, offsets) ** 2).sum()
+
+    if fw is JAX:
+        compiled = jax.jit(jax.grad(loss)).lower(w).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 4
+    else:
+        assert max(allocations(lambda: fw.grad(loss, w))) == w.nbytes
+    fw.assert_close(fw.grad(loss, w), expected, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("batch", [(6,), (6, 3)], ids=["scan", "scan of vmap"])
+def test_a_scan_adds_to_one_gradient(batch):
+    x, offsets, w, expected = _few_rows_of_many_experts(JAX, *batch)
+
+    def loss(w):
+        def step(own):
+            return JAX.ops.jagged_matmul(*own, w, transposed=True)
+
+        return (jax.lax.map(jax.vmap(step) if batch[1:] else step, (x, offsets)) ** 2).sum()
+
+    compiled = jax.jit(jax.grad(loss)).lower(w).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 4
+    JAX.assert_close(compiled(w), expected, 1e-4, 1e-4)
 
 
 def test_a_rows_bits_do_not_depend_on_the_other_rows():

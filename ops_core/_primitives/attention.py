@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from ops_core._backend import AnyBackend
-from ops_core._declaration import OFF, TEXT, VECTOR, Call, Operand, Param, Spec, Type
+from ops_core._declaration import OFF, TEXT, VECTOR, Call, Layout, Operand, Param, Spec, Type
 from ops_core._primitive import ByOperand, Derivatives, Primitive, Reads, Wanted
 
-_HEADS = Operand(3)
+_HEADS = Operand(3, Layout.ROWS)
+_PACKED = Operand(3)
 
 
 class _FirstOrderOnly(Primitive):
@@ -36,10 +37,11 @@ def _refuse(kind: str) -> NoReturn:
 
 
 class _JaggedAttention(_FirstOrderOnly):
-    """The softmax's `norms` are for the backward kernel alone."""
+    """The softmax's `norms` are for the backward kernel alone. `k` and `v` are read as if they had
+    the dtype of `q`."""
 
     name = "jagged_attention"
-    outputs = {"out": _HEADS, "norms": _HEADS}
+    outputs = {"out": _PACKED, "norms": _PACKED}
 
     def results(self, call: Call) -> list[Spec]:
         q = call.q
@@ -61,8 +63,8 @@ class _JaggedAttention(_FirstOrderOnly):
 
 class _JaggedAttentionBackward(_FirstOrderOnly):
     name = "jagged_attention_backward"
-    operands = {**_FirstOrderOnly.operands, "out": _HEADS, "norms": _HEADS, "d_out": _HEADS}
-    outputs = {"d_q": _HEADS, "d_k": _HEADS, "d_v": _HEADS}
+    operands = {**_FirstOrderOnly.operands, "out": _PACKED, "norms": _PACKED, "d_out": _HEADS}
+    outputs = {"d_q": _PACKED, "d_k": _PACKED, "d_v": _PACKED}
 
     def results(self, call: Call) -> list[Spec]:
         return [Spec(x.shape[-3:], x.dtype) for x in (call.q, call.k, call.v)]

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from ops_core._backend import AnyBackend, Tensor
-from ops_core._declaration import (
-    OFF,
-    TEXT,
-    VECTOR,
-    Call,
-    Operand,
-    Spec,
-)
+from ops_core._declaration import DTYPE, OFF, TEXT, VECTOR, Call, Layout, Operand, Spec
 from ops_core._grouping import Grouping
 from ops_core._primitive import (
     ByOperand,
@@ -24,16 +18,21 @@ from ops_core._primitive import (
     Wanted,
     add,
 )
-from ops_core._primitives import reduce
+from ops_core._primitives import reduce, sparse
+from ops_core._primitives.labels import label_rows
+
+_ROWS = Operand(2, Layout.ROWS)
 
 
 class _JaggedMatmul(Primitive):
+    """`weights` and `bias` are read as if they had the dtype of `values`."""
+
     name = "jagged_matmul"
     operands = {
-        "values": Operand(2),
+        "values": _ROWS,
         "offsets": VECTOR,
-        "weights": Operand(3),
-        "bias": Operand(2, optional=True),
+        "weights": Operand(3, Layout.EITHER_WAY),
+        "bias": Operand(2, Layout.ROWS, optional=True),
     }
     outputs = {"out": Operand(2)}
     params = {"transposed": OFF, "name": TEXT}
@@ -52,11 +51,11 @@ class _JaggedMatmul(Primitive):
                 xp, g, offsets, call.weights, name, not call.transposed, summed=wanted["values"]
             )
         if "weights" in wanted:
-            x, y = (g, call.values) if call.transposed else (call.values, g)
-            gradients["weights"] = outer(xp, x, y, offsets, name, wanted["weights"])
+            gradients["weights"] = _gradient_of_weights(xp, call, g, wanted["weights"])
         if "bias" in wanted:
             grouping, segments = Grouping(offsets, "offsets", name), call.weights.shape[-3]
-            gradients["bias"] = reduce.sum_rows(xp, g, grouping, segments, wanted["bias"])
+            total = reduce.sum_rows(xp, g, grouping, segments, wanted["bias"])
+            gradients["bias"] = xp.cast(total, xp.dtype(call.bias))
         return gradients
 
     def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
@@ -68,19 +67,21 @@ class _JaggedMatmul(Primitive):
         ]
         if "bias" in tangents:
             grouping = Grouping(call.offsets, "offsets", call.name)
-            terms.append(reduce.gather_rows(xp, tangents["bias"], grouping, call.values.shape[-2]))
+            rows = reduce.gather_rows(xp, tangents["bias"], grouping, call.values.shape[-2])
+            terms.append(xp.cast(rows, xp.dtype(call.values)))
         return [add(*terms)]
 
 
 class _JaggedOuter(Multilinear):
     name = "jagged_outer"
-    operands = {"x": Operand(2), "y": Operand(2), "offsets": VECTOR}
+    operands = {"x": _ROWS, "y": _ROWS, "offsets": VECTOR}
     outputs = {"out": Operand(3)}
-    params = {"name": TEXT}
+    params = {"name": TEXT, "dtype": DTYPE}
 
     def results(self, call: Call) -> list[Spec]:
         x, y = call.x, call.y
-        return [Spec((call.offsets.shape[-1] - 1, x.shape[-1], y.shape[-1]), x.dtype)]
+        shape = call.offsets.shape[-1] - 1, x.shape[-1], y.shape[-1]
+        return [Spec(shape, call.dtype or x.dtype)]
 
     def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
         g, offsets, name, gradients = cotangents[0], call.offsets, call.name, {}
@@ -118,7 +119,39 @@ def matmul(
 
 
 def outer(
-    xp: AnyBackend, x: Tensor, y: Tensor, offsets: Tensor, name: str, summed: tuple[int, ...] = ()
+    xp: AnyBackend,
+    x: Tensor,
+    y: Tensor,
+    offsets: Tensor,
+    name: str,
+    summed: tuple[int, ...] = (),
+    dtype: str | None = None,
 ) -> Tensor:
     """[N, K] and [N, M] to [S, K, M]. Bad offsets are called `name`."""
-    return xp.bind(JAGGED_OUTER, x=x, y=y, offsets=offsets, name=name, summed=summed)[0]
+    return xp.bind(JAGGED_OUTER, x=x, y=y, offsets=offsets, name=name, summed=summed, dtype=dtype)[
+        0
+    ]
+
+
+def _gradient_of_weights(xp: AnyBackend, call: Call, g: Tensor, summed: tuple[int, ...]) -> Tensor:
+    """With fewer rows than matrices, the framework puts the used ones in place. See `sparse`."""
+    x, y = (g, call.values) if call.transposed else (call.values, g)
+    if not _uses_few_matrices(xp, call, g, summed):
+        return outer(xp, x, y, call.offsets, call.name, summed, xp.dtype(call.weights))
+    offsets, batch, segments = xp.array("", "", call.offsets), g.shape[:-2], call.weights.shape[-3]
+    ids = sparse.joined(xp, label_rows(xp, offsets, g.shape[-2], call.name), batch)
+    grouping = Grouping(ids, "ids", call.name)
+    used = xp.bind(sparse.USED_SEGMENTS, grouping=grouping, segments=segments)[1]
+    # The segments that are left out are empty, and the -1 that ends `used` picks the last offset.
+    bounds = xp.concat([offsets[..., used], offsets[..., -1:]], -1)
+    matrices = outer(xp, x, y, bounds, call.name, summed)
+    whole = xp.scatter_rows(matrices.reshape(matrices.shape[-3:]), used, segments)
+    return whole.reshape((*[1] * len(batch), *whole.shape))
+
+
+def _uses_few_matrices(xp: AnyBackend, call: Call, g: Tensor, summed: tuple[int, ...]) -> bool:
+    if not xp.merges_scatters(g) or xp.dtype(g) != xp.dtype(call.weights):
+        return False
+    is_shared = not call.summed and sum(summed) == 2 ** (g.ndim - 2) - 1
+    rows, segments = math.prod(g.shape[:-1]), call.weights.shape[-3]
+    return is_shared and xp.is_static(rows) and xp.is_static(segments) and 0 < 2 * rows <= segments

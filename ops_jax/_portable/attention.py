@@ -65,8 +65,10 @@ class _Problem:
         (self.rows, heads, width), self.kv_heads = q.shape, k.shape[1]
         self.group = heads // self.kv_heads
         self.tiles = (self.rows * self.group + _TILE - 1) // _TILE
-        self.k, self.v = padded(widened(k), _TILE), padded(widened(v), _TILE)
-        default = jnp.maximum(as_index(width), 1).astype(self.k.dtype) ** -0.5
+        self._q_dtype, self.dtype = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
+        has_a_tile = jax.core.min_dim(k.shape[0], _TILE) == _TILE
+        self.k, self.v = (x if has_a_tile else padded(x, _TILE) for x in (k, v))
+        default = jnp.maximum(as_index(width), 1).astype(self.dtype) ** -0.5
         self.scale = default if scale is None else scale
 
         queries, keys = Groups(offsets, self.rows), Groups(kv_offsets, k.shape[0])
@@ -100,10 +102,14 @@ class _Problem:
         begin = jnp.where(sees_any, queries.begin, end).min()
 
         def meet(number: Array, state: _State) -> _State:
-            start = begin + number * _TILE
-            k, v = (lax.dynamic_slice_in_dim(x, start, _TILE) for x in (self.k, self.v))
+            # The last tile moves back to fit, over keys that have been met already.
+            new = begin + number * _TILE
+            start = jnp.minimum(new, as_index(self.k.shape[0]) - _TILE)
+            tiles = (lax.dynamic_slice_in_dim(x, start, _TILE) for x in (self.k, self.v))
+            k, v = (widened(x.astype(self._q_dtype)) for x in tiles)
             keys = start + numbers(_TILE)[None]
-            is_seen = (queries.begin[:, None] <= keys) & (keys < queries.end[:, None])
+            is_seen = jnp.maximum(queries.begin, new)[:, None] <= keys
+            is_seen &= keys < queries.end[:, None]
             return step(_Keys(start, k, v, is_seen, _dots(queries.q, k)), state)
 
         return repeat((end - begin + _TILE - 1) // _TILE, meet, state)
@@ -147,7 +153,7 @@ def _add_by_softmax(keys: _Keys, state: tuple[Array, Array, Array]) -> tuple[Arr
 @lowers(attention.JAGGED_ATTENTION)
 def _jagged_attention(silu: bool, **arguments: Any) -> list[Array]:
     problem = _Problem(**arguments)
-    heads, dtype = (_TILE, problem.kv_heads), problem.v.dtype
+    heads, dtype = (_TILE, problem.kv_heads), problem.dtype
 
     def attend(queries: _Queries) -> tuple[Array, Array]:
         sums = jnp.zeros((*heads, problem.v.shape[2]), dtype)
@@ -192,7 +198,7 @@ def _jagged_attention_backward(
         d_q, d_k, d_v = problem.over_keys(queries, add, (jnp.zeros_like(queries.q), *by_keys))
         return (d_k, d_v), d_q * problem.scale
 
-    zeros = jnp.zeros_like(problem.k), jnp.zeros_like(problem.v)
+    zeros = jnp.zeros_like(problem.k, problem.dtype), jnp.zeros_like(problem.v, problem.dtype)
     by_keys, d_q = lax.scan(
         pull_back, zeros, (problem.queries, *map(problem.tiled, (out, norms, d_out)))
     )

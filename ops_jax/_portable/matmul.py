@@ -54,7 +54,8 @@ def _jagged_matmul(
 ) -> list[Array]:
     tiling = _Tiling(offsets, values.shape[0], values.shape[0])
     subscripts = "trk,tmk->trm" if transposed else "trk,tkm->trm"
-    result = tiling.untiled(product(subscripts, tiling.tiled(values), tiling.tiles.spread(weights)))
+    matrices = tiling.tiles.spread(weights).astype(values.dtype)
+    result = tiling.untiled(product(subscripts, tiling.tiled(values), matrices))
     return [result if bias is None else result + tiling.rows.spread(bias).astype(result.dtype)]
 
 

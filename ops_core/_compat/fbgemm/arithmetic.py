@@ -9,11 +9,11 @@ from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
 from ops_core._compat.fbgemm.arguments import flat
 from ops_core._grouping import Grouping
-from ops_core._ops.matrix import factors
+from ops_core._ops.matmul import factors, multiply
 from ops_core._ops.selection import longest_possible
 from ops_core._primitives.edges import Edges, gather_reduce
 from ops_core._primitives.labels import label_rows
-from ops_core._primitives.matmul import matmul, outer
+from ops_core._primitives.matmul import outer
 from ops_core._primitives.padding import unpad_rows
 from ops_core._primitives.reduce import count_rows, gather_rows, sum_rows
 from ops_core._primitives.softmax import softmax
@@ -75,9 +75,8 @@ def jagged_dense_bmm(
     if not xp.holds(w.shape[1] == x.shape[1]):
         expected = f"have {x.shape[1]} entries on axis 1, one for each column of x_values"
         raise ValueError(check.wrong(op, "y", expected, f"shape {tuple(w.shape)}"))
-    x, w = factors(xp, op, (x, w))
     heads = _head_rows(xp, op, "x_offsets", bounds, x.shape[0], max_L)
-    return matmul(xp, gather_rows(xp, x, heads, x.shape[0]), bounds, w, heads.name), bounds
+    return multiply(xp, gather_rows(xp, x, heads, x.shape[0]), bounds, w, heads.name), bounds
 
 
 def jagged_jagged_bmm(
@@ -94,7 +93,7 @@ def jagged_jagged_bmm(
     bounds = check.offsets(xp, op, "x_offsets", x_offsets)
     rows = x.shape[0]
     check.length(xp, op, "y_values", y, rows, "one for each row of x_values")
-    x, y = factors(xp, op, (x, y))
+    x, y = factors(xp, [x, y])
     heads = _head_rows(xp, op, "x_offsets", bounds, rows, max_L)
     x, y = gather_rows(xp, x, heads, rows), gather_rows(xp, y, heads, rows)
     return outer(xp, x, y, bounds, heads.name)

@@ -1,8 +1,18 @@
 """Sizes that reach each kernel of the matrix ops: both tile sizes, pieces, runs and slices."""
 
 import pytest
+import torch
 from cuda_device import DEVICE
-from matrix_checks import assert_attention, assert_exact_products
+from matrix_checks import (
+    MIXED,
+    assert_attention,
+    assert_exact_products,
+    assert_mixed_attention,
+    assert_mixed_products,
+    assert_shared_weights_equal_a_loop,
+    assert_views_of_heads_give_the_same_bits,
+    assert_views_of_weights_give_the_same_bits,
+)
 
 
 @pytest.mark.parametrize(
@@ -35,3 +45,29 @@ def test_products(dtype, lengths, depth, width):
 def test_attention(dtype, depth, width, activation):
     options = {"activation": activation, "causal": True}
     assert_attention(dtype, [30, 4, 0], [70, 1, 2], depth, width, DEVICE, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "width"),
+    [(torch.bfloat16, 24, 19), (torch.float32, 21, 20), (torch.float32, 3, 2)],
+    ids=str,
+)
+def test_views_of_weights(dtype, depth, width):
+    assert_views_of_weights_give_the_same_bits(dtype, [9, 1], depth, width, DEVICE)
+
+
+@pytest.mark.parametrize("width", [5, 8])
+def test_views_of_heads(width):
+    assert_views_of_heads_give_the_same_bits(torch.bfloat16, width, DEVICE)
+
+
+@pytest.mark.parametrize(("dtype", "stored"), MIXED, ids=str)
+def test_mixed_floats(dtype, stored):
+    for sizes in (([9, 1], 24, 19), ([300, 1], 3, 2)):
+        assert_mixed_products(dtype, stored, *sizes, DEVICE)
+    for width in (5, 8):
+        assert_mixed_attention(dtype, stored, 7, width, DEVICE)
+
+
+def test_shared_weights():
+    assert_shared_weights_equal_a_loop(DEVICE)

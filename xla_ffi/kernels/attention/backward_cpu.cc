@@ -33,8 +33,8 @@ class Differentiator {
     const int64_t end = lesser(begin + part, segment.queries());
     d_keys_.zero(keys, args_.k.width);
     d_values_.zero(keys, args_.v.width);
-    keys_.read(key_heads(args_.k, segment, head), first_key_, keys);
-    values_.read(key_heads(args_.v, segment, head), first_key_, keys);
+    keys_.read_as(args_.q.dtype, key_heads(args_.k, segment, head), first_key_, keys);
+    values_.read_as(args_.q.dtype, key_heads(args_.v, segment, head), first_key_, keys);
     for (int64_t first = greater(begin, segment.first_query_to_see(first_key_)); first < end;
          first += kQueryBlock) {
       const int64_t count = lesser(kQueryBlock, end - first);
@@ -229,9 +229,10 @@ void for_long_rows(Pool& pool, const AttentionBackward& args, const Gradients& t
 
 void round_rows(const Stack& result, const Stack& total, int64_t begin, int64_t end) {
   const int64_t count = (end - begin) * result.rows * result.width;
-  dispatch_float(result.dtype, [&]<class T>(T) {
-    if constexpr (kIsHalf<T>) narrow_row(result.at<T>(begin), total.at<float>(begin), count);
-  });
+  if (result.dtype == total.dtype) return;
+  char* to = result.address(begin);
+  total.dtype == DType::kFloat64 ? write_row(to, result.dtype, total.at<double>(begin), count)
+                                 : write_row(to, result.dtype, total.at<float>(begin), count);
 }
 
 }  // namespace
@@ -255,13 +256,12 @@ JO_CPU_KERNEL(jagged_attention_backward_v1) {
   }
 
   Gradients totals{args.d_q, args.d_k, args.d_v};
-  std::vector<Scratch<float>> wide_totals;
-  if (bytes_of(args.q.dtype) == 2 && !long_segments.empty()) {
-    for (Stack* total : {&totals.q, &totals.k, &totals.v}) {
-      const int64_t size = total->count * total->rows * total->width + kLanes<float>;
-      total->data = wide_totals.emplace_back(size).data();
-      total->dtype = DType::kFloat32;
-    }
+  std::vector<Scratch<char>> wide_totals;
+  for (Stack* total : {&totals.q, &totals.k, &totals.v}) {
+    const DType wide = args.norms.dtype;
+    if (total->dtype == wide || long_segments.empty()) continue;
+    total->data = wide_totals.emplace_back(total->span() * bytes_of(wide) + kVectorBytes).data();
+    total->dtype = wide;
   }
   for_long_rows(
       pool, args, totals, long_segments,

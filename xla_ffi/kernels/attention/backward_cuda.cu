@@ -16,10 +16,12 @@ template <class T>
 __global__ void __launch_bounds__(kBlockThreads) find_means(Backward args) {
   const int64_t head = global_thread() / kMeanThreads, width = args.out.width;
   const bool inside = head < args.out.count * args.out.rows;
+  const int64_t row = head / args.out.rows;
+  const int64_t first = row * args.d_out.step + (head - row * args.out.rows) * args.d_out.row_step;
   const T *out = args.out.at<T>(0), *d_out = args.d_out.at<T>(0);
   Accum<T> sum = 0;
   for (int64_t i = threadIdx.x % kMeanThreads; inside && i < width; i += kMeanThreads) {
-    sum += widen(out[head * width + i]) * widen(d_out[head * width + i]);
+    sum += widen(out[head * width + i]) * widen(d_out[first + i]);
   }
   sum = warp_reduce(sum, Plus{}, kMeanThreads);
   if (inside && threadIdx.x % kMeanThreads == 0) args.means.at<Accum<T>>(0)[head] = sum;

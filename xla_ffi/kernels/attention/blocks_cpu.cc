@@ -10,17 +10,19 @@ namespace {
 template <class A, class Body>
 void for_each_head(const Heads& heads, int64_t first, int64_t count, const Body& body) {
   dispatch_float(heads.array.dtype, [&]<class T>(T) {
-    if constexpr (std::is_same_v<Accum<T>, A>) {
+    if constexpr (sizeof(T) <= sizeof(A)) {
       const Stack array = heads.array;
-      const int64_t group = heads.group, row_step = array.rows * array.width;
-      T* row = array.at<T>(heads.first_row + first / group) + heads.first_head * array.width;
+      const int64_t group = heads.group;
+      T* row = array.at<T>(heads.first_row + first / group) + heads.first_head * array.row_step;
+      T* end = array.at<T>(0) + array.span();
       for (int64_t i = 0, member = first % group; i < count; ++i) {
+        T* head = row + member * array.row_step;
         // The heads of other groups lie between, so the hardware does not see a stream.
-        prefetch_element(row, 8 * row_step + member * array.width, array.width * sizeof(T));
-        body(i, row + member * array.width, array.at<T>(array.count));
+        prefetch_element(head, 8 * array.step, array.width * sizeof(T));
+        body(i, head, end);
         if (++member == group) {
           member = 0;
-          row += row_step;
+          row += array.step;
         }
       }
     }
@@ -46,20 +48,47 @@ void Block<A>::read(const Heads& from, int64_t first, int64_t count, A scale) {
   const int64_t width = from.array.width, whole = width / kLanes<A> * kLanes<A>;
   resize(count, width);
   const Rows<A> rows = *this;
-  for_each_head<A>(from, first, count, [=](int64_t i, const auto* head, const auto* end) {
-    for (int64_t at = 0; at < whole; at += kLanes<A>) store(rows[i] + at, load(head + at) * scale);
-    if (whole == width) return;
-    const auto inside = lane_numbers<A>() < static_cast<A>(width - whole);
-    store(rows[i] + whole, inside ? load_before(head + whole, end) * scale : Vec<A>{});
+  for_each_head<A>(from, first, count, [=]<class T>(int64_t i, T* head, T* end) {
+    if constexpr (std::is_same_v<Accum<T>, A>) {
+      for (int64_t at = 0; at < whole; at += kLanes<A>) {
+        store(rows[i] + at, load(head + at) * scale);
+      }
+      if (whole == width) return;
+      const auto inside = lane_numbers<A>() < static_cast<A>(width - whole);
+      store(rows[i] + whole, inside ? load_before(head + whole, end) * scale : Vec<A>{});
+    } else {
+      if (whole != width) store(rows[i] + whole, Vec<A>{});
+      cast_row(rows[i], head, width);
+      for (int64_t at = 0; scale != 1 && at < width; ++at) rows[i][at] *= scale;
+    }
+  });
+}
+
+template <class A>
+void Block<A>::read_as(DType dtype, const Heads& from, int64_t first, int64_t count) {
+  read(from, first, count);
+  if (dtype == from.array.dtype) return;
+  dispatch_other<A>(dtype, [&]<class T>(T) {
+    if constexpr (std::is_same_v<Accum<T>, A>) {
+      for (A* at = this->data; at < (*this)[count]; at += kLanes<A>) {
+        T rounded[kLanes<A>];
+        store(rounded, load(at));
+        store(at, load(rounded));
+      }
+    }
   });
 }
 
 template <class A>
 void Block<A>::write(const Heads& to, int64_t first, int64_t count, A scale) const {
   const Rows<A> rows = *this;
-  for_each_head<A>(to, first, count, [=, width = to.array.width](int64_t i, auto* head, auto*) {
-    for (int64_t at = 0; at < width; at += kLanes<A>) {
-      store_first(head + at, load(rows[i] + at) * scale, width - at);
+  for_each_head<A>(to, first, count, [=, width = to.array.width]<class T>(int64_t i, T* head, T*) {
+    if constexpr (std::is_same_v<Accum<T>, A>) {
+      for (int64_t at = 0; at < width; at += kLanes<A>) {
+        store_first(head + at, load(rows[i] + at) * scale, width - at);
+      }
+    } else {
+      for (int64_t at = 0; at < width; ++at) head[at] = cast_float<T>(rows[i][at] * scale);
     }
   });
 }

@@ -31,6 +31,8 @@ class Block : public Rows<A> {
   void resize(int64_t count, int64_t width);
   void zero(int64_t count, int64_t width);
   void read(const Heads& from, int64_t first, int64_t count, A scale = 1);
+  // As if `from` had been cast to `dtype`.
+  void read_as(DType dtype, const Heads& from, int64_t first, int64_t count);
   void write(const Heads& to, int64_t first, int64_t count, A scale = 1) const;
   // `to` holds A.
   void add(const Heads& to, int64_t first, int64_t count, A scale = 1) const;

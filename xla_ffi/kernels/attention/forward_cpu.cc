@@ -23,8 +23,8 @@ class Attender {
     const int64_t seen = segment.keys_seen_by(first + count - 1);
     for (int64_t key = 0; key < seen; key += kKeyBlock) {
       const int64_t keys = lesser(kKeyBlock, seen - key);
-      keys_.read(key_heads(args_.k, segment, head), key, keys);
-      values_.read(key_heads(args_.v, segment, head), key, keys);
+      keys_.read_as(args_.q.dtype, key_heads(args_.k, segment, head), key, keys);
+      values_.read_as(args_.q.dtype, key_heads(args_.v, segment, head), key, keys);
       for (int64_t query = 0; query < count; query += kPanel<A>) {
         const Sight<A> sight(segment, first + query, lesser(kPanel<A>, count - query), key, keys);
         if (sight.seen_by_some > 0) add_keys(query, sight);

@@ -48,7 +48,8 @@ struct AttentionInputs {
         silu(call.silu),
         name(call.name),
         kv_name(call.kv_name) {
-    expect(k.dtype == q.dtype && v.dtype == q.dtype, "floats of one dtype");
+    expect_stored_for(q.dtype, k.dtype);
+    expect_stored_for(q.dtype, v.dtype);
     expect(k.width == q.width && v.count == k.count && v.rows == k.rows && group * k.rows == q.rows,
            "q, k and v of matching shapes");
     expect(offsets.size > 0 && kv_offsets.size == offsets.size, "as many kv_offsets as offsets");

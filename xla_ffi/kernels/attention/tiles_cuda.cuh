@@ -16,30 +16,43 @@ inline constexpr int kHeads = lesser<int>(64, (16 << 10) / (kWidth * sizeof(T)))
 template <class T, int kWidth>
 using HeadTile = Tile<T, kHeads<T, kWidth>, kWidth>;
 
-// Some heads of consecutive rows of an array, numbered as a segment's queries are.
-template <class T>
-struct Heads {
-  T* first;
-  int64_t row_step, width;
+// Where heads begin, if a row has `group` of them and the first is number `member` of its row.
+struct HeadRows {
+  int64_t row_step, head_step;
   unsigned group, member = 0;
 
+  JO_DEVICE int64_t operator()(int head) const {
+    const unsigned at = member + head, row = group == 1 ? at : at / group;
+    return row * row_step + (at - row * group) * head_step;
+  }
+  JO_DEVICE bool are_multiples_of(int count) const { return (row_step | head_step) % count == 0; }
+};
+
+// Some heads of consecutive rows of an array, numbered as a segment's queries are, for tiles of T.
+template <class T>
+struct Heads {
+  char* first;
+  DType dtype;
+  int64_t width;
+  HeadRows rows;
+
   JO_DEVICE Heads from(int64_t head) const {
-    const int64_t row = group == 1 ? head : head / group;
-    return {first + row * row_step, row_step, width, group,
-            static_cast<unsigned>(head - row * group)};
+    const int64_t row = rows.group == 1 ? head : head / rows.group;
+    Heads moved = *this;
+    moved.first += row * rows.row_step * stored_bytes(dtype);
+    moved.rows.member = static_cast<unsigned>(head - row * rows.group);
+    return moved;
   }
 
-  JO_DEVICE T* operator()(int head) const {
-    const unsigned at = member + head, row = group == 1 ? at : at / group;
-    return first + row * row_step + (at - row * group) * width;
-  }
+  // If `dtype` is T's.
+  JO_DEVICE T* operator()(int head) const { return reinterpret_cast<T*>(first) + rows(head); }
 
   // A slice of `count` heads from `head` on.
   template <int kWidth>
-  JO_DEVICE Window<Heads> window(int64_t head, int count, int slice) const {
-    Heads moved = from(head);
-    moved.first += int64_t{slice} * kWidth;
-    return {moved, count, columns<kWidth>(slice), width % kPackSize<T> == 0};
+  JO_DEVICE Window<HeadRows> window(int64_t head, int count, int slice) const {
+    const Heads moved = from(head);
+    return window_of<T>(moved.first + int64_t{slice} * kWidth * stored_bytes(dtype), dtype,
+                        moved.rows, count, columns<kWidth>(slice));
   }
 
   template <int kWidth>
@@ -74,14 +87,15 @@ struct AttentionJob {
 
   template <class T>
   JO_DEVICE Heads<T> queries(const Stack& array) const {
-    return {array.at<T>(segment.first_row) + head * segment.group * array.width,
-            array.rows * array.width, array.width, static_cast<unsigned>(segment.group)};
+    T* first = array.at<T>(segment.first_row) + head * segment.group * array.row_step;
+    return {reinterpret_cast<char*>(first), kStoredAs<T>, array.width,
+            HeadRows{array.step, array.row_step, static_cast<unsigned>(segment.group)}};
   }
 
   template <class T>
   JO_DEVICE Heads<T> keys(const Stack& array) const {
-    return {array.at<T>(segment.first_key) + head * array.width, array.rows * array.width,
-            array.width, 1};
+    return {array.address(segment.first_key, head), array.dtype, array.width,
+            HeadRows{array.step, 0, 1}};
   }
 };
 
@@ -130,9 +144,10 @@ JO_DEVICE void add_product(Block& sums, const Left& left, const Right& right, in
 
 // Rounds `sums`, each times `factor(row)`, and writes them by way of `tile`. It is a barrier.
 template <class T, int kWidth, class Block, class Factor>
-JO_DEVICE void write_heads(const Window<Heads<T>>& to, HeadTile<T, kWidth>& tile, Block& sums,
+JO_DEVICE void write_heads(const Window<HeadRows>& to, HeadTile<T, kWidth>& tile, Block& sums,
                            const Factor& factor) {
   __syncthreads();
+  if (to.dtype != kStoredAs<T>) return write_cast<T>(to, sums, factor);
   JO_UNROLL
   for (int i = 0; i < Block::kCount; ++i) {
     tile[sums.row(i)][sums.column(i)] = narrow<T>(sums[i] * factor(sums.row(i)));

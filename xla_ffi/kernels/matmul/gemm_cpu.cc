@@ -1,5 +1,7 @@
 #include "kernels/matmul/gemm_cpu.h"
 
+#include "kernels/matmul/few_rows_cpu.h"
+
 namespace jagged::cpu {
 namespace {
 
@@ -11,6 +13,52 @@ constexpr int64_t kLongestDepth = 256 * kBlockDepth;
 
 // Rows further apart than this fall in too few cache sets to be read in place down a column.
 constexpr int64_t kWidestInPlace = 512;
+
+template <class A>
+bool is_read_in_place(const Stored& stored, int64_t depth, int64_t columns) {
+  const Operand<A> right = stored.as<A>();
+  return stored.dtype == kStoredAs<A> && !right.transposed &&
+         right.step * int64_t{sizeof(A)} <= kWidestInPlace &&
+         right.end - right.from(depth - 1, 0).data >= whole_vectors<A>(columns);
+}
+
+template <class T, class A>
+__attribute__((noinline)) Right<A> pack_right(const Operand<T>& right, int64_t depth,
+                                              int64_t columns, Buffer<A>& buffer) {
+  // The extra row keeps panels from sharing their cache sets.
+  const int64_t panel_step = (whole_vectors<T>(depth) + 1) * kPanel<T>;
+  A* packed = buffer.reserve(ceil_div(columns, kPanel<T>) * panel_step);
+  if (right.transposed) {
+    A* panel = packed;
+    for (int64_t column = 0; column < columns; column += kPanel<T>, panel += panel_step) {
+      transpose<T>({panel, kPanel<T>}, {right.from(0, column).data, right.step},
+                   lesser(kPanel<T>, columns - column), depth, right.end);
+    }
+  } else {
+    for (int64_t d = 0; d < depth; ++d) {
+      const T* from = right.from(d, 0).data;
+      prefetch_element(from, 4 * right.step, columns * sizeof(T));
+      A* to = packed + d * kPanel<T>;
+      int64_t column = 0;
+      for (; column + kPanel<T> <= columns; column += kPanel<T>, to += panel_step) {
+#pragma GCC unroll 4
+        for (int i = 0; i < kPanel<T>; i += kLanes<T>) store(to + i, load(from + column + i));
+      }
+      widen_row(to, from + column, columns - column, right.end);
+    }
+  }
+  return {packed, kPanel<T>, panel_step};
+}
+
+// Calls `body` with `right` as an operand of T or, if T is float, of a half type.
+template <class T, class Body>
+JO_SHARED decltype(auto) with_type(const Stored& right, const Body& body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (right.dtype == DType::kFloat16) return body(right.as<Float16>());
+    if (right.dtype == DType::kBFloat16) return body(right.as<BFloat16>());
+  }
+  return body(right.as<T>());
+}
 
 }  // namespace
 
@@ -44,111 +92,106 @@ Left<Accum<T>> Gemm<T>::pack_left(const Operand<T>& left, int64_t rows, int64_t 
 }
 
 template <class T>
-Right<Accum<T>> Gemm<T>::pack_right(const Operand<T>& right, const Extents& size) {
-  const auto [rows, columns, depth] = size;
+Stored Gemm<T>::cast_right(const Stored& right, int64_t depth, int64_t columns) {
+  const int64_t lines = right.transposed ? columns : depth;
+  const int64_t length = right.transposed ? depth : columns;
+  const int64_t step = whole_vectors<T>(length) + kLanes<T>;
+  T* cast = cast_.reserve(lines * step);
+  dispatch_other<T>(right.dtype, [&]<class W>(W) {
+    const W* from = right.as<W>().data;
+    for (int64_t line = 0; line < lines; ++line, from += right.step) {
+      prefetch_element<kFar>(from, 8 * right.step, length * sizeof(W));
+      cast_row(cast + line * step, from, length);
+      // Whole vectors are multiplied, and subnormal leftovers would be slow.
+      set_bytes(cast + line * step + length, 0, (step - kLanes<T> - length) * sizeof(T));
+    }
+  });
+  return Stored::of(cast, step, right.transposed, lines * step);
+}
+
+template <class T>
+const Accum<T>* Gemm<T>::widen_bias(const Stored& bias, int64_t columns) {
+  if (bias.data == nullptr) return nullptr;
+  const Stored cast = bias.dtype == kStoredAs<T> ? bias : cast_right(bias, 1, columns);
+  const T* own = cast.as<T>().data;
   if constexpr (!kIsHalf<T>) {
-    if (!right.transposed && right.step * int64_t{sizeof(T)} <= kWidestInPlace &&
-        right.end - right.from(depth - 1, 0).data >= whole_vectors<T>(columns)) {
-      return {right.data, right.step};
-    }
+    if (bias.dtype == kStoredAs<T>) return own;
   }
-  // The extra row keeps panels from sharing their cache sets.
-  const int64_t panel_step = (whole_vectors<T>(depth) + 1) * kPanel<T>;
-  A* packed = right_.reserve(ceil_div(columns, kPanel<T>) * panel_step);
-  if (right.transposed) {
-    A* panel = packed;
-    for (int64_t column = 0; column < columns; column += kPanel<T>, panel += panel_step) {
-      transpose<T>({panel, kPanel<T>}, {right.from(0, column).data, right.step},
-                   lesser(kPanel<T>, columns - column), depth, right.end);
-    }
-  } else {
-    for (int64_t d = 0; d < depth; ++d) {
-      const T* from = right.from(d, 0).data;
-      prefetch_element(from, 4 * right.step, columns * sizeof(T));
-      A* to = packed + d * kPanel<T>;
-      int64_t column = 0;
-      for (; column + kPanel<T> <= columns; column += kPanel<T>, to += panel_step) {
-#pragma GCC unroll 4
-        for (int i = 0; i < kPanel<T>; i += kLanes<T>) store(to + i, load(from + column + i));
-      }
-      widen_row(to, from + column, columns - column, right.end);
-    }
-  }
-  return {packed, kPanel<T>, panel_step};
+  A* wide = bias_.reserve(whole_vectors<T>(columns));
+  widen_row(wide, own, columns, own + columns);
+  return wide;
 }
 
 template <class T>
-const Accum<T>* Gemm<T>::widen_bias(const T* bias, int64_t columns) {
-  if constexpr (kIsHalf<T>) {
-    if (bias == nullptr) return nullptr;
-    A* wide = bias_.reserve(whole_vectors<T>(columns));
-    widen_row(wide, bias, columns, bias + columns);
-    return wide;
-  } else {
-    return bias;
-  }
-}
-
-template <class T>
-template <class Out>
-void Gemm<T>::multiply_by_halves(const Extents& size, const Operand<T>& left,
-                                 const Operand<T>& right, const Rows<Out>& out, const T* bias) {
+void Gemm<T>::multiply_by_halves(const Extents& size, const Operand<T>& left, const Stored& right,
+                                 const Stored& out, const Stored& bias) {
   const auto [rows, columns, depth] = size;
   const int64_t half = depth / 2;
   const Scratch<A> head(rows * columns), tail(rows * columns);
-  multiply<A>({rows, columns, half}, left, right, {head.data(), columns}, bias);
-  multiply<A>({rows, columns, depth - half}, left.from(0, half), right.from(half, 0),
-              {tail.data(), columns});
+  multiply({rows, columns, half}, left, right, Stored::of(head.data(), columns), bias);
+  multiply({rows, columns, depth - half}, left.from(0, half), right.from(half, 0),
+           Stored::of(tail.data(), columns));
   for (int64_t i = 0; i < rows * columns; ++i) {
-    out[i / columns][i % columns] = narrow<Out>(head[i] + tail[i]);
+    write_stored(out.data, out.dtype, i / columns * out.step + i % columns, head[i] + tail[i]);
   }
 }
 
 template <class T>
-template <class Out>
-void Gemm<T>::multiply(const Extents& size, const Operand<T>& left, const Operand<T>& right,
-                       const Rows<Out>& out, const T* bias) {
+void Gemm<T>::multiply(const Extents& size, const Operand<T>& left, const Stored& right,
+                       const Stored& out, const Stored& bias) {
   const auto [rows, columns, depth] = size;
   if (depth > kLongestDepth) return multiply_by_halves(size, left, right, out, bias);
+  const int64_t out_bytes = stored_bytes(out.dtype);
+  const Rows<char> out_rows{out.data, out.step * out_bytes};
+  const Rows<const A> bias_rows{widen_bias(bias, columns), 0};
   if (depth == 0) {
-    for (int64_t row = 0; row < rows; ++row) set_bytes(out[row], 0, columns * sizeof(Out));
-    for (int64_t i = 0; bias != nullptr && i < rows * columns; ++i) {
-      out[i / columns][i % columns] = narrow<Out>(widen(bias[i % columns]));
+    for (int64_t row = 0; row < rows; ++row) set_bytes(out_rows[row], 0, columns * out_bytes);
+    for (int64_t i = 0; bias.data != nullptr && i < rows * columns; ++i) {
+      write_stored(out_rows[i / columns], out.dtype, i % columns, bias_rows.data[i % columns]);
     }
     return;
   }
-  const Rows<const A> bias_rows{widen_bias(bias, columns), 0};
-  // Half results wait in float32: a group at a time, or all of them if there are several blocks.
-  const bool keeps_all = !kIsHalf<Out> || depth > kBlockDepth;
-  Rows<A> all_sums;
-  if constexpr (kIsHalf<Out>) {
+  // Narrower results wait in A: a group at a time, or all of them if there are several blocks.
+  const bool rounds = out.dtype != kStoredAs<A>, keeps_all = !rounds || depth > kBlockDepth;
+  Rows<A> all_sums{reinterpret_cast<A*>(out.data), out.step};
+  if (rounds) {
     const int64_t step = whole_vectors<T>(columns);
     all_sums = {sums_.reserve((keeps_all ? rows : lesser(rows, kGroupRows)) * step), step};
-  } else {
-    all_sums = out;
   }
-  for (int64_t d = 0; d < depth; d += kBlockDepth) {
-    const int64_t block = lesser(kBlockDepth, depth - d);
-    const Right<A> panels = pack_right(right.from(d, 0), {rows, columns, block});
+  const bool casts = right.dtype != kStoredAs<T> && !std::is_same_v<T, float>;
+  const bool in_place = !casts && is_read_in_place<A>(right, depth, columns);
+  const bool streams = rows <= kFewRows && !left.transposed && !in_place;
+  for (int64_t d = 0, block; d < depth; d += block) {
+    block = streams && !casts ? depth : lesser(kBlockDepth, depth - d);
+    const Stored own = casts ? cast_right(right.from(d, 0), block, columns) : right.from(d, 0);
+    Right<A> panels{own.as<A>().data, own.step};
+    if (!in_place && !streams) {
+      panels = with_type<T>(
+          own, [&](const auto& typed) { return pack_right(typed, block, size.columns, right_); });
+    }
     for (int64_t row = 0; row < rows; row += kGroupRows) {
-      const int64_t group = lesser(kGroupRows, rows - row);
+      const Extents part{lesser(kGroupRows, rows - row), columns, block};
+      const Left<A> strips = pack_left(left.from(row, d), part.rows, block);
       const Rows<A> sums = all_sums.from(keeps_all ? row : 0, 0);
-      multiply_tiles({group, columns, block}, pack_left(left.from(row, d), group, block), panels,
-                     sums, d == 0 ? bias_rows : sums);
-      if (!kIsHalf<Out> || d + block < depth) continue;
-      for (int64_t i = 0; i < group; ++i) narrow_row(out[row + i], sums[i], columns);
+      const Rows<const A> start = d == 0 ? bias_rows : sums;
+      if (streams) {
+        with_type<T>(own, [&](const auto& typed) {
+          multiply_few_rows(part, {strips.data, strips.row_step}, typed, sums, start);
+        });
+      } else {
+        multiply_tiles(part, strips, panels, sums, start);
+      }
+      if (!rounds || d + block < depth) continue;
+      for (int64_t i = 0; i < part.rows; ++i) {
+        write_row(out_rows[row + i], out.dtype, sums[i], columns);
+      }
     }
   }
 }
 
-#define JO_INSTANTIATE(T, Out)                                                          \
-  template void Gemm<T>::multiply(const Extents&, const Operand<T>&, const Operand<T>&, \
-                                  const Rows<Out>&, const T*)
-JO_INSTANTIATE(Float16, Float16);
-JO_INSTANTIATE(Float16, float);
-JO_INSTANTIATE(BFloat16, BFloat16);
-JO_INSTANTIATE(BFloat16, float);
-JO_INSTANTIATE(float, float);
-JO_INSTANTIATE(double, double);
+template class Gemm<Float16>;
+template class Gemm<BFloat16>;
+template class Gemm<float>;
+template class Gemm<double>;
 
 }  // namespace jagged::cpu

@@ -24,26 +24,50 @@ struct Operand {
   }
 };
 
+// The same, with a dtype that is known only at run time.
+struct Stored {
+  char* data = nullptr;
+  int64_t step = 0;
+  DType dtype = DType::kFloat32;
+  bool transposed = false;
+  const char* end = nullptr;
+
+  Stored from(int64_t row, int64_t column) const {
+    const int64_t offset = transposed ? column * step + row : row * step + column;
+    return {data + offset * stored_bytes(dtype), step, dtype, transposed, end};
+  }
+
+  template <class W>
+  Operand<W> as() const {
+    return {reinterpret_cast<const W*>(data), step, transposed, reinterpret_cast<const W*>(end)};
+  }
+
+  template <class W>
+  static Stored of(W* data, int64_t step, bool transposed = false, int64_t span = 0) {
+    return {reinterpret_cast<char*>(data), step, kStoredAs<W>, transposed,
+            reinterpret_cast<char*>(data + span)};
+  }
+};
+
 template <class T>
 class Gemm {
  public:
   using A = Accum<T>;
 
-  // out = left * right + bias, for at most kBlockColumns columns. `bias` is one row, or null.
-  // `Out` is T or A. An element's bits depend on its row and column alone, not on the extents.
-  template <class Out>
-  void multiply(const Extents& size, const Operand<T>& left, const Operand<T>& right,
-                const Rows<Out>& out, const T* bias = nullptr);
+  // out = left * right + bias, for at most kBlockColumns columns. `bias` is one row, or empty.
+  // An element's bits depend on its row and column alone, not on the extents or the layout.
+  void multiply(const Extents& size, const Operand<T>& left, const Stored& right, const Stored& out,
+                const Stored& bias = {});
 
  private:
-  template <class Out>
-  void multiply_by_halves(const Extents& size, const Operand<T>& left, const Operand<T>& right,
-                          const Rows<Out>& out, const T* bias);
+  void multiply_by_halves(const Extents& size, const Operand<T>& left, const Stored& right,
+                          const Stored& out, const Stored& bias);
   Left<A> pack_left(const Operand<T>& left, int64_t rows, int64_t depth);
-  Right<A> pack_right(const Operand<T>& right, const Extents& size);
-  const A* widen_bias(const T* bias, int64_t columns);
+  Stored cast_right(const Stored& right, int64_t depth, int64_t columns);
+  const A* widen_bias(const Stored& bias, int64_t columns);
 
   Buffer<A> left_, right_, bias_, sums_;
+  Buffer<T> cast_;
 };
 
 }  // namespace jagged::cpu

@@ -8,33 +8,45 @@ namespace jagged::cuda {
 // Terms that are added in float32, and so stay within 1e-4. Such runs are added in float64.
 inline constexpr int kLongestRun = 1024;
 
-// A matrix whose rows, or if `kTransposed` whose columns, start `step` apart.
-template <class T, bool kTransposed>
+// A matrix whose rows, or if `kTransposed` whose columns, start `step` apart. It is read as T.
+template <class T, bool kTransposed = false>
 struct Operand {
-  const T* data;
-  int64_t step;
+  char* data = nullptr;
+  int64_t step = 0;
+  DType dtype = kStoredAs<T>;
+
+  static JO_DEVICE Operand of(const Matrix& matrix, DType dtype = kStoredAs<T>) {
+    return {matrix.as<char>(), matrix.stride, dtype};
+  }
+
+  JO_DEVICE int64_t place(int64_t row, int64_t column) const {
+    return kTransposed ? column * step + row : row * step + column;
+  }
 
   JO_DEVICE Operand from(int64_t row, int64_t column) const {
-    return {data + (kTransposed ? column * step + row : row * step + column), step};
+    return {data + place(row, column) * stored_bytes(dtype), step, dtype};
+  }
+
+  JO_DEVICE Accum<T> at(int64_t row, int64_t column) const {
+    return widen(read_stored<T>(data, dtype, place(row, column)));
   }
 
   JO_DEVICE auto window(int rows, int columns) const {
-    return window_of(data, step, kTransposed ? columns : rows, kTransposed ? rows : columns);
+    return window_of<T>(data, dtype, EvenRows{step}, kTransposed ? columns : rows,
+                        kTransposed ? rows : columns);
   }
 };
 
-// out = left * right + bias. With `partial`, the result goes there instead, unrounded.
+// out = left * right + bias. Only with a transposed `left` may `out` have another dtype than T.
 template <class T, bool kLeftTransposed, bool kRightTransposed>
 struct Product {
   using Element = T;
   static constexpr bool kLeft = kLeftTransposed, kRight = kRightTransposed;
 
-  Operand<T, kLeft> left;
-  Operand<T, kRight> right;
+  Operand<T, kLeft> left = {};
+  Operand<T, kRight> right = {};
   int64_t rows = 0, columns = 0, depth = 0;
-  T* out = nullptr;
-  Accum<T>* partial = nullptr;
-  const T* bias = nullptr;
+  Operand<T> out = {}, bias = {};
 
   JO_DEVICE void compute_element(int64_t row, int64_t column) const {
     double total = 0;
@@ -42,20 +54,16 @@ struct Product {
     for (int64_t run = 0; run < depth; run += kLongestRun) {
       Accum<T> sum = 0;
       for (int64_t d = run; d < lesser(depth, run + kLongestRun); ++d) {
-        sum += widen(*left.from(row, d).data) * widen(*right.from(d, column).data);
+        sum += left.at(row, d) * right.at(d, column);
       }
       total += sum;
     }
     const Accum<T> result = static_cast<Accum<T>>(total) + bias_at(column);
-    if (partial != nullptr) {
-      partial[row * columns + column] = result;
-    } else {
-      out[row * columns + column] = narrow<T>(result);
-    }
+    write_stored(out.data, out.dtype, out.place(row, column), result);
   }
 
   JO_DEVICE Accum<T> bias_at(int64_t column) const {
-    return bias != nullptr && column < columns ? widen(bias[column]) : 0;
+    return bias.data != nullptr && column < columns ? bias.at(0, column) : 0;
   }
 };
 
@@ -108,21 +116,16 @@ class TileProduct {
       if (product.depth > kLongestRun) totals.take(sums, d == 0, d + depth == product.depth);
     }
     layout.probe();  // Only now, to spare registers.
-    const int64_t corner = row * product.columns + column;
-    if (P::kLeft && product.partial != nullptr) {
-      JO_UNROLL
-      for (int i = 0; i < Block::kCount; ++i) {
-        if (sums.row(i) >= rows || sums.column(i) >= columns) continue;
-        product.partial[corner + sums.row(i) * product.columns + sums.column(i)] = sums[i];
-      }
-      return;
+    const auto out = product.out.from(row, column).window(rows, columns);
+    if constexpr (P::kLeft) {
+      if (out.dtype != kStoredAs<T>) return write_cast<T>(out, sums, [](int) { return 1; });
     }
     JO_UNROLL
     for (int i = 0; i < Block::kCount; ++i) {
       shared.result[sums.row(i)][sums.column(i)] = narrow<T>(sums[i] + shared.bias[sums.column(i)]);
     }
     __syncthreads();
-    write_tile(window_of(product.out + corner, product.columns, rows, columns), shared.result);
+    write_tile(out, shared.result);
   }
 
  private:

@@ -2,7 +2,7 @@
 
 #include "kernels/checks_cpu.h"
 #include "kernels/matmul/gemm_cpu.h"
-#include "kernels/matmul/signatures.h"
+#include "kernels/matmul/merged_cpu.h"
 #include "runtime/cpu/kernel.h"
 
 namespace jagged::cpu {
@@ -17,13 +17,29 @@ struct Span {
   int64_t piece = 0, pieces = 1;
 };
 
+// The first segment from `segment` on that has rows, or the number of segments.
+JO_SHARED int64_t skip_empty(const Index& offsets, int64_t segment) {
+  const int64_t row = offsets[segment];
+  for (int64_t step = 1; segment + 1 < offsets.size && offsets[segment + 1] == row;) {
+    const bool passes = segment + step >= offsets.size || offsets[segment + step] != row;
+    if (!passes) segment += step;
+    step = passes ? step / 2 : 2 * step;
+  }
+  return segment;
+}
+
 // Runs cost about `run_rows`, and pieces have at most `piece_rows`.
-std::vector<Span> cut_into_spans(const Index& offsets, int64_t run_rows, int64_t piece_rows) {
+std::vector<Span> cut_into_spans(const Index& offsets, int64_t run_rows, int64_t piece_rows,
+                                 bool with_empty) {
   constexpr int64_t kRowsPerMatrix = 8;  // What moving a segment's matrix costs.
   std::vector<Span> spans;
   int64_t cost = run_rows;
   for (int64_t segment = 0; segment + 1 < offsets.size; ++segment) {
     const int64_t begin = offsets[segment], end = offsets[segment + 1];
+    if (begin == end && !with_empty) {
+      segment = skip_empty(offsets, segment) - 1;
+      continue;
+    }
     if (end - begin > piece_rows) {
       const int64_t step = ceil_div(end - begin, ceil_div(end - begin, piece_rows));
       const int64_t pieces = ceil_div(end - begin, step);
@@ -46,8 +62,9 @@ std::vector<Span> cut_into_spans(const Index& offsets, int64_t run_rows, int64_t
 
 // Calls `body(segment, begin, end)` for what the span holds of each segment.
 template <class Body>
-void for_each_segment(const Span& span, const Index& offsets, const Body& body) {
+void for_each_segment(const Span& span, const Index& offsets, bool with_empty, const Body& body) {
   for (int64_t segment = span.first_segment; segment <= span.last_segment; ++segment) {
+    if (!with_empty) segment = skip_empty(offsets, segment);
     body(segment, greater(span.begin, offsets[segment]), lesser(span.end, offsets[segment + 1]));
   }
 }
@@ -60,7 +77,7 @@ int64_t rows_worth_a_task(int64_t height, int64_t width) {
 
 template <class T>
 Operand<T> operand_of(const Matrix& matrix, bool transposed) {
-  return {matrix.as<T>(), matrix.width, transposed, matrix.as<T>() + matrix.rows * matrix.width};
+  return {matrix.as<T>(), matrix.stride, transposed, matrix.as<T>() + matrix.span()};
 }
 
 template <class T>
@@ -71,22 +88,24 @@ void multiply_segments(const JaggedMatmul& args, int64_t rows, Pool& pool) {
   // How rows are cut does not change their bits, so it may follow the number of threads.
   const int64_t fair_share =
       std::clamp<int64_t>(rows * blocks / (4 * pool.threads()), 48, kBlockRows);
-  const auto spans = cut_into_spans(args.offsets, run_rows, greater(run_rows, fair_share));
+  const auto spans = cut_into_spans(args.offsets, run_rows, greater(run_rows, fair_share), false);
   const Operand<T> values = operand_of<T>(args.values, false);
-  const Rows<T> out{args.out.as<T>(), width};
+  const Stored out = Stored::of(args.out.as<T>(), width);
+  const Stored biases{args.bias.as<char>(), args.bias.stride, args.bias.dtype};
+  const Stack& stack = args.weights;
+  const char* weights_end = stack.address(0) + stack.span() * stored_bytes(stack.dtype);
   parallel_tasks(pool, std::ssize(spans) * blocks, [&](int64_t task) {
     const int64_t column = task % blocks * kBlockColumns<T>;
     const int64_t columns = lesser(kBlockColumns<T>, width - column);
     Gemm<T> gemm;
-    for_each_segment(
-        spans[task / blocks], args.offsets, [&](int64_t s, int64_t begin, int64_t end) {
-          if (begin == end) return;
-          const Operand<T> weights{args.weights.at<T>(s), args.weights.width, args.transposed,
-                                   args.weights.at<T>(args.weights.count)};
-          const T* bias = args.bias.data ? args.bias.as<T>() + s * width + column : nullptr;
-          gemm.multiply({end - begin, columns, depth}, values.from(begin, 0),
-                        weights.from(0, column), out.from(begin, column), bias);
-        });
+    for_each_segment(spans[task / blocks], args.offsets, false,
+                     [&](int64_t s, int64_t begin, int64_t end) {
+                       const Stored weights{stack.address(s), args.line_step, stack.dtype,
+                                            args.by_columns, weights_end};
+                       const Stored bias = biases.data ? biases.from(s, column) : biases;
+                       gemm.multiply({end - begin, columns, depth}, values.from(begin, 0),
+                                     weights.from(0, column), out.from(begin, column), bias);
+                     });
   });
 }
 
@@ -94,40 +113,50 @@ template <class T>
 constexpr int kThinLanes = 16 / sizeof(Accum<T>);
 constexpr int64_t kThinDepth = 4;
 
+template <class T>
+JO_SHARED Accum<T> bias_at(const Matrix& bias, int64_t segment, int64_t column) {
+  if (bias.data == nullptr) return 0;
+  return widen(read_stored<T>(bias.data, bias.dtype, segment * bias.stride + column));
+}
+
 // Matrices of a few numbers, for which setting up tiles would cost more than the products.
 template <class T>
 void multiply_thin(const JaggedMatmul args, int64_t begin, int64_t end) {
   using V = Vec<T, kThinLanes<T>>;
   const int64_t depth = args.values.width, width = args.out.width;
-  const int64_t row_step = args.transposed ? 1 : width, column_step = args.transposed ? depth : 1;
-  const T* x = args.values.as<T>() + begin * depth;
+  const Stack& weights = args.weights;
+  const T* x = args.values.as<T>() + begin * args.values.stride;
   T* to = args.out.as<T>() + begin * width;
   for (int64_t s = last_start_at_or_before(args.offsets, begin), row = begin; row < end; ++s) {
+    s = skip_empty(args.offsets, s);
     Accum<T> numbers[kThinDepth + 1][kThinLanes<T>] = {};
     for (int64_t j = 0; j < width; ++j) {
       for (int64_t d = 0; d < depth; ++d) {
-        numbers[d][j] = widen(args.weights.at<T>(s)[d * row_step + j * column_step]);
+        const int64_t at = s * weights.step + d * weights.row_step + j * weights.column_step;
+        numbers[d][j] = widen(read_stored<T>(weights.data, weights.dtype, at));
       }
-      if (args.bias.data) numbers[kThinDepth][j] = widen(args.bias.as<T>()[s * width + j]);
+      numbers[kThinDepth][j] = bias_at<T>(args.bias, s, j);
     }
     const auto matrix = bit_cast<std::array<V, kThinDepth + 1>>(numbers);
     for (const int64_t stop = lesser(end, args.offsets[s + 1]); row < stop; ++row) {
       V sum = matrix[kThinDepth] + widen(x[0]) * matrix[0];
       for (int64_t d = 1; d < depth; ++d) sum += widen(x[d]) * matrix[d];
       store_first(to, sum, (end - row) * width);  // The next row writes over any excess.
-      x += depth, to += width;
+      x += args.values.stride, to += width;
     }
   }
 }
 
-// Matrices of one number.
+// Matrices of one number, for packed values.
 template <class T>
 void scale_segments(const JaggedMatmul args, int64_t begin, int64_t end) {
   const T* x = args.values.as<T>();
   for (int64_t s = last_start_at_or_before(args.offsets, begin), row = begin; row < end; ++s) {
-    const Accum<T> factor = widen(*args.weights.at<T>(s));
-    const Accum<T> bias = args.bias.data ? widen(args.bias.as<T>()[s]) : 0;
     const int64_t stop = lesser(end, args.offsets[s + 1]);
+    if (stop == row) continue;
+    const Accum<T> factor =
+        widen(read_stored<T>(args.weights.data, args.weights.dtype, s * args.weights.step));
+    const Accum<T> bias = bias_at<T>(args.bias, s, 0);
     for (; row < stop; row += kLanes<T>) {
       store_first(args.out.as<T>() + row, load_before(x + row, x + end) * factor + bias, end - row);
     }
@@ -135,14 +164,13 @@ void scale_segments(const JaggedMatmul args, int64_t begin, int64_t end) {
   }
 }
 
-// Adds `pieces` consecutive arrays of `size` partial sums, in order.
-template <class T>
-void add_pieces(T* out, const Accum<T>* partials, int64_t pieces, int64_t size, int64_t begin,
-                int64_t end) {
-  for (int64_t at = begin; at < end; at += kLanes<T>) {
-    Vec<T> sum{};
-    for (int64_t piece = 0; piece < pieces; ++piece) sum += load(partials + piece * size + at);
-    store_first(out + at, sum, end - at);
+// Adds `pieces` arrays of partial sums, `step` apart, in order, into the first.
+template <class A>
+void add_pieces(A* partials, int64_t pieces, int64_t step, int64_t begin, int64_t end) {
+  for (int64_t at = begin; at < end; at += kLanes<A>) {
+    Vec<A> sum{};
+    for (int64_t piece = 0; piece < pieces; ++piece) sum += load(partials + piece * step + at);
+    store(partials + at, sum);
   }
 }
 
@@ -154,12 +182,15 @@ void sum_outer_products(const JaggedOuter& args, Pool& pool) {
   const int64_t across = ceil_div(width, kBlockColumns<T>);
   const int64_t blocks = ceil_div(height, block_rows) * across;
   const int64_t run_rows = rows_worth_a_task(block_rows, lesser(width, kBlockColumns<T>));
-  // This cut does change bits, so it follows the data alone. It makes about kTasks tasks at most,
-  // which bounds the partial sums whatever the number of rows.
-  constexpr int64_t kTasks = 128, kShortestPiece = 4096;
+  // This cut does change bits, so it follows the data alone, and is the same if x and y swap. It
+  // makes about kTasks tasks at most, which bounds the partial sums whatever the number of rows.
+  constexpr int64_t kTasks = 128, kShortestPiece = 4096, kSide = kBlockColumns<T>;
   const int64_t rows = args.offsets[args.out.count] - args.offsets[0];
-  const int64_t piece_rows = std::max({run_rows, kShortestPiece, rows / ceil_div(kTasks, blocks)});
-  const auto spans = cut_into_spans(args.offsets, run_rows, piece_rows);
+  const int64_t squares = ceil_div(height, kSide) * ceil_div(width, kSide);
+  const int64_t piece_rows =
+      std::max({rows_worth_a_task(lesser(height, kSide), lesser(width, kSide)), kShortestPiece,
+                rows / ceil_div(kTasks, squares)});
+  const auto spans = cut_into_spans(args.offsets, run_rows, piece_rows, true);
 
   std::vector<int64_t> slots, first_pieces;
   int64_t slot_count = 0;
@@ -167,22 +198,22 @@ void sum_outer_products(const JaggedOuter& args, Pool& pool) {
     if (span.pieces > 1 && span.piece == 0) first_pieces.push_back(std::ssize(slots));
     slots.push_back(span.pieces > 1 ? slot_count++ : -1);
   }
-  const Scratch<Accum<T>> partials(slot_count * size + kLanes<T>);
+  const int64_t step = whole_vectors<T>(size);
+  const Scratch<Accum<T>> partials(slot_count * step);
 
-  const Operand<T> x = operand_of<T>(args.x, true), y = operand_of<T>(args.y, false);
+  const Operand<T> x = operand_of<T>(args.x, true);
+  const Stored y = Stored::of(args.y.as<T>(), args.y.stride, false, args.y.span());
   parallel_tasks(pool, std::ssize(spans) * blocks, [&](int64_t task) {
     const int64_t row = task % blocks / across * block_rows;
     const int64_t column = task % across * kBlockColumns<T>, slot = slots[task / blocks];
     Gemm<T> gemm;
     for_each_segment(
-        spans[task / blocks], args.offsets, [&](int64_t s, int64_t begin, int64_t end) {
-          const auto multiply_into = [&]<class Out>(Out* matrix) {
-            gemm.multiply({lesser(block_rows, height - row),
-                           lesser(kBlockColumns<T>, width - column), end - begin},
-                          x.from(row, begin), y.from(begin, column),
-                          Rows<Out>{matrix, width}.from(row, column));
-          };
-          slot < 0 ? multiply_into(args.out.at<T>(s)) : multiply_into(&partials[slot * size]);
+        spans[task / blocks], args.offsets, true, [&](int64_t s, int64_t begin, int64_t end) {
+          const Stored out = slot < 0 ? Stored{args.out.address(s), width, args.out.dtype}
+                                      : Stored::of(&partials[slot * step], width);
+          gemm.multiply({lesser(block_rows, height - row), lesser(kBlockColumns<T>, width - column),
+                         end - begin},
+                        x.from(row, begin), y.from(begin, column), out.from(row, column));
         });
   });
 
@@ -190,16 +221,16 @@ void sum_outer_products(const JaggedOuter& args, Pool& pool) {
   const int64_t parts = ceil_div(size, kGrain);
   parallel_tasks(pool, std::ssize(first_pieces) * parts, [&](int64_t task) {
     const int64_t first = first_pieces[task / parts], begin = task % parts * kGrain;
-    add_pieces(args.out.at<T>(spans[first].first_segment), &partials[slots[first] * size],
-               spans[first].pieces, size, begin, lesser(size, begin + kGrain));
+    const int64_t count = lesser(kGrain, size - begin);
+    Accum<T>* sums = &partials[slots[first] * step];
+    add_pieces(sums, spans[first].pieces, step, begin, begin + count);
+    write_row(args.out.address(spans[first].first_segment) + begin * stored_bytes(args.out.dtype),
+              args.out.dtype, sums + begin, count);
   });
 }
 
-}  // namespace
-
-JO_CPU_KERNEL(jagged_matmul_v1) {
-  const JaggedMatmul args(call);
-  validate_offsets(pool, args.offsets, args.values.rows, args.name);
+// For valid offsets.
+void multiply(const JaggedMatmul& args, Pool& pool) {
   if (args.out.width == 0) return;
   const int64_t first = args.offsets[0], last = args.offsets[args.weights.count];
   fill_rows(pool, args.out, 0, first, {});
@@ -208,17 +239,38 @@ JO_CPU_KERNEL(jagged_matmul_v1) {
     if (args.out.width > kThinLanes<T> || !is_within(args.values.width - 1, kThinDepth)) {
       return multiply_segments<T>(args, last - first, pool);
     }
-    const auto run = args.values.width * args.out.width == 1 ? scale_segments<T> : multiply_thin<T>;
+    const bool scales = args.values.width * args.out.width == 1 && args.values.stride == 1;
+    const auto run = scales ? scale_segments<T> : multiply_thin<T>;
     parallel_for(pool, last - first, grain_for(8),
                  [&](int64_t begin, int64_t end) { run(args, first + begin, first + end); });
   });
 }
 
+void sum_outer(const JaggedOuter& args, Pool& pool) {
+  if (args.out.rows == 0 || args.out.width == 0) return;
+  dispatch_float(args.x.dtype, [&]<class T>(T) { sum_outer_products<T>(args, pool); });
+}
+
+}  // namespace
+
+JO_CPU_KERNEL(jagged_matmul_v1) {
+  const JaggedMatmul args(call);
+  validate_offsets(pool, args.offsets, args.values.rows, args.name);
+  multiply(args, pool);
+}
+
+JO_CPU_BATCH_KERNEL(jagged_matmul_v1) {
+  return multiply_merged(batch, Merger(pool), [&](const auto& args) { multiply(args, pool); });
+}
+
 JO_CPU_KERNEL(jagged_outer_v1) {
   const JaggedOuter args(call);
   validate_offsets(pool, args.offsets, args.x.rows, args.name);
-  if (args.out.rows == 0 || args.out.width == 0) return;
-  dispatch_float(args.out.dtype, [&]<class T>(T) { sum_outer_products<T>(args, pool); });
+  sum_outer(args, pool);
+}
+
+JO_CPU_BATCH_KERNEL(jagged_outer_v1) {
+  return sum_merged(batch, Merger(pool), [&](const auto& args) { sum_outer(args, pool); });
 }
 
 }  // namespace jagged::cpu

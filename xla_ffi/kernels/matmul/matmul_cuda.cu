@@ -1,6 +1,6 @@
 #include "kernels/checks_cuda.cuh"
 #include "kernels/matmul/gemm_cuda.cuh"
-#include "kernels/matmul/signatures.h"
+#include "kernels/matmul/merged_cuda.cuh"
 #include "kernels/search_cuda.cuh"
 
 namespace jagged::cuda {
@@ -11,15 +11,16 @@ using SegmentProduct = Product<T, false, kTransposed>;
 
 template <class T, bool kTransposed>
 JO_DEVICE auto product_of(const JaggedMatmul& args, int64_t segment) {
-  const int64_t begin = args.offsets[segment], depth = args.values.width, width = args.out.width;
+  const int64_t begin = args.offsets[segment];
+  const Matrix& bias = args.bias;
   return SegmentProduct<T, kTransposed>{
-      .left = {args.values.as<T>() + begin * depth, depth},
-      .right = {args.weights.at<T>(segment), args.weights.width},
+      .left = Operand<T>::of(args.values).from(begin, 0),
+      .right = {args.weights.address(segment), args.line_step, args.weights.dtype},
       .rows = args.offsets[segment + 1] - begin,
-      .columns = width,
-      .depth = depth,
-      .out = args.out.as<T>() + begin * width,
-      .bias = args.bias.data == nullptr ? nullptr : args.bias.as<T>() + segment * width};
+      .columns = args.out.width,
+      .depth = args.values.width,
+      .out = Operand<T>::of(args.out).from(begin, 0),
+      .bias = bias.data ? Operand<T>::of(bias, bias.dtype).from(segment, 0) : Operand<T>{}};
 }
 
 template <class T, bool kTransposed>
@@ -77,14 +78,23 @@ void multiply(Stream& stream, const JaggedMatmul& args) {
   });
 }
 
+// For valid offsets.
+void multiply(Stream& stream, const JaggedMatmul& args) {
+  dispatch_float(args.out.dtype, [&]<class T>(T) {
+    args.by_columns ? multiply<T, true>(stream, args) : multiply<T, false>(stream, args);
+  });
+}
+
 }  // namespace
 
 JO_CUDA_KERNEL(jagged_matmul_v1) {
   JaggedMatmul args(call);
   args.offsets = valid_offsets(stream, args.offsets, args.values.rows, args.name);
-  dispatch_float(args.out.dtype, [&]<class T>(T) {
-    args.transposed ? multiply<T, true>(stream, args) : multiply<T, false>(stream, args);
-  });
+  multiply(stream, args);
+}
+
+JO_CUDA_BATCH_KERNEL(jagged_matmul_v1) {
+  return multiply_merged(batch, Merger(stream), [&](const auto& args) { multiply(stream, args); });
 }
 
 }  // namespace jagged::cuda

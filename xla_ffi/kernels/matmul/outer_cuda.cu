@@ -1,7 +1,7 @@
 // Long segments are cut into pieces, whose partial sums a second pass adds up in order.
 #include "kernels/checks_cuda.cuh"
 #include "kernels/matmul/gemm_cuda.cuh"
-#include "kernels/matmul/signatures.h"
+#include "kernels/matmul/merged_cuda.cuh"
 #include "kernels/search_cuda.cuh"
 
 namespace jagged::cuda {
@@ -29,13 +29,16 @@ struct Pieces {
     const int64_t begin = args.offsets[segment], end = args.offsets[segment + 1];
     const int64_t first = begin + piece * schedule.side;
     if (piece > 0 && first >= end) return {};
-    return {.left = {args.x.template as<T>() + first * args.x.width, args.x.width},
-            .right = {args.y.template as<T>() + first * args.y.width, args.y.width},
+    Operand<T> out{args.out.address(segment), args.out.width, args.out.dtype};
+    if (end - begin > schedule.side) {
+      out = {reinterpret_cast<char*>(partial_of(begin, piece)), out.step, kStoredAs<Accum<T>>};
+    }
+    return {.left = Operand<T, true>::of(args.x).from(0, first),
+            .right = Operand<T>::of(args.y).from(first, 0),
             .rows = args.out.rows,
             .columns = args.out.width,
             .depth = lesser(schedule.side, end - first),
-            .out = args.out.template at<T>(segment),
-            .partial = end - begin > schedule.side ? partial_of(begin, piece) : nullptr};
+            .out = out};
   }
 };
 
@@ -71,7 +74,7 @@ __global__ void __launch_bounds__(kBlockThreads) add_pieces(Pieces<T> pieces) {
   double total = pieces.partial_of(begin, 0)[element];
   const Accum<T>* later = pieces.partial_of(begin, 1) + element;
   for (int64_t row = side; row < length; row += side, later += 2 * size) total += *later;
-  args.out.template at<T>(segment)[element] = narrow<T>(static_cast<Accum<T>>(total));
+  write_stored(args.out.address(segment), args.out.dtype, element, static_cast<Accum<T>>(total));
 }
 
 template <class T>
@@ -101,13 +104,22 @@ void sum_outer_products(Stream& stream, const JaggedOuter& args) {
   stream.launch(add_pieces<T>, {ceil_div(stretches * size, kBlockThreads)}, pieces);
 }
 
+// For valid offsets.
+void sum_outer(Stream& stream, const JaggedOuter& args) {
+  if (args.out.rows == 0 || args.out.width == 0) return;
+  dispatch_float(args.x.dtype, [&]<class T>(T) { sum_outer_products<T>(stream, args); });
+}
+
 }  // namespace
 
 JO_CUDA_KERNEL(jagged_outer_v1) {
   JaggedOuter args(call);
   args.offsets = valid_offsets(stream, args.offsets, args.x.rows, args.name);
-  if (args.out.rows == 0 || args.out.width == 0) return;
-  dispatch_float(args.out.dtype, [&]<class T>(T) { sum_outer_products<T>(stream, args); });
+  sum_outer(stream, args);
+}
+
+JO_CUDA_BATCH_KERNEL(jagged_outer_v1) {
+  return sum_merged(batch, Merger(stream), [&](const auto& args) { sum_outer(stream, args); });
 }
 
 }  // namespace jagged::cuda

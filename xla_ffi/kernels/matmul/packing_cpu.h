@@ -1,6 +1,7 @@
 // Copies that widen, narrow or transpose operands into the layouts that tiles read best.
 #pragma once
 
+#include "kernels/matmul/stored.h"
 #include "kernels/matmul/tiles_cpu.h"
 
 namespace jagged::cpu {
@@ -26,6 +27,39 @@ JO_SHARED void narrow_row(T* to, const Accum<T>* from, int64_t count) {
     store_first(to + at, load(from + at), count - at);
 }
 
+// Reads and writes `count` elements, and no more.
+template <class To, class From>
+JO_SHARED void cast_row(To* to, const From* from, int64_t count) {
+  constexpr int kRun = kLanes<float>;
+  int64_t at = 0;
+  for (; at + kRun <= count; at += kRun) {
+    if constexpr (std::is_same_v<Accum<To>, Accum<From>>) {
+      for (int i = 0; i < kRun; i += kLanes<To>) store(to + at + i, load(from + at + i));
+    } else if constexpr (std::is_same_v<To, double>) {
+      const auto wide = __builtin_convertvector(load(from + at), Vec<double, kRun>);
+      memcpy(to + at, &wide, sizeof wide);
+    } else {
+      Vec<double, kRun> wide;
+      memcpy(&wide, from + at, sizeof wide);
+      store(to + at, __builtin_convertvector(wide, Vec<float>));
+    }
+  }
+  for (; at < count; ++at) to[at] = cast_float<To>(from[at]);
+}
+
+// Rounds sums to `dtype`. It reads whole vectors.
+template <class A>
+JO_SHARED void write_row(void* to, DType dtype, const A* from, int64_t count) {
+  if (dtype == kStoredAs<A>) return copy_bytes(to, from, count * sizeof(A));
+  dispatch_other<A>(dtype, [&]<class W>(W) JO_INLINE {
+    if constexpr (std::is_same_v<Accum<W>, A>) {
+      narrow_row(static_cast<W*>(to), from, count);
+    } else {
+      cast_row(static_cast<W*>(to), from, count);
+    }
+  });
+}
+
 // Swaps, in every square of 2 * kDistance lanes and vectors, the two quarters off the diagonal.
 template <int kDistance, class V, int kCount>
 JO_SHARED void swap_quarters(V (&square)[kCount]) {
@@ -41,6 +75,23 @@ JO_SHARED void swap_quarters(V (&square)[kCount]) {
   if constexpr (kDistance > 1) swap_quarters<kDistance / 2>(square);
 }
 
+// The transpose of a square of vectors, of which those past the first `rows` count as 0.
+template <class T>
+JO_SHARED void load_transposed(Vec<T> (&square)[kLanes<T>], Rows<const T> from, int64_t rows,
+                               const T* end) {
+  constexpr int kSide = kLanes<T>;
+  if (rows >= kSide && end - from[kSide - 1] >= kSide) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kSide; ++i) square[i] = load(from[i]);
+  } else {
+    Vec<T> ragged[kSide];
+    for (int i = 0; i < kSide; ++i) ragged[i] = i < rows ? load_before(from[i], end) : Vec<T>{};
+#pragma GCC unroll 16
+    for (int i = 0; i < kSide; ++i) square[i] = ragged[i];
+  }
+  swap_quarters<kSide / 2>(square);
+}
+
 // to[j][i] = from[i][j] for `rows` by `columns` of `from`, both rounded up to whole vectors in
 // `to`. Rows past the last count as 0.
 template <class T>
@@ -49,20 +100,8 @@ __attribute__((noinline)) void transpose(Rows<Accum<T>> to, Rows<const T> from, 
   constexpr int kSide = kLanes<T>;
   for (int64_t row = 0; row < rows; row += kSide) {
     for (int64_t column = 0; column < columns; column += kSide) {
-      const Rows<const T> corner = from.from(row, column);
       Vec<T> square[kSide];
-      if (row + kSide <= rows && end - corner[kSide - 1] >= kSide) {
-#pragma GCC unroll 16
-        for (int i = 0; i < kSide; ++i) square[i] = load(corner[i]);
-      } else {
-        Vec<T> ragged[kSide];
-        for (int i = 0; i < kSide; ++i) {
-          ragged[i] = row + i < rows ? load_before(corner[i], end) : Vec<T>{};
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < kSide; ++i) square[i] = ragged[i];
-      }
-      swap_quarters<kSide / 2>(square);
+      load_transposed(square, from.from(row, column), rows - row, end);
 #pragma GCC unroll 16
       for (int i = 0; i < kSide; ++i) store(to[column + i] + row, square[i]);
     }

@@ -3,29 +3,45 @@
 
 #include "declared/jagged_matmul_v1.h"
 #include "declared/jagged_outer_v1.h"
+#include "kernels/matmul/stored.h"
 #include "runtime/grouping.h"
 
 namespace jagged {
 
-// A contiguous array of three axes: `count` matrices.
+// An array of three axes: `count` matrices. Results are packed.
 struct Stack {
   void* data = nullptr;
   int64_t count = 0, rows = 0, width = 0;
   DType dtype = DType::kFloat32;
+  int64_t step = rows * width, row_step = width, column_step = 1;
 
   static Stack of(const Array& array) {
     expect(array.rank == 3, "an array of three axes");
-    return {array.data, array.shape[0], array.shape[1], array.shape[2], array.dtype};
+    return {array.data,  array.shape[0],   array.shape[1],   array.shape[2],
+            array.dtype, array.strides[0], array.strides[1], array.strides[2]};
   }
+
+  Stack swapped() const { return {data, count, width, rows, dtype, step, column_step, row_step}; }
 
   template <class T>
   JO_SHARED T* at(int64_t matrix) const {
-    return static_cast<T*>(data) + matrix * rows * width;
+    return static_cast<T*>(data) + matrix * step;
+  }
+
+  JO_SHARED char* address(int64_t matrix, int64_t row = 0) const {
+    return static_cast<char*>(data) + (matrix * step + row * row_step) * stored_bytes(dtype);
+  }
+
+  // The elements from the first to the last, which may all be read.
+  int64_t span() const {
+    if (count == 0 || rows == 0 || width == 0) return 0;
+    return (count - 1) * step + (rows - 1) * row_step + (width - 1) * column_step + 1;
   }
 
   Matrix flat() const { return {data, count, rows * width, dtype}; }
   bool is_like(const Stack& other) const {
-    return rows == other.rows && width == other.width && flat().is_like(other.flat());
+    return count == other.count && rows == other.rows && width == other.width &&
+           dtype == other.dtype;
   }
 };
 
@@ -34,25 +50,29 @@ struct Stack {
 struct JaggedMatmul {
   Matrix values, out, bias;
   Index offsets;
-  Stack weights;
-  bool transposed;
+  Stack weights;  // [S, K, M], whichever way they were given.
+  // Whether it is the columns of weights that are packed, and how far apart those or the rows lie.
+  bool by_columns;
+  int64_t line_step;
   std::string_view name;
 
   explicit JaggedMatmul(const declared::jagged_matmul_v1& call)
       : values(call.values.matrix()),
         out(call.out.matrix()),
         offsets(call.offsets.index()),
-        weights(Stack::of(call.weights)),
-        transposed(call.transposed),
+        weights(call.transposed ? Stack::of(call.weights).swapped() : Stack::of(call.weights)),
+        by_columns(weights.column_step != 1 && weights.width != 1),
+        line_step(by_columns ? weights.column_step : weights.row_step),
         name(call.name) {
-    expect(values.dtype == out.dtype && weights.dtype == out.dtype, "floats of one dtype");
+    expect(values.dtype == out.dtype, "floats of one dtype");
+    expect_stored_for(out.dtype, weights.dtype);
     expect(offsets.size == weights.count + 1, "one more offset than there are matrices");
-    expect(out.rows == values.rows && (transposed ? weights.width : weights.rows) == values.width &&
-               (transposed ? weights.rows : weights.width) == out.width,
+    expect(out.rows == values.rows && weights.rows == values.width && weights.width == out.width,
            "matrices that can be multiplied");
     if (!call.bias) return;
     bias = call.bias->matrix();
-    expect(bias.rows == weights.count && bias.has_rows_like(out), "a row of bias for each segment");
+    expect_stored_for(out.dtype, bias.dtype);
+    expect(bias.rows == weights.count && bias.width == out.width, "a row of bias for each segment");
   }
 };
 
@@ -69,7 +89,8 @@ struct JaggedOuter {
         offsets(call.offsets.index()),
         out(Stack::of(call.out)),
         name(call.name) {
-    expect(x.dtype == out.dtype && y.dtype == out.dtype, "floats of one dtype");
+    expect(x.dtype == y.dtype, "floats of one dtype");
+    expect_stored_for(x.dtype, out.dtype);
     expect(offsets.size == out.count + 1, "one more offset than there are matrices");
     expect(x.rows == y.rows && out.rows == x.width && out.width == y.width,
            "matrices that can be multiplied");

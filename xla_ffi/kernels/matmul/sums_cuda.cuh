@@ -171,4 +171,17 @@ using Sums = std::conditional_t<kIsHalf<T>,
                                 TensorSums<T, kRows, kColumns, kLeftTransposed, kRightTransposed>,
                                 PlainSums<T, kRows, kColumns, kLeftTransposed, kRightTransposed>>;
 
+// Writes `sums`, each times `factor(row)`, to a window whose dtype is not T.
+template <class T, class RowAt, class Block, class Factor>
+JO_DEVICE void write_cast(const Window<RowAt>& to, Block& sums, const Factor& factor) {
+  dispatch_other<T>(to.dtype, [&]<class W>(W) {
+    JO_UNROLL
+    for (int i = 0; i < Block::kCount; ++i) {
+      const int row = sums.row(i), column = sums.column(i);
+      if (row >= to.rows || column >= to.columns) continue;
+      to.template row<W>(row)[column] = cast_float<W>(sums[i] * factor(row));
+    }
+  });
+}
+
 }  // namespace jagged::cuda

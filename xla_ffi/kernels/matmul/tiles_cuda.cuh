@@ -1,6 +1,7 @@
 // Tiles in shared memory, and how a block finds its own among the segments.
 #pragma once
 
+#include "kernels/matmul/stored.h"
 #include "runtime/cuda/kernel.cuh"
 
 namespace jagged::cuda {
@@ -43,25 +44,34 @@ struct alignas(32) Tile {
   JO_DEVICE const T* operator[](int row) const { return elements + row * kStep; }
 };
 
-// The part of an array in global memory that a tile covers. `row_at(i)` is the address of row `i`.
+// The part of an array in global memory that a tile covers. Row `i` begins at element `row_at(i)`.
 template <class RowAt>
 struct Window {
+  char* first;
+  DType dtype;
   RowAt row_at;
   int rows, columns;
   bool packed;  // Whether the rows consist of whole, aligned packs.
+
+  template <class W>
+  JO_DEVICE W* row(int i) const {
+    return reinterpret_cast<W*>(first) + row_at(i);
+  }
 };
 
-template <class T>
 struct EvenRows {
-  T* first;
   int64_t step;
 
-  JO_DEVICE T* operator()(int row) const { return first + row * step; }
+  JO_DEVICE int64_t operator()(int row) const { return row * step; }
+  JO_DEVICE bool are_multiples_of(int count) const { return step % count == 0; }
 };
 
-template <class T>
-JO_DEVICE Window<EvenRows<T>> window_of(T* first, int64_t step, int rows, int columns) {
-  return {{first, step}, rows, columns, step % kPackSize<T> == 0};
+// For a tile of T.
+template <class T, class RowAt>
+JO_DEVICE Window<RowAt> window_of(char* first, DType dtype, RowAt row_at, int rows, int columns) {
+  const bool packed = reinterpret_cast<uintptr_t>(first) % 16 == 0 &&
+                      row_at.are_multiples_of(kPackSize<T>) && columns % kPackSize<T> == 0;
+  return {first, dtype, row_at, rows, columns, packed};
 }
 
 // A block's copy of a window, on its way to a tile. Held in registers, it loads during other work.
@@ -72,25 +82,29 @@ class Fetched {
   JO_DEVICE void fetch(const Window<RowAt>& from) {
     JO_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const bool inside = from.packed && row(i) < from.rows && column() < from.columns;
-      words_[i] =
-          inside ? *reinterpret_cast<const uint4*>(from.row_at(row(i)) + column()) : uint4{};
+      words_[i] = is_ready(from) && is_inside(from, i)
+                      ? *reinterpret_cast<const uint4*>(from.template row<T>(row(i)) + column())
+                      : uint4{};
     }
   }
 
-  // What lies outside the window becomes 0. A window that is not packed is only read now.
+  // What lies outside the window becomes 0. A window that is not packs of T is only read now.
   template <class RowAt>
   JO_DEVICE void put(const Window<RowAt>& from, Tile<T, kRows, kColumns>& tile) const {
-    if (from.packed) {
+    if (is_ready(from)) {
       JO_UNROLL
       for (int i = 0; i < kCount; ++i)
         *reinterpret_cast<uint4*>(tile[row(i)] + column()) = words_[i];
       return;
     }
+    if (from.packed) {
+      return dispatch_other<T>(from.dtype, [&]<class W>(W) { cast_packs<W>(from, tile); });
+    }
     const int at = threadIdx.x % kColumns;
     JO_NO_UNROLL
     for (int i = threadIdx.x / kColumns; i < kRows; i += kBlockThreads / kColumns) {
-      tile[i][at] = i < from.rows && at < from.columns ? from.row_at(i)[at] : T{};
+      const bool inside = i < from.rows && at < from.columns;
+      tile[i][at] = inside ? read_stored<T>(from.first, from.dtype, from.row_at(i) + at) : T{};
     }
   }
 
@@ -102,6 +116,30 @@ class Fetched {
   static JO_DEVICE int row(int i) { return threadIdx.x / kAcross + i * kDown; }
   static JO_DEVICE int column() { return threadIdx.x % kAcross * kPack; }
 
+  template <class RowAt>
+  static JO_DEVICE bool is_ready(const Window<RowAt>& from) {
+    return from.packed && from.dtype == kStoredAs<T>;
+  }
+
+  template <class RowAt>
+  static JO_DEVICE bool is_inside(const Window<RowAt>& from, int i) {
+    return row(i) < from.rows && column() < from.columns;
+  }
+
+  template <class W, class RowAt>
+  static JO_DEVICE void cast_packs(const Window<RowAt>& from, Tile<T, kRows, kColumns>& tile) {
+    JO_NO_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      Pack<T, kPack> cast{};
+      if (is_inside(from, i)) {
+        const auto stored = load<kPack>(from.template row<W>(row(i)) + column());
+        JO_UNROLL
+        for (int j = 0; j < kPack; ++j) cast.set(j, stored[j]);
+      }
+      *reinterpret_cast<uint4*>(tile[row(i)] + column()) = bit_cast<uint4>(cast);
+    }
+  }
+
   uint4 words_[kCount];
 };
 
@@ -112,7 +150,7 @@ JO_DEVICE void write_tile(const Window<RowAt>& to, const Tile<T, kRows, kColumns
   if (column >= to.columns) return;
   JO_NO_UNROLL
   for (int row = threadIdx.x / kAcross; row < to.rows; row += kBlockThreads / kAcross) {
-    T* target = to.row_at(row) + column;
+    T* target = to.template row<T>(row) + column;
     if (to.packed) {
       store(target, load<kPack>(tile[row] + column));
       continue;

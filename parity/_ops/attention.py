@@ -1,4 +1,4 @@
-"""Matrix products and attention."""
+"""Attention."""
 
 from __future__ import annotations
 
@@ -10,86 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parity._op import Args, Op, Peer
+from parity._ops.matmul import alike, is_affordable, width_of
 from parity._scenarios import Draw, Scenario
-from parity._segmented import Segments
 from parity._tree import NDArray
-
-
-def _alike(*offsets: NDArray) -> Iterator[tuple[NDArray, ...]]:
-    """Segments with equal lengths, and their rows [segments, length] under each of `offsets`."""
-    lengths = np.stack([np.diff(x) for x in offsets], 1)
-    for own in np.unique(lengths, axis=0):
-        chosen = np.flatnonzero((lengths == own).all(1))
-        yield chosen, *(x[chosen, None] + np.arange(n) for x, n in zip(offsets, own))
-
-
-def _width(draw: Draw) -> int:
-    return int(np.prod(draw.trailing))
-
-
-def _build_matmul(draw: Draw, bias: bool) -> Args:
-    """With a bias the scenario's width is that of the result, and without one that of values."""
-    other = _width(draw) // 2 + 2
-    depth, width = (other, _width(draw)) if bias else (_width(draw), other)
-    unused = draw.lengths == 0
-    return {
-        "values": draw.jagged(depth),
-        "offsets": draw.index(draw.offsets),
-        "weights": draw.spoil(draw.values(draw.segments, depth, width), unused),
-        "bias": draw.spoil(draw.values(draw.segments, width), unused) if bias else None,
-    }
-
-
-def _matmul(
-    values: NDArray, offsets: NDArray, weights: NDArray, bias: NDArray | None = None
-) -> NDArray:
-    out = np.zeros((len(values), weights.shape[2]))
-    for chosen, rows in _alike(offsets):
-        out[rows] = values[rows] @ weights[chosen] + (0 if bias is None else bias[chosen, None])
-    return out
-
-
-def _outer(x: NDArray, y: NDArray, offsets: NDArray) -> NDArray:
-    out = np.zeros((len(offsets) - 1, x.shape[1], y.shape[1]))
-    for chosen, rows in _alike(offsets):
-        out[chosen] = x[rows].swapaxes(1, 2) @ y[rows]
-    return out
-
-
-def _matmul_gradient(
-    g: Sequence[NDArray], values: NDArray, offsets: NDArray, weights: NDArray, bias: NDArray | None
-) -> Args:
-    return {
-        "values": _matmul(g[0], offsets, weights.swapaxes(1, 2)),
-        "weights": _outer(values, g[0], offsets),
-        "bias": None if bias is None else Segments(len(values), offsets=offsets).sum(g[0]),
-    }
-
-
-def _torch_matmul(values: Any, offsets: Any, weights: Any, bias: Any) -> Any:
-    import torch
-
-    bounds = offsets.tolist()
-    out = torch.zeros(len(values), weights.shape[2], dtype=values.dtype, device=values.device)
-    for s, (begin, end) in enumerate(pairwise(bounds)):
-        if begin < end:
-            out[begin:end] = values[begin:end] @ weights[s] + (0 if bias is None else bias[s])
-    return out
-
-
-def _is_affordable(args: Args) -> bool:
-    """For a peer that loops over segments, and has no gradient if all are empty."""
-    offsets = args["offsets"]
-    return bool(len(offsets) < 200 and offsets[-1] > offsets[0])
-
-
-def _build_outer(draw: Draw) -> Args:
-    x, y = draw.jagged(_width(draw)), draw.jagged(_width(draw) // 2 + 2)
-    return {"x": x, "y": y, "offsets": draw.index(draw.offsets)}
-
-
-def _outer_gradient(g: Sequence[NDArray], x: NDArray, y: NDArray, offsets: NDArray) -> Args:
-    return {"x": _matmul(y, offsets, g[0].swapaxes(1, 2)), "y": _matmul(x, offsets, g[0])}
 
 
 def _not_too_long(scenario: Scenario) -> Scenario:
@@ -105,7 +28,7 @@ def _build_attention(draw: Draw, causal: bool, activation: str, cross: bool) -> 
         kv.lengths = np.roll(draw.lengths, 1) if draw.longest < 100 else draw.lengths * 9 // 10
         kv.offsets = draw.offsets[0] + np.concatenate([[0], np.cumsum(kv.lengths)])
         kv.rows = draw.rows - int(draw.offsets[-1] - kv.offsets[-1])
-    depth = min(_width(draw), 40)
+    depth = min(width_of(draw), 40)
 
     def heads(of: Draw, count: int, width: int) -> NDArray:
         # Where infinities turn to NaN depends on the order of the sums, so the special values are
@@ -154,7 +77,7 @@ def _blocks(
 ) -> Iterator[_Block]:
     scale = max(q.shape[2], 1) ** -0.5 if scale is None else scale
     shared = np.arange(q.shape[1]) // (q.shape[1] // k.shape[1])
-    for _, rows, kv_rows in _alike(offsets, offsets if kv_offsets is None else kv_offsets):
+    for _, rows, kv_rows in alike(offsets, offsets if kv_offsets is None else kv_offsets):
         queries, keys = rows.shape[1], kv_rows.shape[1]
         sees = np.tri(queries, keys, keys - queries if causal else keys, bool)
         rows, sees = rows[:, sees.any(1)], sees[sees.any(1)]
@@ -225,20 +148,10 @@ def _torch_attention(q: Any, k: Any, v: Any, offsets: Any, causal: bool, **_: An
 
 def _is_plain_attention(args: Args) -> bool:
     plain = args["activation"] == "softmax" and args["kv_offsets"] is None
-    return plain and args["q"].size > 0 and _is_affordable(args)
+    return plain and args["q"].size > 0 and is_affordable(args)
 
 
 OPS = [
-    Op(
-        "jagged_matmul",
-        _build_matmul,
-        _matmul,
-        _matmul_gradient,
-        [{"bias": True}, {"bias": False}],
-        checked=["offsets"],
-        peers=[Peer("a loop of torch.mm", "torch", _torch_matmul, _is_affordable)],
-    ),
-    Op("jagged_outer", _build_outer, _outer, _outer_gradient, checked=["offsets"]),
     Op(
         "jagged_attention",
         _build_attention,

@@ -1,15 +1,13 @@
-"""jagged_matmul, jagged_outer and jagged_attention."""
+"""jagged_matmul and jagged_outer."""
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
 import ops_jax
 import ops_torch
@@ -19,10 +17,10 @@ from benchmarks.workloads.founding import fbgemm
 from parity._tree import NDArray
 
 # A padded peer with more elements than this would take minutes, and is left out.
-_MOST_PADDED = 2**28
+MOST_PADDED = 2**28
 
 
-class _Padding:
+class Padding:
     """Pads and unpads with indices that are worked out beforehand, in the peer's favour."""
 
     def __init__(self, lengths: NDArray) -> None:
@@ -42,7 +40,7 @@ class _Padding:
 
 
 def _matmul_race(data: Data, lengths: NDArray, train: bool = False) -> Race:
-    padding, split, width = _Padding(lengths), lengths.tolist(), data.width
+    padding, split, width = Padding(lengths), lengths.tolist(), data.width
 
     def loop(x: Any, offsets: Any, w: Any) -> Any:
         return torch.cat([own @ matrix for own, matrix in zip(x.split(split), w.unbind())])
@@ -50,16 +48,16 @@ def _matmul_race(data: Data, lengths: NDArray, train: bool = False) -> Race:
     def with_fbgemm(x: Any, offsets: Any, w: Any) -> Any:
         return fbgemm().jagged_dense_bmm(x, offsets, w, padding.longest)[0]
 
-    is_light = lengths.sum() * width**2 <= _MOST_PADDED
+    is_light = lengths.sum() * width**2 <= MOST_PADDED
     in_jax: dict[str, Any] = {OURS: ops_jax.jagged_matmul}
-    if padding.size * width <= _MOST_PADDED:
+    if padding.size * width <= MOST_PADDED:
         in_jax["padded matmul"] = lambda x, offsets, w: padding.unpad(padding.pad(x) @ w)
     if len(lengths) <= 64:
         in_jax["loop of matmul"] = lambda x, offsets, w: jnp.concatenate(
             [own @ w[s] for s, own in enumerate(jax.lax.split(x, split))]
         )
     # On CPU, ragged_dot holds segments by rows by columns.
-    if not train and is_light and len(lengths) * lengths.sum() * width <= 2 * _MOST_PADDED:
+    if not train and is_light and len(lengths) * lengths.sum() * width <= 2 * MOST_PADDED:
         in_jax["ragged_dot"] = lambda x, offsets, w: jax.lax.ragged_dot(x, w, jnp.diff(offsets))
     in_torch: dict[str, Any] = {OURS: ops_torch.jagged_matmul, "loop of mm": loop}
     if is_light:
@@ -99,62 +97,20 @@ def experts(data: Data) -> Race:
             "one dense matmul": lambda x, offsets, w, matrix: x @ matrix,
         }
 
-    x, offsets = data.normal(lengths.sum(), data.width), _Padding(lengths).offsets
+    x, offsets = data.normal(lengths.sum(), data.width), Padding(lengths).offsets
     args = x, offsets, np.stack([matrix] * len(lengths)), matrix
     return Race(args, contenders(ops_torch), contenders(ops_jax))
 
 
 @workload("jagged_outer", scale=1 / 32)
 def outer(data: Data) -> Race:
-    padding, split = _Padding(data.lengths), data.lengths.tolist()
+    padding, split = Padding(data.lengths), data.lengths.tolist()
 
     def loop(x: Any, y: Any, offsets: Any) -> Any:
         return torch.stack([a.T @ b for a, b in zip(x.split(split), y.split(split))])
 
     in_jax: dict[str, Any] = {OURS: ops_jax.jagged_outer}
-    if padding.size * data.width <= _MOST_PADDED:
+    if padding.size * data.width <= MOST_PADDED:
         in_jax["padded matmul"] = lambda x, y, offsets: padding.pad(x).mT @ padding.pad(y)
     args = data.values(), data.values(stream=3), data.offsets
     return Race(args, {OURS: ops_torch.jagged_outer, "loop of mm": loop}, in_jax)
-
-
-def _attention_race(data: Data, lengths: NDArray, heads: int) -> Race:
-    padding, split = _Padding(lengths), lengths.tolist()
-
-    def loop(q: Any, k: Any, v: Any, offsets: Any) -> Any:
-        sequences = zip(*(x.transpose(0, 1)[None].split(split, 2) for x in (q, k, v)))
-        attended = [scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in sequences]
-        return torch.cat([y[0].transpose(0, 1) for y in attended])
-
-    def padded(q: Any, k: Any, v: Any, offsets: Any) -> Any:
-        # Padding follows each sequence, so the causal mask hides it.
-        q, k, v = map(padding.pad, (q, k, v))
-        return padding.unpad(jax.nn.dot_product_attention(q, k, v, is_causal=True))
-
-    def ours(ops: Any) -> dict[str, Any]:
-        return {OURS: lambda *args: ops.jagged_attention(*args, causal=True)}
-
-    fits = padding.size * padding.longest * heads <= _MOST_PADDED
-    q, k, v = (data.normal(lengths.sum(), heads, data.width, stream=i) for i in range(3))
-    return Race(
-        (q, k, v, padding.offsets),
-        torch=ours(ops_torch) | {"loop of SDPA": loop},
-        jax=ours(ops_jax) | ({"padded attention": padded} if fits else {}),
-        train=(0, 1, 2),
-        peers_compile=False,
-    )
-
-
-@workload("causal attention, train", torch=1.5, jax=10, scale=1 / 128)
-def attention(data: Data) -> Race:
-    """128 sequences of up to 512 rows, 4 heads of 64."""
-    lengths = data.lengths * 3 if data.distribution == "lognormal" else data.lengths
-    return _attention_race(data, np.minimum(lengths[lengths > 0], 512), 4)
-
-
-@workload("causal attention, one sequence of 16,384, train", sweeps=False)
-def long_attention(data: Data) -> Race:
-    """The long sequence's scores alone would take 1,074 MB. `--scale` changes its length."""
-    lengths = np.minimum(Data(scale=1 / 128).lengths + 1, 512)
-    lengths[len(lengths) // 2] = data.scaled(16_384)
-    return dataclasses.replace(_attention_race(data, lengths, 1), memory=True)

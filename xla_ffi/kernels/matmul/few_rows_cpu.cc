@@ -1,0 +1,104 @@
+#include "kernels/matmul/few_rows_cpu.h"
+
+namespace jagged::cpu {
+namespace {
+
+template <class A>
+JO_SHARED void finish_block(A* out, const A* start, Vec<A> sum, int64_t count) {
+  store_first(out, start ? sum + load_before(start, start + count) : sum, count);
+}
+
+// Adds `kDepth` rows of `right` to `sums`, for each row of `left`.
+template <int kDepth, class W, class A>
+JO_SHARED void add_rows(const Extents& size, Rows<const A> left, const Operand<W>& right,
+                        Vec<A> (*sums)[kBlockColumns<A> / kLanes<A>]) {
+  constexpr int64_t kRowsAhead = 16;
+  for (int64_t column = 0, v = 0; column < size.columns; column += kLanes<A>, ++v) {
+    Vec<A> factors[kDepth];
+#pragma GCC unroll 4
+    for (int d = 0; d < kDepth; ++d) {
+      const W* from = right.data + d * right.step + column;
+      prefetch_element<kFar>(from, kRowsAhead * right.step, 1);
+      factors[d] = load_before(from, right.end);
+    }
+    for (int64_t row = 0; row < size.rows; ++row) {
+      Vec<A> sum = sums[row][v];
+#pragma GCC unroll 4
+      for (int d = 0; d < kDepth; ++d) sum += splat<A>(left[row][d]) * factors[d];
+      sums[row][v] = sum;
+    }
+  }
+}
+
+template <class W, class A>
+void multiply_by_rows(const Extents size, Rows<const A> left, const Operand<W> right, Rows<A> out,
+                      Rows<const A> start) {
+  const int64_t vectors = ceil_div(size.columns, kLanes<A>);
+  for (int64_t d = 0; d < size.depth; start = out) {
+    Vec<A> sums[kFewRows][kBlockColumns<A> / kLanes<A>];
+    for (int64_t row = 0; row < size.rows; ++row) set_bytes(sums[row], 0, vectors * kVectorBytes);
+    const int64_t stop = lesser(size.depth, d + kBlockDepth);
+    for (; d + 4 <= stop; d += 4) add_rows<4>(size, left.from(0, d), right.from(d, 0), sums);
+    for (; d < stop; ++d) add_rows<1>(size, left.from(0, d), right.from(d, 0), sums);
+    for (int64_t row = 0; row < size.rows; ++row) {
+      for (int64_t column = 0; column < size.columns; column += kLanes<A>) {
+        finish_block(out[row] + column, start.data ? start[row] + column : nullptr,
+                     sums[row][column / kLanes<A>], size.columns - column);
+      }
+    }
+  }
+}
+
+// One vector of columns, whose squares are transposed in registers.
+template <class W, class A>
+void multiply_by_columns(const Extents size, Rows<const A> left, const Operand<W> right,
+                         Rows<A> out, Rows<const A> start) {
+  constexpr int kSide = kLanes<A>;
+  const Rows<const W> lines{right.data, right.step};
+  for (int64_t d = 0; d < size.depth; start = out) {
+    Vec<A> sums[kFewRows] = {};
+    for (const int64_t stop = lesser(size.depth, d + kBlockDepth); d < stop; d += kSide) {
+      // The next vector of columns is fetched meanwhile, in the order in which it lies.
+      const int64_t ahead = d * kSide;
+      prefetch_element<kFar>(right.data,
+                             (kSide + ahead / size.depth) * right.step + ahead % size.depth,
+                             kSide * kSide * sizeof(W));
+      Vec<A> square[kSide];
+      load_transposed(square, lines.from(0, d), size.columns, right.end);
+      for (int64_t row = 0; row < size.rows; ++row) {
+        Vec<A> sum = sums[row];
+#pragma GCC unroll 16
+        for (int i = 0; i < kSide; ++i) {
+          if (__builtin_expect(d + i >= stop, 0)) break;
+          sum += splat<A>(left[row][d + i]) * square[i];
+        }
+        sums[row] = sum;
+      }
+    }
+    for (int64_t row = 0; row < size.rows; ++row) {
+      finish_block(out[row], start.data ? start[row] : nullptr, sums[row], size.columns);
+    }
+  }
+}
+
+}  // namespace
+
+template <class W>
+void multiply_few_rows(const Extents& size, Rows<const Accum<W>> left, const Operand<W>& right,
+                       Rows<Accum<W>> out, Rows<const Accum<W>> start) {
+  if (!right.transposed) return multiply_by_rows(size, left, right, out, start);
+  for (int64_t column = 0; column < size.columns; column += kLanes<W>) {
+    multiply_by_columns({size.rows, size.columns - column, size.depth}, left, right.from(0, column),
+                        out.from(0, column), start.data ? start.from(0, column) : start);
+  }
+}
+
+#define JO_INSTANTIATE(W)                                                                  \
+  template void multiply_few_rows(const Extents&, Rows<const Accum<W>>, const Operand<W>&, \
+                                  Rows<Accum<W>>, Rows<const Accum<W>>)
+JO_INSTANTIATE(Float16);
+JO_INSTANTIATE(BFloat16);
+JO_INSTANTIATE(float);
+JO_INSTANTIATE(double);
+
+}  // namespace jagged::cpu

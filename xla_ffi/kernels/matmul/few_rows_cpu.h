@@ -1,0 +1,16 @@
+// The product of so few rows that packing the right operand would take most of the time.
+#pragma once
+
+#include "kernels/matmul/gemm_cpu.h"
+
+namespace jagged::cpu {
+
+inline constexpr int64_t kFewRows = 4;
+
+// out = left * right + start, with the bits that `multiply_tiles` gives block by block. `right`
+// is read once, where it lies. `start` may be `out`, or empty.
+template <class W>
+void multiply_few_rows(const Extents& size, Rows<const Accum<W>> left, const Operand<W>& right,
+                       Rows<Accum<W>> out, Rows<const Accum<W>> start);
+
+}  // namespace jagged::cpu

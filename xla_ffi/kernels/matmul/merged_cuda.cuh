@@ -1,0 +1,35 @@
+// CUDA's `Merger`.
+#pragma once
+
+#include "kernels/matmul/merged.h"
+#include "runtime/cuda/kernel.cuh"
+
+namespace jagged::cuda {
+
+class Merger {
+ public:
+  explicit Merger(Stream& stream) : stream_(stream), mark_(stream.scratch_mark()) {}
+
+  // Bad offsets are found on the device, by `place`.
+  bool accepts(const Batch& batch, const Array&, const Index&, int64_t, std::string_view name) {
+    name_ = name;
+    names_elements_ = batch.names_elements();
+    return true;
+  }
+
+  void begin_group() { stream_.begin_element(-1, mark_); }
+
+  void* scratch(int64_t count, int64_t bytes_each) { return stream_.reserve(count, bytes_each); }
+
+  void place(Merging& merging, int64_t first_number, const Steps& numbers);
+  void gather(const MergedRows& rows, const Index& places) const;
+  void scatter(const MergedRows& rows, const Index& places) const;
+
+ private:
+  Stream& stream_;
+  const int64_t mark_;
+  std::string_view name_;
+  bool names_elements_ = false;
+};
+
+}  // namespace jagged::cuda
