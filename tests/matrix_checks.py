@@ -1,6 +1,7 @@
 """Checks of the matrix ops at chosen sizes, for the tests of the CPU's tiles and of CUDA's."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -141,6 +142,50 @@ def assert_shared_weights_equal_a_loop(device="cpu"):
         _with_gradients(lambda x, w: torch.vmap(batched)(x, w, offsets), x, w),
         _with_gradients(lambda x, w: torch.stack(list(map(loop, x, w, offsets))), x, w),
     )
+
+
+def assert_the_mask_hides(attend, name, bad, rows, row):
+    """`attend(q, k, v, d_out)` gives causal attention's result and gradients, all in NumPy."""
+    shapes = {"q": (rows, 2, 3), "k": (rows, 1, 3), "v": (rows, 1, 3), "d_out": (rows, 2, 3)}
+    rng = np.random.default_rng(0)
+    arrays = {name: rng.uniform(0.5, 1, shape).astype(np.float32) for name, shape in shapes.items()}
+    clean = attend(**arrays)
+    arrays[name][row, 0, 1] = bad
+    spoiled = attend(**arrays)
+    assert not all(np.isfinite(x).all() for x in spoiled)
+    numbers, is_key = np.arange(rows), name in ("k", "v")
+    queries = numbers < row if is_key else numbers != row
+    # The queries that see a bad key see every other key too.
+    keys = (numbers > row) & (not is_key)
+    for actual, expected, spared in zip(spoiled, clean, (queries, queries, keys, keys)):
+        assert np.isfinite(actual[spared]).all()
+        np.testing.assert_allclose(actual[spared], expected[spared], rtol=1e-6, atol=1e-6)
+
+
+def attend_in_torch(q, k, v, d_out, device="cpu", dtype=torch.float32, **options):
+    *moving, d_out = (to_tensor(x, device).to(dtype).requires_grad_() for x in (q, k, v, d_out))
+    out = _attention([len(q)], [len(k)], device, **options)(*moving)
+    return [to_numpy(x.float()) for x in (out, *torch.autograd.grad(out, moving, d_out))]
+
+
+def assert_long_sums_do_not_drift(attend, count, tolerance):
+    """Over keys, and then over queries. All terms are equal, so rounding errors do not cancel."""
+
+    def column(value, rows):
+        return np.full((rows, 1, 1), value, np.float32)
+
+    many, one = partial(column, rows=count), partial(column, rows=1)
+    close = partial(np.testing.assert_allclose, rtol=tolerance)
+    close(attend(one(1), many(1), many(0.1), one(1))[0], 0.1)
+    weight = 1 / (1 + np.exp(-1))  # silu at 1.
+    total, by_score = count * 0.1 * weight, count * 0.1 * weight * (2 - weight)
+    out, d_q, _, _ = attend(one(1), many(1), many(0.1), one(1), activation="silu")
+    _, _, d_k, d_v = attend(many(1), one(1), one(1), many(0.1), activation="silu")
+    close(np.ravel([out, d_q, d_k, d_v]), [total, by_score, by_score, total])
+    # The largest score keeps rising, so earlier sums keep shrinking.
+    rising = np.linspace(0, 3, count, dtype=np.float32).reshape(-1, 1, 1)
+    mean = np.average(rising, weights=np.exp(rising.astype(float)))
+    close(attend(one(1), rising, rising, one(1))[0], mean)
 
 
 def assert_attention(dtype, lengths, kv_lengths, depth, width, device="cpu", **options):

@@ -1,16 +1,24 @@
 """jagged_attention: cases worked by hand, extreme scores, and the edges of tiles and parts."""
 
+from functools import partial
+
+import jax
 import numpy as np
 import pytest
 import torch
 from cost_checks import allocations
-from frontends import TORCH
+from frontends import JAX, TORCH
 from matrix_checks import (
     MIXED,
     assert_attention,
+    assert_long_sums_do_not_drift,
     assert_mixed_attention,
+    assert_the_mask_hides,
     assert_views_of_heads_give_the_same_bits,
+    attend_in_torch,
 )
+
+import ops_jax.platforms
 
 
 def _column(fw, values):
@@ -87,6 +95,33 @@ def test_a_cache_is_not_copied(stored, autocast):
             TORCH.ops.jagged_attention(q, *cache.unbind(1), offsets, kv_offsets=kv_offsets)
 
     assert max(allocations(attend)) <= q.nbytes
+
+
+def _attend_portably(q, k, v, d_out, **options):
+    offsets, kv_offsets = (np.array([0, len(x)], np.int32) for x in (q, k))
+    attend = partial(JAX.ops.jagged_attention, offsets=offsets, kv_offsets=kv_offsets, **options)
+    with ops_jax.platforms.portable_lowering():
+        out, pull_back = jax.vjp(attend, q, k, v)
+        return [np.asarray(x) for x in (out, *pull_back(d_out))]
+
+
+kernel_and_portable = pytest.mark.parametrize(
+    "attend", [attend_in_torch, _attend_portably], ids=["kernel", "portable"]
+)
+
+
+@kernel_and_portable
+@pytest.mark.parametrize("activation", ["softmax", "silu"])
+@pytest.mark.parametrize("name", ["q", "k", "v", "d_out"])
+def test_the_mask_hides_nan_and_infinity(attend, activation, name):
+    causal = partial(attend, causal=True, activation=activation)
+    for bad, row in ((np.nan, 599), (np.inf, 1), (np.nan, 100), (np.inf, 515)):
+        assert_the_mask_hides(causal, name, bad, 600, row)
+
+
+@kernel_and_portable
+def test_long_sums_do_not_drift(attend):
+    assert_long_sums_do_not_drift(attend, 4_000_000 if attend is attend_in_torch else 400_000, 1e-5)
 
 
 def test_other_modes_raise(fw):

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ops_core._backend import Size
 from ops_core._primitives import attention
 from ops_jax._portable.arrays import (
     as_index,
@@ -47,6 +48,32 @@ class _Keys(NamedTuple):
     v: Array
     is_seen: Array  # [queries, keys]
     scores: Array  # [queries, keys, G]
+
+
+class _Sum(NamedTuple):
+    """A running sum, and what rounding has taken from it, so that a long one does not drift."""
+
+    total: Array
+    lost: Array
+
+    @staticmethod
+    def zeros(shape: tuple[Size, ...], dtype: Any) -> _Sum:
+        return _Sum(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+    def times(self, factor: Array) -> _Sum:
+        return _Sum(self.total * factor, self.lost * factor)
+
+    def plus(self, term: Array) -> _Sum:
+        total = self.total + term
+        taken = total - self.total
+        return _Sum(total, self.lost + ((self.total - (total - taken)) + (term - taken)))
+
+    def plus_at(self, start: Array, tile: Array) -> _Sum:
+        own = _Sum(*(lax.dynamic_slice_in_dim(x, start, _TILE) for x in self)).plus(tile)
+        return _Sum(*(lax.dynamic_update_slice_in_dim(x, y, start, 0) for x, y in zip(self, own)))
+
+    def value(self) -> Array:
+        return jnp.where(jnp.isfinite(self.lost), self.total + self.lost, self.total)
 
 
 class _Problem:
@@ -132,22 +159,17 @@ def _weighted_sums(weights: Array, is_seen: Array, rows: Array) -> Array:
     return lax.cond(largest_in_batch(~jnp.isfinite(rows).all()), term_by_term, by_product)
 
 
-def _add_at(x: Array, start: Array, tile: Array) -> Array:
-    total = lax.dynamic_slice_in_dim(x, start, _TILE) + tile
-    return lax.dynamic_update_slice_in_dim(x, total, start, 0)
+def _add_by_silu(keys: _Keys, sums: _Sum) -> _Sum:
+    return sums.plus(_weighted_sums(jax.nn.silu(keys.scores), keys.is_seen, keys.v))
 
 
-def _add_by_silu(keys: _Keys, sums: Array) -> Array:
-    return sums + _weighted_sums(jax.nn.silu(keys.scores), keys.is_seen, keys.v)
-
-
-def _add_by_softmax(keys: _Keys, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+def _add_by_softmax(keys: _Keys, state: tuple[_Sum, Array, _Sum]) -> tuple[_Sum, Array, _Sum]:
     sums, old_peak, total = state
     scores = where_rows(keys.is_seen, keys.scores, -jnp.inf)
     peak = jnp.maximum(old_peak, scores.max(1))
     weights, shrink = jnp.exp(scores - peak[:, None]), jnp.exp(old_peak - peak)
-    sums = sums * shrink[..., None] + _weighted_sums(weights, keys.is_seen, keys.v)
-    return sums, peak, total * shrink + weights.sum(1)
+    sums = sums.times(shrink[..., None]).plus(_weighted_sums(weights, keys.is_seen, keys.v))
+    return sums, peak, total.times(shrink).plus(weights.sum(1))
 
 
 @lowers(attention.JAGGED_ATTENTION)
@@ -156,15 +178,16 @@ def _jagged_attention(silu: bool, **arguments: Any) -> list[Array]:
     heads, dtype = (_TILE, problem.kv_heads), problem.dtype
 
     def attend(queries: _Queries) -> tuple[Array, Array]:
-        sums = jnp.zeros((*heads, problem.v.shape[2]), dtype)
+        sums = _Sum.zeros((*heads, problem.v.shape[2]), dtype)
         if silu:
-            return problem.over_keys(queries, _add_by_silu, sums), jnp.zeros((*heads, 2), dtype)
+            sums = problem.over_keys(queries, _add_by_silu, sums)
+            return sums.value(), jnp.zeros((*heads, 2), dtype)
         # The peak starts finite, so that scores of -inf get the weight 0.
-        start = sums, jnp.full(heads, jnp.finfo(dtype).min, dtype), jnp.zeros(heads, dtype)
+        start = sums, jnp.full(heads, jnp.finfo(dtype).min, dtype), _Sum.zeros(heads, dtype)
         sums, peak, total = problem.over_keys(queries, _add_by_softmax, start)
-        inverse = jnp.where(total == 0, 0, 1 / total)
+        inverse = jnp.where(total.value() == 0, 0, 1 / total.value())
         norms = where_rows(queries.begin < queries.end, jnp.stack([peak, inverse], -1))
-        return sums * inverse[..., None], norms
+        return sums.value() * inverse[..., None], norms
 
     return [problem.untiled(x) for x in lax.map(attend, problem.queries)]
 
@@ -175,12 +198,12 @@ def _jagged_attention_backward(
 ) -> list[Array]:
     problem, key_rows = _Problem(**arguments), arguments["k"].shape[0]
 
-    def pull_back(by_keys: tuple[Array, Array], tile: Any) -> tuple[tuple[Array, Array], Array]:
+    def pull_back(by_keys: tuple[_Sum, _Sum], tile: Any) -> tuple[tuple[_Sum, _Sum], Array]:
         queries, out, norms, d_out = tile
         peak, inverse = norms[:, None, :, 0], norms[:, None, :, 1]
         mean = (out * d_out).sum(-1)[:, None]
 
-        def add(keys: _Keys, gradients: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def add(keys: _Keys, gradients: tuple[_Sum, _Sum, _Sum]) -> tuple[_Sum, _Sum, _Sum]:
             d_weights = _dots(d_out, keys.v)
             if silu:
                 gate = jax.nn.sigmoid(keys.scores)
@@ -192,14 +215,15 @@ def _jagged_attention_backward(
             d_q, d_k, d_v = gradients
             by_k = _weighted_sums(d_scores.swapaxes(0, 1), keys.is_seen.T, queries.q)
             by_v = _weighted_sums(weights.swapaxes(0, 1), keys.is_seen.T, d_out)
-            d_q += _weighted_sums(d_scores, keys.is_seen, keys.k)
-            return d_q, _add_at(d_k, keys.start, by_k), _add_at(d_v, keys.start, by_v)
+            d_q = d_q.plus(_weighted_sums(d_scores, keys.is_seen, keys.k))
+            return d_q, d_k.plus_at(keys.start, by_k), d_v.plus_at(keys.start, by_v)
 
-        d_q, d_k, d_v = problem.over_keys(queries, add, (jnp.zeros_like(queries.q), *by_keys))
-        return (d_k, d_v), d_q * problem.scale
+        start = _Sum.zeros(queries.q.shape, problem.dtype), *by_keys
+        d_q, d_k, d_v = problem.over_keys(queries, add, start)
+        return (d_k, d_v), d_q.value() * problem.scale
 
-    zeros = jnp.zeros_like(problem.k, problem.dtype), jnp.zeros_like(problem.v, problem.dtype)
+    zeros = _Sum.zeros(problem.k.shape, problem.dtype), _Sum.zeros(problem.v.shape, problem.dtype)
     by_keys, d_q = lax.scan(
         pull_back, zeros, (problem.queries, *map(problem.tiled, (out, norms, d_out)))
     )
-    return [problem.untiled(d_q), *(lax.slice_in_dim(x, 0, key_rows) for x in by_keys)]
+    return [problem.untiled(d_q), *(lax.slice_in_dim(x.value(), 0, key_rows) for x in by_keys)]

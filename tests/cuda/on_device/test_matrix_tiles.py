@@ -1,5 +1,8 @@
 """Sizes that reach each kernel of the matrix ops: both tile sizes, pieces, runs and slices."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 from cuda_device import DEVICE
@@ -7,11 +10,14 @@ from matrix_checks import (
     MIXED,
     assert_attention,
     assert_exact_products,
+    assert_long_sums_do_not_drift,
     assert_mixed_attention,
     assert_mixed_products,
     assert_shared_weights_equal_a_loop,
+    assert_the_mask_hides,
     assert_views_of_heads_give_the_same_bits,
     assert_views_of_weights_give_the_same_bits,
+    attend_in_torch,
 )
 
 
@@ -67,6 +73,19 @@ def test_mixed_floats(dtype, stored):
         assert_mixed_products(dtype, stored, *sizes, DEVICE)
     for width in (5, 8):
         assert_mixed_attention(dtype, stored, 7, width, DEVICE)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("name", "bad"), [("q", np.inf), ("k", np.nan), ("v", np.nan), ("d_out", np.inf)]
+)
+def test_the_mask_hides_nan_and_infinity(dtype, name, bad):
+    attend = partial(attend_in_torch, device=DEVICE, dtype=dtype, causal=True)
+    assert_the_mask_hides(attend, name, bad, 70, 37)
+
+
+def test_sums_of_several_runs():
+    assert_long_sums_do_not_drift(partial(attend_in_torch, device=DEVICE), 8300, 1e-5)
 
 
 def test_shared_weights():

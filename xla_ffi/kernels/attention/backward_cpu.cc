@@ -8,6 +8,9 @@ namespace {
 
 constexpr int64_t kPartRows = 512, kQueryBlock = 64, kKeyBlock = 96;
 
+// Rows whose parts can be added up in float32 and stay within 1e-5.
+constexpr int64_t kLongestSum = 256 * kPartRows;
+
 bool is_long(const AttentionSegment& segment) {
   return segment.queries() > 0 && greater(segment.rows, segment.keys) > kPartRows;
 }
@@ -129,18 +132,20 @@ class Differentiator {
     }
     sight.mask(weights, 0);
     sight.mask(d_scores, 0);
-    const Rows<A> sums = d_query_panels_.at(query);
-    multiply_tiles<A>({width, sight.columns, keys}, {keys_[key], 1, keys_.step},
-                      {d_scores.data, kScoreStep}, sums, sums);
+    sight.add_seen(d_query_panels_.at(query), keys_, key, width, d_scores);
   }
 
   // sums += factors * rows, where each strip of keys skips the queries that see none of it.
   void add_to_keys(const Block<A>& sums, Rows<A> factors, const Block<A>& rows, int64_t first,
                    int64_t count, int64_t key, int64_t keys) const {
-    for (int64_t i = 0; i < keys; i += kTileRows) {
-      const int64_t blind =
-          greater<int64_t>(0, segment_.first_query_to_see(first_key_ + key + i) - first);
-      multiply_tiles<A>({lesser<int64_t>(kTileRows, keys - i), rows.step, count - blind},
+    const auto blind_to = [&](int64_t i) {
+      return greater<int64_t>(0, segment_.first_query_to_see(first_key_ + key + i) - first);
+    };
+    // A factor of 0 does not hide NaN or infinity, but a strip of one key needs no mask.
+    const int64_t strip = rows.is_finite(blind_to(0), blind_to(keys - 1)) ? kTileRows : 1;
+    for (int64_t i = 0; i < keys; i += strip) {
+      const int64_t blind = blind_to(i);
+      multiply_tiles<A>({lesser(strip, keys - i), rows.step, count - blind},
                         {factors[i] + blind, factors.step, 1}, {rows[blind], rows.step},
                         sums.from(key + i, 0), sums.from(key + i, 0));
     }
@@ -245,6 +250,7 @@ JO_CPU_KERNEL(jagged_attention_backward_v1) {
 
   TaskList short_segments(args);
   std::vector<int64_t> long_segments;
+  int64_t most_rows = 0, most_keys = 0;
   for (int64_t s = 0; s < args.segments(); ++s) {
     const AttentionSegment segment = args.segment(s);
     if (segment.queries() == 0) {
@@ -253,12 +259,16 @@ JO_CPU_KERNEL(jagged_attention_backward_v1) {
       }
     }
     is_long(segment) ? long_segments.push_back(s) : short_segments.add_whole(s, segment);
+    if (!is_long(segment)) continue;
+    most_rows = greater(most_rows, segment.rows);
+    most_keys = greater(most_keys, segment.keys);
   }
 
   Gradients totals{args.d_q, args.d_k, args.d_v};
   std::vector<Scratch<char>> wide_totals;
   for (Stack* total : {&totals.q, &totals.k, &totals.v}) {
-    const DType wide = args.norms.dtype;
+    const int64_t terms = total == &totals.q ? most_keys : most_rows;
+    const DType wide = terms > kLongestSum ? DType::kFloat64 : args.norms.dtype;
     if (total->dtype == wide || long_segments.empty()) continue;
     total->data = wide_totals.emplace_back(total->span() * bytes_of(wide) + kVectorBytes).data();
     total->dtype = wide;

@@ -86,15 +86,21 @@ class Meeting {
     }
   }
 
-  // sums += factors * tile, or with `factors` transposed if that is how `sums` is declared.
-  template <class Block>
-  JO_DEVICE void add(Block& sums, Scores& factors, const HeadTile<T, kWidth>& tile, int depth) {
+  // sums += factors * tile, or with `factors` transposed if `kByKey`.
+  template <bool kByKey>
+  JO_DEVICE void add(Sums<T, kSide, kWidth, kByKey, false>& sums, Scores& factors,
+                     const HeadTile<T, kWidth>& tile, int query_count, int key_count) {
     JO_UNROLL
     for (int i = 0; i < Scores::kCount; ++i) {
       shared.factors[factors.row(i)][factors.column(i)] = narrow<T>(factors[i]);
     }
-    __syncthreads();
-    add_product<T>(sums, shared.factors, tile, depth);
+    const int depth = kByKey ? query_count : key_count;
+    if (__syncthreads_or(shared.about[0].seen < key_count && has_non_finite(tile))) {
+      add_seen<T, kByKey>(sums, shared.factors, tile, depth,
+                          [&](int query) { return shared.about[query].seen; });
+    } else {
+      add_product<T>(sums, shared.factors, tile, depth);
+    }
   }
 
   template <class Block>
@@ -135,12 +141,16 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   layout.probe();
   Meeting<T, kWidth> meeting(args, job);
   Sums<T, kSide, kWidth, false, false> d_queries(layout);
+  LongTotals<T, decltype(d_queries)> totals;
   const int64_t end = job.segment.keys_seen_by(job.first + count - 1);
   for (int64_t key = 0; key < end; key += kSide) {
     const int key_count = heads_from<T, kWidth>(key, end);
     typename Meeting<T, kWidth>::Scores weights(layout), d_scores(layout);
     meeting.weigh(job.first, count, key, key_count, weights, d_scores);
-    meeting.add(d_queries, d_scores, meeting.keys.tile, key_count);
+    meeting.template add<false>(d_queries, d_scores, meeting.keys.tile, count, key_count);
+    if (const Progress progress{key + kSide, end}; progress.ends_run()) {
+      totals.take(d_queries, progress.is_first(), progress.is_last());
+    }
   }
   meeting.write(job.queries<T>(args.d_q), count, d_queries, static_cast<Accum<T>>(args.scale));
 }
@@ -156,14 +166,19 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   layout.probe();
   Meeting<T, kWidth> meeting(args, job);
   Sums<T, kSide, kWidth, true, false> d_keys(layout), d_values(layout);
-  const int64_t end = job.segment.queries();
-  for (int64_t query = job.segment.first_query_to_see(job.first); query < end; query += kSide) {
+  LongTotals<T, decltype(d_keys)> key_totals, value_totals;
+  const int64_t begin = job.segment.first_query_to_see(job.first), end = job.segment.queries();
+  for (int64_t query = begin; query < end; query += kSide) {
     const int query_count = heads_from<T, kWidth>(query, end);
     typename Meeting<T, kWidth>::Scores weights(layout), d_scores(layout);
     meeting.weigh(query, query_count, job.first, count, weights, d_scores);
-    meeting.add(d_values, weights, meeting.d_outs.tile, query_count);
+    meeting.template add<true>(d_values, weights, meeting.d_outs.tile, query_count, count);
     __syncthreads();
-    meeting.add(d_keys, d_scores, meeting.queries.tile, query_count);
+    meeting.template add<true>(d_keys, d_scores, meeting.queries.tile, query_count, count);
+    if (const Progress progress{query + kSide - begin, end - begin}; progress.ends_run()) {
+      key_totals.take(d_keys, progress.is_first(), progress.is_last());
+      value_totals.take(d_values, progress.is_first(), progress.is_last());
+    }
   }
   meeting.write(job.keys<T>(args.d_k), count, d_keys, static_cast<Accum<T>>(args.scale));
   meeting.write(job.keys<T>(args.d_v), count, d_values, 1);

@@ -7,10 +7,10 @@ namespace jagged::cpu {
 namespace {
 
 // Calls `body(i, head, end of the array)` for `count` heads from `first` on.
-template <class A, class Body>
+template <class Widest, class Body>
 void for_each_head(const Heads& heads, int64_t first, int64_t count, const Body& body) {
   dispatch_float(heads.array.dtype, [&]<class T>(T) {
-    if constexpr (sizeof(T) <= sizeof(A)) {
+    if constexpr (sizeof(T) <= sizeof(Widest)) {
       const Stack array = heads.array;
       const int64_t group = heads.group;
       T* row = array.at<T>(heads.first_row + first / group) + heads.first_head * array.row_step;
@@ -96,14 +96,29 @@ void Block<A>::write(const Heads& to, int64_t first, int64_t count, A scale) con
 template <class A>
 void Block<A>::add(const Heads& to, int64_t first, int64_t count, A scale) const {
   const Rows<A> rows = *this;
-  for_each_head<A>(to, first, count, [=, width = to.array.width]<class T>(int64_t i, T* head, T*) {
+  const int64_t width = to.array.width;
+  for_each_head<double>(to, first, count, [=]<class T>(int64_t i, T* head, T*) {
     if constexpr (std::is_same_v<T, A>) {
       for (int64_t at = 0; at < width; at += kLanes<A>) {
         const Vec<A> total = load_before(head + at, head + width) + load(rows[i] + at) * scale;
         store_first(head + at, total, width - at);
       }
+    } else if constexpr (std::is_same_v<T, double>) {
+      for (int64_t at = 0; at < width; ++at) head[at] += rows[i][at] * scale;
     }
   });
+}
+
+template <class A>
+bool Block<A>::is_finite(int64_t begin, int64_t end) const {
+  using Words = typename VectorOf<uint64_t, kVectorBytes / 8>::type;
+  Words bits{};
+  for (const A* at = (*this)[begin]; at < (*this)[end]; at += kLanes<A>) {
+    bits |= bit_cast<Words>(load(at) - load(at));  // 0, or else NaN.
+  }
+  uint64_t any = 0;
+  for (int i = 0; i < kLanesOf<Words>; ++i) any |= bits[i];
+  return any == 0;
 }
 
 template <class A>
@@ -162,6 +177,26 @@ void Sight<A>::mask(Rows<A> scores, A value) const {
     for (int64_t key = seen_by_all; key < seen_by_some; ++key) {
       A* at = scores[key] + column;
       store(at, static_cast<A>(key) < load(seen + column) ? load(at) : splat<A>(value));
+    }
+  }
+}
+
+template <class A>
+void Sight<A>::add_seen(Rows<A> sums, const Block<A>& heads, int64_t first, int64_t width,
+                        Rows<const A> factors) const {
+  if (seen_by_all == seen_by_some || heads.is_finite(first + seen_by_all, first + seen_by_some)) {
+    return multiply_tiles<A>({width, columns, seen_by_some}, {heads[first], 1, heads.step},
+                             {factors.data, factors.step}, sums, sums);
+  }
+  // A factor of 0 does not hide NaN or infinity.
+  for (int64_t row = 0; row < width; ++row) {
+    for (int64_t column = 0; column < columns; column += kLanes<A>) {
+      Vec<A> sum{};
+      for (int64_t key = 0; key < seen_by_some; ++key) {
+        const auto sees = static_cast<A>(key) < load(seen + column);
+        sum += (sees ? splat<A>(heads[first + key][row]) : Vec<A>{}) * load(factors[key] + column);
+      }
+      store(sums[row] + column, sum + load(sums[row] + column));
     }
   }
 }

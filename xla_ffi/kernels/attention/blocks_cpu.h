@@ -34,8 +34,9 @@ class Block : public Rows<A> {
   // As if `from` had been cast to `dtype`.
   void read_as(DType dtype, const Heads& from, int64_t first, int64_t count);
   void write(const Heads& to, int64_t first, int64_t count, A scale = 1) const;
-  // `to` holds A.
+  // `to` holds A or double.
   void add(const Heads& to, int64_t first, int64_t count, A scale = 1) const;
+  bool is_finite(int64_t begin, int64_t end) const;
 
  private:
   Buffer<A> buffer_;
@@ -73,6 +74,10 @@ struct Sight {
 
   // Gives `value` to the entries of keys that their query does not see.
   void mask(Rows<A> scores, A value) const;
+
+  // sums += the transpose of `heads`, from `first` on, times masked `factors`, over what is seen.
+  void add_seen(Rows<A> sums, const Block<A>& heads, int64_t first, int64_t width,
+                Rows<const A> factors) const;
 };
 
 // A task: every head of a run of short segments, or a part of one head of a long one.

@@ -6,6 +6,9 @@ namespace {
 
 constexpr int64_t kQueryBlock = 256, kKeyBlock = 96;
 
+// Keys whose blocks are added up in A. Such runs are added in double.
+constexpr int64_t kLongestRun = 128 * kKeyBlock;
+
 // Attends with a block of queries, passing once over their keys with an online softmax.
 template <class A>
 class Attender {
@@ -28,6 +31,10 @@ class Attender {
       for (int64_t query = 0; query < count; query += kPanel<A>) {
         const Sight<A> sight(segment, first + query, lesser(kPanel<A>, count - query), key, keys);
         if (sight.seen_by_some > 0) add_keys(query, sight);
+      }
+      const int64_t done = key + keys;
+      if (seen > kLongestRun && (done == seen || done % kLongestRun == 0)) {
+        end_run(count, done <= kLongestRun, done == seen);
       }
     }
     finish(segment, head, first, count);
@@ -54,8 +61,26 @@ class Attender {
         update_softmax(query + column, scores_ + column, keys, sums.data + column);
       }
     }
-    multiply_tiles<A>({args_.v.width, sight.columns, keys}, {values_.data, 1, values_.step},
-                      {scores_, kPanel<A>}, sums, sums);
+    sight.add_seen(sums, values_, 0, args_.v.width, scores);
+  }
+
+  // Moves the sums to `earlier_`, and after the last run moves all of them back.
+  void end_run(int64_t count, bool is_first, bool is_last) {
+    const int64_t width = args_.v.width;
+    if (is_first) earlier_.assign(count * (width + 1), 0);
+    for (int64_t query = 0; query < count; ++query) {
+      const double peak = peaks_[query];
+      const double shrink = is_first ? 1 : std::exp(earlier_peaks_[query] - peak);
+      earlier_peaks_[query] = peaks_[query];
+      const auto move = [&](A& sum, double& earlier) {
+        earlier = earlier * shrink + sum;
+        sum = is_last ? static_cast<A>(earlier) : 0;
+      };
+      const Rows<A> sums = sums_.at(query - query % kPanel<A>).from(0, query % kPanel<A>);
+      double* earlier = &earlier_[query * (width + 1)];
+      for (int64_t i = 0; i < width; ++i) move(*sums[i], earlier[i]);
+      move(totals_[query], earlier[width]);
+    }
   }
 
   // Turns a vector of queries' scores into weights, and rescales what came before to match.
@@ -106,6 +131,8 @@ class Attender {
   Block<A> staged_, keys_, values_;
   Panels<A> queries_, sums_;
   alignas(kCacheLine) A scores_[kKeyBlock * kPanel<A>], peaks_[kQueryBlock], totals_[kQueryBlock];
+  std::vector<double> earlier_;
+  A earlier_peaks_[kQueryBlock];
 };
 
 template <class A>

@@ -13,6 +13,7 @@ struct Shared {
   // tile, so that the result is still rounded only once.
   Tile<T, kSide, kSide> weights[kIsHalf<T> ? 2 : 1];
   Accum<T> factors[kSide];
+  int seen[kSide];
 };
 
 // One query's online softmax, which a few neighbouring threads run together.
@@ -54,11 +55,21 @@ class RunningSoftmax {
     if (leads()) shared.factors[query()] = shrink;
   }
 
+  // Leaves in `factors` what the totals of earlier runs have to be multiplied by.
+  JO_DEVICE void end_run(Shared<T, kWidth>& shared, bool is_last, bool silu) {
+    const A shrink = silu ? 1 : exponential(earlier_peak_ - peak_);
+    earlier_total_ = earlier_total_ * shrink + total_;
+    earlier_peak_ = peak_;
+    total_ = is_last ? static_cast<A>(earlier_total_) : 0;
+    if (leads()) shared.factors[query()] = shrink;
+  }
+
   JO_DEVICE A peak() const { return peak_; }
   JO_DEVICE A inverse_total() const { return total_ == 0 ? 0 : 1 / total_; }
 
  private:
-  A peak_ = lowest_peak<A>(), total_ = 0;
+  A peak_ = lowest_peak<A>(), total_ = 0, earlier_peak_ = peak_;
+  double earlier_total_ = 0;
 };
 
 template <class T, int kWidth>
@@ -75,6 +86,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) attend(Attention args, Atten
   HeadCache<T, kWidth> keys(shared.keys, job.keys<T>(args.k)),
       values(shared.values, job.keys<T>(args.v));
   Sums<T, kSide, kWidth, false, false> sums(layout);
+  LongTotals<T, decltype(sums)> totals;
   RunningSoftmax<T, kWidth> softmax;
   const int query = softmax.query();
   const int64_t seen = query < count ? job.segment.keys_seen_by(job.first + query) : 0;
@@ -94,14 +106,29 @@ __global__ void __launch_bounds__(kBlockThreads, 1) attend(Attention args, Atten
     for (int i = 0; i < scores.kCount; ++i) {
       shared.scores[scores.row(i)][scores.column(i)] = scores[i] * static_cast<A>(args.scale);
     }
+    const int seen_here = heads_from<T, kWidth>(key, greater(key, seen));
+    if (softmax.leads()) shared.seen[query] = seen_here;
     __syncthreads();
-    softmax.weigh(shared, heads_from<T, kWidth>(key, greater(key, seen)), args.silu);
-    __syncthreads();
+    softmax.weigh(shared, seen_here, args.silu);
+    const bool leaks = __syncthreads_or(shared.seen[0] < key_count && has_non_finite(values.tile));
     JO_UNROLL
     for (int i = 0; i < sums.kCount; ++i) sums[i] *= shared.factors[sums.row(i)];
     JO_NO_UNROLL
-    for (const auto& weights : shared.weights)
-      add_product<T>(sums, weights, values.tile, key_count);
+    for (const auto& weights : shared.weights) {
+      if (leaks) {
+        add_seen<T, false>(sums, weights, values.tile, key_count,
+                           [&](int row) { return shared.seen[row]; });
+      } else {
+        add_product<T>(sums, weights, values.tile, key_count);
+      }
+    }
+    if (const Progress progress{key + kSide, end}; progress.ends_run()) {
+      __syncthreads();
+      softmax.end_run(shared, progress.is_last(), args.silu);
+      __syncthreads();
+      if (!progress.is_first()) totals.scale(sums, shared.factors);
+      totals.take(sums, progress.is_first(), progress.is_last());
+    }
   }
   __syncthreads();
   if (softmax.leads()) shared.factors[query] = args.silu ? 1 : softmax.inverse_total();

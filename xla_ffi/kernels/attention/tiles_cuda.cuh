@@ -142,6 +142,50 @@ JO_DEVICE void add_product(Block& sums, const Left& left, const Right& right, in
   }
 }
 
+// Whether the thread's share of a tile has NaN or infinity, which a factor of 0 would not hide.
+template <class T, int kRows, int kColumns>
+JO_DEVICE bool has_non_finite(const Tile<T, kRows, kColumns>& tile) {
+  constexpr int kPack = kPackSize<T>;
+  Accum<T> probe = 0;
+  JO_NO_UNROLL
+  for (int i = threadIdx.x * kPack; i < kRows * kColumns; i += kBlockThreads * kPack) {
+    const auto pack = load<kPack>(tile[i / kColumns] + i % kColumns);
+    JO_UNROLL
+    for (int j = 0; j < kPack; ++j) probe += pack[j] * 0;
+  }
+  return probe != 0;
+}
+
+// `add_product`, term by term, over the keys below `seen_by(query)`. `factors` has a row for each
+// query, and `sums` has one for each query or, if `kByKey`, for each key.
+template <class T, bool kByKey, class Block, class Factors, class Right, class SeenBy>
+JO_DEVICE void add_seen(Block& sums, const Factors& factors, const Right& right, int depth,
+                        const SeenBy& seen_by) {
+  JO_UNROLL
+  for (int i = 0; i < Block::kCount; ++i) {
+    Accum<T> sum = kIsHalf<T> ? sums[i] : 0;
+    JO_NO_UNROLL
+    for (int d = 0; d < depth; ++d) {
+      const int query = kByKey ? d : sums.row(i), key = kByKey ? sums.row(i) : d;
+      if (key < seen_by(query)) sum += widen(factors[query][key]) * widen(right[d][sums.column(i)]);
+    }
+    sums[i] = kIsHalf<T> ? sum : sums[i] + sum;
+  }
+}
+
+// How far a sum over keys or queries has come. A long one is cut into runs, for `LongTotals`.
+struct Progress {
+  static constexpr int kLongestRun = 8192;
+
+  int64_t done, terms;
+
+  JO_DEVICE bool is_first() const { return done <= kLongestRun; }
+  JO_DEVICE bool is_last() const { return done >= terms; }
+  JO_DEVICE bool ends_run() const {
+    return terms > kLongestRun && (is_last() || done % kLongestRun == 0);
+  }
+};
+
 // Rounds `sums`, each times `factor(row)`, and writes them by way of `tile`. It is a barrier.
 template <class T, int kWidth, class Block, class Factor>
 JO_DEVICE void write_heads(const Window<HeadRows>& to, HeadTile<T, kWidth>& tile, Block& sums,

@@ -27,8 +27,9 @@ struct Operand {
     return {data + place(row, column) * stored_bytes(dtype), step, dtype};
   }
 
-  JO_DEVICE Accum<T> at(int64_t row, int64_t column) const {
-    return widen(read_stored<T>(data, dtype, place(row, column)));
+  // The caller states `dtype`, so that a loop need not ask for it.
+  JO_DEVICE Accum<T> at(int64_t row, int64_t column, DType known = kStoredAs<T>) const {
+    return widen(read_stored<T>(data, known, place(row, column)));
   }
 
   JO_DEVICE auto window(int rows, int columns) const {
@@ -49,21 +50,29 @@ struct Product {
   Operand<T> out = {}, bias = {};
 
   JO_DEVICE void compute_element(int64_t row, int64_t column) const {
+    Accum<T> sum = 0;
+    if (right.dtype == kStoredAs<T>) sum = dot<T>(row, column);
+    dispatch_other<T>(right.dtype, [&]<class W>(W) { sum = dot<W>(row, column); });
+    write_stored(out.data, out.dtype, out.place(row, column), sum + bias_at(column));
+  }
+
+  // For a `right` of W.
+  template <class W>
+  JO_DEVICE Accum<T> dot(int64_t row, int64_t column) const {
     double total = 0;
     JO_NO_UNROLL
     for (int64_t run = 0; run < depth; run += kLongestRun) {
       Accum<T> sum = 0;
       for (int64_t d = run; d < lesser(depth, run + kLongestRun); ++d) {
-        sum += left.at(row, d) * right.at(d, column);
+        sum += left.at(row, d) * right.at(d, column, kStoredAs<W>);
       }
       total += sum;
     }
-    const Accum<T> result = static_cast<Accum<T>>(total) + bias_at(column);
-    write_stored(out.data, out.dtype, out.place(row, column), result);
+    return static_cast<Accum<T>>(total);
   }
 
   JO_DEVICE Accum<T> bias_at(int64_t column) const {
-    return bias.data != nullptr && column < columns ? bias.at(0, column) : 0;
+    return bias.data != nullptr && column < columns ? bias.at(0, column, bias.dtype) : 0;
   }
 };
 
@@ -108,7 +117,7 @@ class TileProduct {
     if (threadIdx.x < kSide) shared.bias[threadIdx.x] = product.bias_at(column + threadIdx.x);
     FragmentLayout<T> layout;
     Block sums(layout);
-    LongTotals totals;
+    LongTotals<T, Block> totals;
     JO_NO_UNROLL
     for (int64_t d = 0; d == 0 || d < product.depth; d += kLongestRun) {
       const int depth = static_cast<int>(lesser<int64_t>(kLongestRun, product.depth - d));
@@ -152,28 +161,6 @@ class TileProduct {
       __syncthreads();
     }
   }
-
-  // The totals of a deep product's runs. They are seldom touched, and the loop that is not unrolled
-  // keeps them out of registers.
-  class LongTotals {
-   public:
-    // Empties `sums` at the end of each run, and gives them the totals at the end of the last.
-    JO_DEVICE void take(Block& sums, bool first, bool last) {
-      JO_UNROLL
-      for (int i = 0; i < Block::kCount; ++i) run_[i] = sums[i];
-      JO_NO_UNROLL
-      for (int i = 0; i < Block::kCount; ++i) {
-        totals_[i] = (first ? 0 : totals_[i]) + run_[i];
-        run_[i] = last ? static_cast<Accum<T>>(totals_[i]) : 0;
-      }
-      JO_UNROLL
-      for (int i = 0; i < Block::kCount; ++i) sums[i] = run_[i];
-    }
-
-   private:
-    Accum<T> run_[Block::kCount];
-    double totals_[Block::kCount];
-  };
 };
 
 // Whether a thread for each element does better than tiles, which would be mostly padding.

@@ -24,7 +24,7 @@ JO_DEVICE auto product_of(const JaggedMatmul& args, int64_t segment) {
 }
 
 template <class T, bool kTransposed>
-__global__ void __launch_bounds__(kBlockThreads) multiply_elements(JaggedMatmul args) {
+__global__ void __launch_bounds__(kBlockThreads, 4) multiply_elements(JaggedMatmul args) {
   const int64_t width = args.out.width, first = int64_t{blockIdx.x} * kBlockThreads;
   const int64_t last = lesser(first + kBlockThreads, args.out.rows * width) - 1;
   const SegmentWindow window = block_window(args.offsets, first / width, last / width + 1);

@@ -171,17 +171,48 @@ using Sums = std::conditional_t<kIsHalf<T>,
                                 TensorSums<T, kRows, kColumns, kLeftTransposed, kRightTransposed>,
                                 PlainSums<T, kRows, kColumns, kLeftTransposed, kRightTransposed>>;
 
+// The totals, in float64, of a long sum's runs. They are seldom touched, and the loops that are not
+// unrolled keep them out of registers.
+template <class T, class Block>
+class LongTotals {
+ public:
+  // Empties `sums` at the end of each run, and gives them the totals at the end of the last.
+  JO_DEVICE void take(Block& sums, bool first, bool last) {
+    JO_UNROLL
+    for (int i = 0; i < Block::kCount; ++i) run_[i] = sums[i];
+    JO_NO_UNROLL
+    for (int i = 0; i < Block::kCount; ++i) {
+      totals_[i] = (first ? 0 : totals_[i]) + run_[i];
+      run_[i] = last ? static_cast<Accum<T>>(totals_[i]) : 0;
+    }
+    JO_UNROLL
+    for (int i = 0; i < Block::kCount; ++i) sums[i] = run_[i];
+  }
+
+  // Multiplies each row by its factor.
+  JO_DEVICE void scale(const Block& sums, const Accum<T>* factors) {
+    JO_UNROLL
+    for (int i = 0; i < Block::kCount; ++i) run_[i] = factors[sums.row(i)];
+    JO_NO_UNROLL
+    for (int i = 0; i < Block::kCount; ++i) totals_[i] *= run_[i];
+  }
+
+ private:
+  Accum<T> run_[Block::kCount];
+  double totals_[Block::kCount];
+};
+
 // Writes `sums`, each times `factor(row)`, to a window whose dtype is not T.
 template <class T, class RowAt, class Block, class Factor>
 JO_DEVICE void write_cast(const Window<RowAt>& to, Block& sums, const Factor& factor) {
-  dispatch_other<T>(to.dtype, [&]<class W>(W) {
-    JO_UNROLL
-    for (int i = 0; i < Block::kCount; ++i) {
-      const int row = sums.row(i), column = sums.column(i);
-      if (row >= to.rows || column >= to.columns) continue;
-      to.template row<W>(row)[column] = cast_float<W>(sums[i] * factor(row));
-    }
-  });
+  JO_UNROLL
+  for (int i = 0; i < Block::kCount; ++i) {
+    const int row = sums.row(i), column = sums.column(i);
+    if (row >= to.rows || column >= to.columns) continue;
+    const Accum<T> value = sums[i] * factor(row);
+    dispatch_other<T>(to.dtype,
+                      [&]<class W>(W) { to.template row<W>(row)[column] = cast_float<W>(value); });
+  }
 }
 
 }  // namespace jagged::cuda
