@@ -136,6 +136,19 @@ def test_only_their_gradient_is_as_large_as_the_weights(stored, autocast, layout
     assert [size for size in sizes if size > x.nbytes] == [w.nbytes]
 
 
+def test_a_compiled_call_does_not_copy_weights_given_as_mt():
+    x, offsets = torch.randn(2, 32), torch.arange(17).clamp(max=2)
+    w = torch.randn(16, 24, 32, requires_grad=True)
+
+    def experts(w):
+        return TORCH.ops.jagged_matmul(x, offsets, w.mT)
+
+    compiled = torch.compile(experts, fullgraph=True, dynamic=True, backend="aot_eager")
+    torch.testing.assert_close(TORCH.grad(compiled, w), TORCH.grad(experts, w))
+    sizes = allocations(lambda: compiled(w).sum().backward())
+    assert [size for size in sizes if size > x.nbytes] == [w.nbytes]
+
+
 def test_a_batch_with_shared_weights_equals_a_loop():
     assert_shared_weights_equal_a_loop()
 

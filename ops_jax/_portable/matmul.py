@@ -26,7 +26,9 @@ class _Tiling:
     def __init__(self, offsets: Array, rows: Size, tallest: Size) -> None:
         self.rows = Groups(offsets, rows)
         self.height = jax.core.min_dim(rows // offsets.shape[0], tallest) + 1
-        height, count = as_index(self.height), rows // self.height + self.rows.segments
+        # Each tile has a row, so a few rows fetch only a few matrices.
+        count = jax.core.min_dim(rows // self.height + self.rows.segments, rows)
+        height = as_index(self.height)
         self.tiles = Groups(totals((self.rows.counts + height - 1) // height), count)
         positions = self.tiles.positions[:, None] * height + numbers(self.height)[None]
         starts, counts = (

@@ -20,6 +20,8 @@ from matrix_checks import (
     attend_in_torch,
 )
 
+import ops_torch
+
 
 @pytest.mark.parametrize(
     ("dtype", "lengths", "depth", "width"),
@@ -90,3 +92,12 @@ def test_sums_of_several_runs():
 
 def test_shared_weights():
     assert_shared_weights_equal_a_loop(DEVICE)
+
+
+def test_a_batch_with_shared_weights_names_its_first_bad_element():
+    offsets = torch.tensor([0, 1, 2], device=DEVICE).repeat(9, 1)
+    offsets[5, 2], offsets[7, 1] = 0, 2**40
+    x, w = torch.ones(2, 3, device=DEVICE), torch.ones(2, 3, 3, device=DEVICE)
+    with pytest.raises(ValueError, match=r"offsets\[2\] = 0 .*batch element 5"):
+        torch.vmap(lambda own: ops_torch.jagged_matmul(x, own, w))(offsets)
+        ops_torch.check_errors()

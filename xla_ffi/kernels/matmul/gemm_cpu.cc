@@ -11,17 +11,6 @@ constexpr int64_t kGroupRows = 96;
 // Blocks are summed apart and then added up. This many keep a float32 sum within 1e-4.
 constexpr int64_t kLongestDepth = 256 * kBlockDepth;
 
-// Rows further apart than this fall in too few cache sets to be read in place down a column.
-constexpr int64_t kWidestInPlace = 512;
-
-template <class A>
-bool is_read_in_place(const Stored& stored, int64_t depth, int64_t columns) {
-  const Operand<A> right = stored.as<A>();
-  return stored.dtype == kStoredAs<A> && !right.transposed &&
-         right.step * int64_t{sizeof(A)} <= kWidestInPlace &&
-         right.end - right.from(depth - 1, 0).data >= whole_vectors<A>(columns);
-}
-
 template <class T, class A>
 __attribute__((noinline)) Right<A> pack_right(const Operand<T>& right, int64_t depth,
                                               int64_t columns, Buffer<A>& buffer) {
@@ -137,8 +126,8 @@ void Gemm<T>::multiply_by_halves(const Extents& size, const Operand<T>& left, co
 }
 
 template <class T>
-void Gemm<T>::multiply(const Extents& size, const Operand<T>& left, const Stored& right,
-                       const Stored& out, const Stored& bias) {
+void Gemm<T>::multiply_by_blocks(const Extents& size, const Operand<T>& left, const Stored& right,
+                                 const Stored& out, const Stored& bias) {
   const auto [rows, columns, depth] = size;
   if (depth > kLongestDepth) return multiply_by_halves(size, left, right, out, bias);
   const int64_t out_bytes = stored_bytes(out.dtype);

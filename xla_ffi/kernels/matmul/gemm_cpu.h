@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/matmul/packing_cpu.h"
+#include "runtime/fault.h"
 
 namespace jagged::cpu {
 
@@ -49,6 +50,17 @@ struct Stored {
   }
 };
 
+// Rows further apart than this fall in too few cache sets to be read in place down a column.
+inline constexpr int64_t kWidestInPlace = 512;
+
+template <class A>
+JO_SHARED bool is_read_in_place(const Stored& stored, int64_t depth, int64_t columns) {
+  if (stored.dtype != kStoredAs<A> || stored.transposed) return false;
+  const Operand<A> right = stored.as<A>();
+  return right.step * int64_t{sizeof(A)} <= kWidestInPlace &&
+         right.end - right.from(depth - 1, 0).data >= whole_vectors<A>(columns);
+}
+
 template <class T>
 class Gemm {
  public:
@@ -56,10 +68,27 @@ class Gemm {
 
   // out = left * right + bias, for at most kBlockColumns columns. `bias` is one row, or empty.
   // An element's bits depend on its row and column alone, not on the extents or the layout.
-  void multiply(const Extents& size, const Operand<T>& left, const Stored& right, const Stored& out,
-                const Stored& bias = {});
+  JO_SHARED void multiply(const Extents& size, const Operand<T>& left, const Stored& right,
+                          const Stored& out, const Stored& bias = {}) {
+    if constexpr (!kIsHalf<T>) {
+      // Small matrices need no copies, and would feel the cost of planning any.
+      if (is_within(size.depth - 1, kBlockDepth) &&
+          is_read_in_place<T>(right, size.depth, size.columns) &&
+          (!left.transposed || left.step * int64_t{sizeof(T)} <= kWidestInPlace) &&
+          out.dtype == kStoredAs<T> && (!bias.data || bias.dtype == kStoredAs<T>)) {
+        const Left<T> strips =
+            left.transposed ? Left<T>{left.data, 1, left.step} : Left<T>{left.data, left.step, 1};
+        return multiply_tiles<T>(size, strips, {right.as<T>().data, right.step},
+                                 {reinterpret_cast<T*>(out.data), out.step},
+                                 {bias.as<T>().data, 0});
+      }
+    }
+    multiply_by_blocks(size, left, right, out, bias);
+  }
 
  private:
+  void multiply_by_blocks(const Extents& size, const Operand<T>& left, const Stored& right,
+                          const Stored& out, const Stored& bias);
   void multiply_by_halves(const Extents& size, const Operand<T>& left, const Stored& right,
                           const Stored& out, const Stored& bias);
   Left<A> pack_left(const Operand<T>& left, int64_t rows, int64_t depth);
