@@ -26,7 +26,9 @@ class _Tiling:
     def __init__(self, offsets: Array, rows: Size, tallest: Size) -> None:
         self.rows = Groups(offsets, rows)
         self.height = jax.core.min_dim(rows // offsets.shape[0], tallest) + 1
-        height, count = as_index(self.height), rows // self.height + self.rows.segments
+        # Each tile has a row, so a few rows fetch only a few matrices.
+        count = jax.core.min_dim(rows // self.height + self.rows.segments, rows)
+        height = as_index(self.height)
         self.tiles = Groups(totals((self.rows.counts + height - 1) // height), count)
         positions = self.tiles.positions[:, None] * height + numbers(self.height)[None]
         starts, counts = (
@@ -54,7 +56,8 @@ def _jagged_matmul(
 ) -> list[Array]:
     tiling = _Tiling(offsets, values.shape[0], values.shape[0])
     subscripts = "trk,tmk->trm" if transposed else "trk,tkm->trm"
-    result = tiling.untiled(product(subscripts, tiling.tiled(values), tiling.tiles.spread(weights)))
+    matrices = tiling.tiles.spread(weights).astype(values.dtype)
+    result = tiling.untiled(product(subscripts, tiling.tiled(values), matrices))
     return [result if bias is None else result + tiling.rows.spread(bias).astype(result.dtype)]
 
 

@@ -1,8 +1,26 @@
 """Sizes that reach each kernel of the matrix ops: both tile sizes, pieces, runs and slices."""
 
+from functools import partial
+
+import numpy as np
 import pytest
+import torch
 from cuda_device import DEVICE
-from matrix_checks import assert_attention, assert_exact_products
+from matrix_checks import (
+    MIXED,
+    assert_attention,
+    assert_exact_products,
+    assert_long_sums_do_not_drift,
+    assert_mixed_attention,
+    assert_mixed_products,
+    assert_shared_weights_equal_a_loop,
+    assert_the_mask_hides,
+    assert_views_of_heads_give_the_same_bits,
+    assert_views_of_weights_give_the_same_bits,
+    attend_in_torch,
+)
+
+import ops_torch
 
 
 @pytest.mark.parametrize(
@@ -35,3 +53,51 @@ def test_products(dtype, lengths, depth, width):
 def test_attention(dtype, depth, width, activation):
     options = {"activation": activation, "causal": True}
     assert_attention(dtype, [30, 4, 0], [70, 1, 2], depth, width, DEVICE, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "width"),
+    [(torch.bfloat16, 24, 19), (torch.float32, 21, 20), (torch.float32, 3, 2)],
+    ids=str,
+)
+def test_views_of_weights(dtype, depth, width):
+    assert_views_of_weights_give_the_same_bits(dtype, [9, 1], depth, width, DEVICE)
+
+
+@pytest.mark.parametrize("width", [5, 8])
+def test_views_of_heads(width):
+    assert_views_of_heads_give_the_same_bits(torch.bfloat16, width, DEVICE)
+
+
+@pytest.mark.parametrize(("dtype", "stored"), MIXED, ids=str)
+def test_mixed_floats(dtype, stored):
+    for sizes in (([9, 1], 24, 19), ([300, 1], 3, 2)):
+        assert_mixed_products(dtype, stored, *sizes, DEVICE)
+    for width in (5, 8):
+        assert_mixed_attention(dtype, stored, 7, width, DEVICE)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("name", "bad"), [("q", np.inf), ("k", np.nan), ("v", np.nan), ("d_out", np.inf)]
+)
+def test_the_mask_hides_nan_and_infinity(dtype, name, bad):
+    attend = partial(attend_in_torch, device=DEVICE, dtype=dtype, causal=True)
+    assert_the_mask_hides(attend, name, bad, 70, 37)
+
+
+def test_sums_of_several_runs():
+    assert_long_sums_do_not_drift(partial(attend_in_torch, device=DEVICE), 8300, 1e-5)
+
+
+def test_shared_weights():
+    assert_shared_weights_equal_a_loop(DEVICE)
+
+
+def test_a_batch_with_shared_weights_names_its_first_bad_element():
+    offsets = torch.tensor([0, 1, 2], device=DEVICE).repeat(9, 1)
+    offsets[5, 2], offsets[7, 1] = 0, 2**40
+    x, w = torch.ones(2, 3, device=DEVICE), torch.ones(2, 3, 3, device=DEVICE)
+    with pytest.raises(ValueError, match=r"offsets\[2\] = 0 .*batch element 5"):
+        torch.vmap(lambda own: ops_torch.jagged_matmul(x, own, w))(offsets)
+        ops_torch.check_errors()

@@ -8,6 +8,9 @@ namespace {
 
 constexpr int64_t kPartRows = 512, kQueryBlock = 64, kKeyBlock = 96;
 
+// Rows whose parts can be added up in float32 and stay within 1e-5.
+constexpr int64_t kLongestSum = 256 * kPartRows;
+
 bool is_long(const AttentionSegment& segment) {
   return segment.queries() > 0 && greater(segment.rows, segment.keys) > kPartRows;
 }
@@ -33,8 +36,8 @@ class Differentiator {
     const int64_t end = lesser(begin + part, segment.queries());
     d_keys_.zero(keys, args_.k.width);
     d_values_.zero(keys, args_.v.width);
-    keys_.read(key_heads(args_.k, segment, head), first_key_, keys);
-    values_.read(key_heads(args_.v, segment, head), first_key_, keys);
+    keys_.read_as(args_.q.dtype, key_heads(args_.k, segment, head), first_key_, keys);
+    values_.read_as(args_.q.dtype, key_heads(args_.v, segment, head), first_key_, keys);
     for (int64_t first = greater(begin, segment.first_query_to_see(first_key_)); first < end;
          first += kQueryBlock) {
       const int64_t count = lesser(kQueryBlock, end - first);
@@ -129,18 +132,20 @@ class Differentiator {
     }
     sight.mask(weights, 0);
     sight.mask(d_scores, 0);
-    const Rows<A> sums = d_query_panels_.at(query);
-    multiply_tiles<A>({width, sight.columns, keys}, {keys_[key], 1, keys_.step},
-                      {d_scores.data, kScoreStep}, sums, sums);
+    sight.add_seen(d_query_panels_.at(query), keys_, key, width, d_scores);
   }
 
   // sums += factors * rows, where each strip of keys skips the queries that see none of it.
   void add_to_keys(const Block<A>& sums, Rows<A> factors, const Block<A>& rows, int64_t first,
                    int64_t count, int64_t key, int64_t keys) const {
-    for (int64_t i = 0; i < keys; i += kTileRows) {
-      const int64_t blind =
-          greater<int64_t>(0, segment_.first_query_to_see(first_key_ + key + i) - first);
-      multiply_tiles<A>({lesser<int64_t>(kTileRows, keys - i), rows.step, count - blind},
+    const auto blind_to = [&](int64_t i) {
+      return greater<int64_t>(0, segment_.first_query_to_see(first_key_ + key + i) - first);
+    };
+    // A factor of 0 does not hide NaN or infinity, but a strip of one key needs no mask.
+    const int64_t strip = rows.is_finite(blind_to(0), blind_to(keys - 1)) ? kTileRows : 1;
+    for (int64_t i = 0; i < keys; i += strip) {
+      const int64_t blind = blind_to(i);
+      multiply_tiles<A>({lesser(strip, keys - i), rows.step, count - blind},
                         {factors[i] + blind, factors.step, 1}, {rows[blind], rows.step},
                         sums.from(key + i, 0), sums.from(key + i, 0));
     }
@@ -229,9 +234,10 @@ void for_long_rows(Pool& pool, const AttentionBackward& args, const Gradients& t
 
 void round_rows(const Stack& result, const Stack& total, int64_t begin, int64_t end) {
   const int64_t count = (end - begin) * result.rows * result.width;
-  dispatch_float(result.dtype, [&]<class T>(T) {
-    if constexpr (kIsHalf<T>) narrow_row(result.at<T>(begin), total.at<float>(begin), count);
-  });
+  if (result.dtype == total.dtype) return;
+  char* to = result.address(begin);
+  total.dtype == DType::kFloat64 ? write_row(to, result.dtype, total.at<double>(begin), count)
+                                 : write_row(to, result.dtype, total.at<float>(begin), count);
 }
 
 }  // namespace
@@ -244,6 +250,7 @@ JO_CPU_KERNEL(jagged_attention_backward_v1) {
 
   TaskList short_segments(args);
   std::vector<int64_t> long_segments;
+  int64_t most_rows = 0, most_keys = 0;
   for (int64_t s = 0; s < args.segments(); ++s) {
     const AttentionSegment segment = args.segment(s);
     if (segment.queries() == 0) {
@@ -252,16 +259,19 @@ JO_CPU_KERNEL(jagged_attention_backward_v1) {
       }
     }
     is_long(segment) ? long_segments.push_back(s) : short_segments.add_whole(s, segment);
+    if (!is_long(segment)) continue;
+    most_rows = greater(most_rows, segment.rows);
+    most_keys = greater(most_keys, segment.keys);
   }
 
   Gradients totals{args.d_q, args.d_k, args.d_v};
-  std::vector<Scratch<float>> wide_totals;
-  if (bytes_of(args.q.dtype) == 2 && !long_segments.empty()) {
-    for (Stack* total : {&totals.q, &totals.k, &totals.v}) {
-      const int64_t size = total->count * total->rows * total->width + kLanes<float>;
-      total->data = wide_totals.emplace_back(size).data();
-      total->dtype = DType::kFloat32;
-    }
+  std::vector<Scratch<char>> wide_totals;
+  for (Stack* total : {&totals.q, &totals.k, &totals.v}) {
+    const int64_t terms = total == &totals.q ? most_keys : most_rows;
+    const DType wide = terms > kLongestSum ? DType::kFloat64 : args.norms.dtype;
+    if (total->dtype == wide || long_segments.empty()) continue;
+    total->data = wide_totals.emplace_back(total->span() * bytes_of(wide) + kVectorBytes).data();
+    total->dtype = wide;
   }
   for_long_rows(
       pool, args, totals, long_segments,

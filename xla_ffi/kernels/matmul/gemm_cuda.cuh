@@ -8,54 +8,71 @@ namespace jagged::cuda {
 // Terms that are added in float32, and so stay within 1e-4. Such runs are added in float64.
 inline constexpr int kLongestRun = 1024;
 
-// A matrix whose rows, or if `kTransposed` whose columns, start `step` apart.
-template <class T, bool kTransposed>
+// A matrix whose rows, or if `kTransposed` whose columns, start `step` apart. It is read as T.
+template <class T, bool kTransposed = false>
 struct Operand {
-  const T* data;
-  int64_t step;
+  char* data = nullptr;
+  int64_t step = 0;
+  DType dtype = kStoredAs<T>;
+
+  static JO_DEVICE Operand of(const Matrix& matrix, DType dtype = kStoredAs<T>) {
+    return {matrix.as<char>(), matrix.stride, dtype};
+  }
+
+  JO_DEVICE int64_t place(int64_t row, int64_t column) const {
+    return kTransposed ? column * step + row : row * step + column;
+  }
 
   JO_DEVICE Operand from(int64_t row, int64_t column) const {
-    return {data + (kTransposed ? column * step + row : row * step + column), step};
+    return {data + place(row, column) * stored_bytes(dtype), step, dtype};
+  }
+
+  // The caller states `dtype`, so that a loop need not ask for it.
+  JO_DEVICE Accum<T> at(int64_t row, int64_t column, DType known = kStoredAs<T>) const {
+    return widen(read_stored<T>(data, known, place(row, column)));
   }
 
   JO_DEVICE auto window(int rows, int columns) const {
-    return window_of(data, step, kTransposed ? columns : rows, kTransposed ? rows : columns);
+    return window_of<T>(data, dtype, EvenRows{step}, kTransposed ? columns : rows,
+                        kTransposed ? rows : columns);
   }
 };
 
-// out = left * right + bias. With `partial`, the result goes there instead, unrounded.
+// out = left * right + bias. Only with a transposed `left` may `out` have another dtype than T.
 template <class T, bool kLeftTransposed, bool kRightTransposed>
 struct Product {
   using Element = T;
   static constexpr bool kLeft = kLeftTransposed, kRight = kRightTransposed;
 
-  Operand<T, kLeft> left;
-  Operand<T, kRight> right;
+  Operand<T, kLeft> left = {};
+  Operand<T, kRight> right = {};
   int64_t rows = 0, columns = 0, depth = 0;
-  T* out = nullptr;
-  Accum<T>* partial = nullptr;
-  const T* bias = nullptr;
+  Operand<T> out = {}, bias = {};
 
   JO_DEVICE void compute_element(int64_t row, int64_t column) const {
+    Accum<T> sum = 0;
+    if (right.dtype == kStoredAs<T>) sum = dot<T>(row, column);
+    dispatch_other<T>(right.dtype, [&]<class W>(W) { sum = dot<W>(row, column); });
+    write_stored(out.data, out.dtype, out.place(row, column), sum + bias_at(column));
+  }
+
+  // For a `right` of W.
+  template <class W>
+  JO_DEVICE Accum<T> dot(int64_t row, int64_t column) const {
     double total = 0;
     JO_NO_UNROLL
     for (int64_t run = 0; run < depth; run += kLongestRun) {
       Accum<T> sum = 0;
       for (int64_t d = run; d < lesser(depth, run + kLongestRun); ++d) {
-        sum += widen(*left.from(row, d).data) * widen(*right.from(d, column).data);
+        sum += left.at(row, d) * right.at(d, column, kStoredAs<W>);
       }
       total += sum;
     }
-    const Accum<T> result = static_cast<Accum<T>>(total) + bias_at(column);
-    if (partial != nullptr) {
-      partial[row * columns + column] = result;
-    } else {
-      out[row * columns + column] = narrow<T>(result);
-    }
+    return static_cast<Accum<T>>(total);
   }
 
   JO_DEVICE Accum<T> bias_at(int64_t column) const {
-    return bias != nullptr && column < columns ? widen(bias[column]) : 0;
+    return bias.data != nullptr && column < columns ? bias.at(0, column, bias.dtype) : 0;
   }
 };
 
@@ -100,7 +117,7 @@ class TileProduct {
     if (threadIdx.x < kSide) shared.bias[threadIdx.x] = product.bias_at(column + threadIdx.x);
     FragmentLayout<T> layout;
     Block sums(layout);
-    LongTotals totals;
+    LongTotals<T, Block> totals;
     JO_NO_UNROLL
     for (int64_t d = 0; d == 0 || d < product.depth; d += kLongestRun) {
       const int depth = static_cast<int>(lesser<int64_t>(kLongestRun, product.depth - d));
@@ -108,21 +125,16 @@ class TileProduct {
       if (product.depth > kLongestRun) totals.take(sums, d == 0, d + depth == product.depth);
     }
     layout.probe();  // Only now, to spare registers.
-    const int64_t corner = row * product.columns + column;
-    if (P::kLeft && product.partial != nullptr) {
-      JO_UNROLL
-      for (int i = 0; i < Block::kCount; ++i) {
-        if (sums.row(i) >= rows || sums.column(i) >= columns) continue;
-        product.partial[corner + sums.row(i) * product.columns + sums.column(i)] = sums[i];
-      }
-      return;
+    const auto out = product.out.from(row, column).window(rows, columns);
+    if constexpr (P::kLeft) {
+      if (out.dtype != kStoredAs<T>) return write_cast<T>(out, sums, [](int) { return 1; });
     }
     JO_UNROLL
     for (int i = 0; i < Block::kCount; ++i) {
       shared.result[sums.row(i)][sums.column(i)] = narrow<T>(sums[i] + shared.bias[sums.column(i)]);
     }
     __syncthreads();
-    write_tile(window_of(product.out + corner, product.columns, rows, columns), shared.result);
+    write_tile(out, shared.result);
   }
 
  private:
@@ -149,28 +161,6 @@ class TileProduct {
       __syncthreads();
     }
   }
-
-  // The totals of a deep product's runs. They are seldom touched, and the loop that is not unrolled
-  // keeps them out of registers.
-  class LongTotals {
-   public:
-    // Empties `sums` at the end of each run, and gives them the totals at the end of the last.
-    JO_DEVICE void take(Block& sums, bool first, bool last) {
-      JO_UNROLL
-      for (int i = 0; i < Block::kCount; ++i) run_[i] = sums[i];
-      JO_NO_UNROLL
-      for (int i = 0; i < Block::kCount; ++i) {
-        totals_[i] = (first ? 0 : totals_[i]) + run_[i];
-        run_[i] = last ? static_cast<Accum<T>>(totals_[i]) : 0;
-      }
-      JO_UNROLL
-      for (int i = 0; i < Block::kCount; ++i) sums[i] = run_[i];
-    }
-
-   private:
-    Accum<T> run_[Block::kCount];
-    double totals_[Block::kCount];
-  };
 };
 
 // Whether a thread for each element does better than tiles, which would be mostly padding.
