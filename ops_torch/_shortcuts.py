@@ -161,4 +161,4 @@ class JaggedShortcut(torch.autograd.Function):
 
 
 # No transform is active, so the checks in `Function.apply` can be skipped.
-_attach = super(torch.autograd.Function, JaggedShortcut).apply  # type: ignore[misc]
+_attach = super(torch.autograd.Function, JaggedShortcut).apply
