@@ -268,3 +268,55 @@ def test_padding_to_every_short_length(align, width):
         TORCH.assert_equal(
             TORCH.ops.jagged_to_padded(*arrays, length, fill_value=255, align=align), expected
         )
+
+
+def test_padding_that_an_op_returns_can_be_looked_up(fw):
+    ids = fw.ops.jagged_unique(fw.array([2, 0, 2]), fw.array([0, 3]), capacity=3, fill_value=-1)[0]
+    fw.assert_equal(ids, [0, 2, -1])
+
+    def look_up(x, ids=ids):
+        return fw.ops.index_select(x, 0, ids, fill_value=-np.inf)
+
+    fw.assert_equal(look_up(fw.array(V)), [1, 3, -np.inf])
+    fw.assert_equal(fw.grad(look_up, fw.array(V)), [1, 0, 1, 0, 0])
+    fw.assert_equal(fw.jvp(look_up, fw.array(V), fw.array(V)), [1, 3, 0])
+    fw.assert_equal(look_up(fw.array([], "float32"), ids[2:]), [-np.inf])
+    fw.assert_equal(look_up(fw.array(1.0), ids[2]), -np.inf)
+    fw.assert_bad_data(r"index\[2\] = -2 is outside", lambda: look_up(fw.array(V), ids * 2))
+
+
+LAYOUT = [["a", "b"]], [["b", "a"]]
+# Each takes a [3, 3] array, and the list [1, 2] in some form.
+WITH_LISTS = {
+    "regroup": lambda fw, x, n: fw.ops.regroup_keyed_tensor([x], LAYOUT[0], [n], LAYOUT[1]),
+    "arguments": lambda fw, x, n: fw.ops.permute_multi_embedding(
+        [x], *fw.ops.kt_regroup_arguments(x, LAYOUT[0], [n], LAYOUT[1])
+    ),
+    "out_lengths": lambda fw, x, n: fw.ops.permute_multi_embedding(
+        [x], *fw.ops.kt_regroup_arguments(x, LAYOUT[0], [[1, 2]], [["a"], ["b"]])[:3], n
+    ),
+    "max_length": lambda fw, x, n: [fw.ops.jagged_to_padded(x[0], [x[0, :2], x[0]], n)],
+    "capacities": lambda fw, x, n: fw.ops.jagged_split(x[0], x[0, ::2], 1, capacities=n)[1],
+}
+
+
+@pytest.mark.parametrize("name", WITH_LISTS)
+def test_lists_of_sizes_may_be_numpys(fw, name):
+    def call(x, sizes):
+        return WITH_LISTS[name](fw, x, sizes)
+
+    x = fw.array(np.arange(9, dtype=np.int32).reshape(3, 3))
+    expected = [y.tolist() for y in call(x, [1, 2])]
+    for sizes in (list(np.int64([1, 2])), list(np.int32([1, 2])), np.array([1, 2])):
+        torch._dynamo.reset()
+        if fw is TORCH:
+            compiled = torch.compile(call, backend="aot_eager", fullgraph=True)(x, sizes)
+        else:
+            compiled = jax.jit(lambda x, sizes=sizes: call(x, sizes))(x)
+        assert [y.tolist() for y in call(x, sizes)] == [y.tolist() for y in compiled] == expected
+
+
+def test_narrow_numpy_widths_do_not_overflow(fw):
+    x, widths = fw.array(np.arange(300)[None], "int32"), [list(np.uint8([200, 100]))]
+    (out,) = fw.ops.regroup_keyed_tensor([x], LAYOUT[0], widths, LAYOUT[1])
+    fw.assert_equal(out, np.roll(np.arange(300), 100)[None])

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from ops_core import _checks as check
-from ops_core._arrays import as_matrix, with_rows_like
-from ops_core._backend import Array, ArrayLike, Backend, Tensor
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
 from ops_core._grouping import Grouping
-from ops_core._primitives.reduce import gather_rows, reduce_rows
+from ops_core._ops.axis import as_matrices, shared, with_axes_like
+from ops_core._ops.few_groups import used_groups
+from ops_core._primitives.reduce import GATHER_ROWS, gather_rows, reduce_rows, sum_rows
 
 _SCATTER_KERNELS = {
     "sum": "sum",
@@ -45,38 +46,59 @@ def scatter(
     given = check.rows(xp, op, "src", src, dtypes)
     ids = check.index(xp, op, "index", index)
     dim = check.axis(op, "dim", dim, given.ndim)
-    data: Tensor = xp.moveaxis(given, dim, 0)
-    check.length(xp, op, "index", ids, data.shape[0], "one for each slice of src")
+    data = as_matrices(xp, given, dim)
+    check.length(xp, op, "index", ids, given.shape[dim], "one for each slice of src")
     groups = check.id_count(xp, op, "dim_size", dim_size, ids)
     grouping = Grouping(ids, "strict", "scatter: index")
     if reduce == "any":
-        numbers = xp.arange(ids.shape[0], ids.dtype, ids)[:, None]
-        last = reduce_rows(xp, numbers, grouping, groups, "max", -1)[0][:, 0]
-        out = gather_rows(xp, as_matrix(data), Grouping(last, "padded", grouping.name), groups)
+        out = _last_rows(xp, data, grouping, groups)
     else:
-        fill = 1 if reduce == "mul" else 0
-        out = reduce_rows(xp, as_matrix(data), grouping, groups, _SCATTER_KERNELS[reduce], fill)[0]
-    return xp.moveaxis(with_rows_like(out, data), 0, dim)
+        kernel, fill = _SCATTER_KERNELS[reduce], 1 if reduce == "mul" else 0
+        out = reduce_rows(xp, data, shared(grouping, data), groups, kernel, fill)[0]
+    return with_axes_like(out, given, dim)
 
 
-def index_select(xp: Backend[ArrayLike, Array], x: ArrayLike, dim: int, index: ArrayLike) -> Array:
+def _last_rows(xp: AnyBackend, data: Tensor, grouping: Grouping, groups: Size) -> Tensor:
+    ids = grouping.array
+    few = used_groups(xp, grouping, groups) if xp.dtype(data) in check.NUMBERS else None
+    own, count = (few[0], ids.shape[0]) if few else (grouping, groups)
+    numbers = xp.arange(ids.shape[0], ids.dtype, ids)[:, None]
+    last = reduce_rows(xp, numbers, own, count, "max", -1)[0][:, 0]
+    out = gather_rows(xp, data, shared(Grouping(last, "padded", grouping.name), data), count)
+    return sum_rows(xp, out, shared(few[1], data), groups) if few else out
+
+
+def index_select(
+    xp: Backend[ArrayLike, Array],
+    x: ArrayLike,
+    dim: int,
+    index: ArrayLike,
+    *,
+    fill_value: float | None = None,
+) -> Array:
     """Takes the slices of `x` along `dim` that the 0-D or 1-D `index` names.
 
-    An index outside `[0, x.shape[dim])` is bad data, a negative one too.
+    An index outside `[0, x.shape[dim])` is bad data, a negative one too. With a `fill_value`,
+    exactly -1 is padding and gives that, so the row numbers that other ops return can be looked up.
 
     >>> index_select(array([[1, 2], [3, 4]]), 0, array([1, 1, 0])).tolist()
     [[3, 4], [3, 4], [1, 2]]
+    >>> index_select(array([5, 6]), 0, array([1, -1]), fill_value=0).tolist()
+    [6, 0]
     """
     op = "index_select"
     table = check.array(xp, op, "x", x)
     ids = check.array(xp, op, "index", index, check.INDICES)
     if ids.ndim > 1:
         raise ValueError(check.wrong(op, "index", "be 0-D or 1-D", f"shape {tuple(ids.shape)}"))
-    grouping = Grouping(ids if ids.ndim == 1 else ids.reshape(1), "strict", "index_select: index")
+    ids = ids if ids.ndim == 1 else ids.reshape(1)
     dim = check.axis(op, "dim", dim, max(table.ndim, 1))
+    fill = 0 if fill_value is None else check.fill(op, "fill_value", fill_value, xp.dtype(table))
+    grouping = Grouping(ids, "strict" if fill_value is None else "padded", "index_select: index")
     if table.ndim == 0:
-        check.length(xp, op, "index", grouping.array, 1, "as x is 0-D")
-        return gather_rows(xp, table.reshape(1, 1), grouping, 1).reshape(())
-    table = xp.moveaxis(table, dim, 0)
-    out = gather_rows(xp, as_matrix(table), grouping, grouping.array.shape[0])
-    return xp.moveaxis(with_rows_like(out, table), 0, dim)
+        check.length(xp, op, "index", ids, 1, "as x is 0-D")
+    tables = as_matrices(xp, table, dim) if table.ndim else table.reshape(1, 1)
+    (out,) = xp.bind(
+        GATHER_ROWS, table=tables, grouping=shared(grouping, tables), rows=ids.shape[0], fill=fill
+    )
+    return with_axes_like(out, table, dim) if table.ndim else out.reshape(())

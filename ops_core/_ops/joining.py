@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
+from ops_core._ops.mixed import widened_dtype
 from ops_core._ops.selection import checked_jagged, for_each_segment, longest_possible, plan_slice
+from ops_core._ops.static_lists import entries
 from ops_core._primitive import widest
 from ops_core._primitives.join import JOIN_SEGMENTS
 from ops_core._sizes import result_rows
@@ -48,7 +50,8 @@ def jagged_concat(
         JOIN_SEGMENTS,
         origin=xp.full((1,), 0, dtype, bounds[0]),
         offsets=[x if x.dtype == dtype else xp.cast(x, dtype) for x in bounds],
-        values=[as_matrix(x) for x in check.promoted(xp, op, "values_list", parts)],
+        values=[as_matrix(x) for x in parts],
+        dtypes=widened_dtype(xp, op, "values_list", parts),
         rows=(rows,),
         name=f"{op}: offsets_list",
         names="\n".join([f"{op}: {name}" for name in names]),
@@ -79,7 +82,7 @@ def jagged_split(
     op, name = "jagged_split", "left_lengths"
     x, bounds = checked_jagged(xp, op, values, offsets)
     cuts = for_each_segment(xp, op, name, left_lengths, bounds)
-    given = (None, None) if capacities is None else check.sequence(op, "capacities", capacities)
+    given = (None, None) if capacities is None else entries(op, "capacities", capacities)
     if len(given) != 2:
         raise ValueError(check.wrong(op, "capacities", "have 2 entries", len(given)))
     nothing = xp.full((1,), 0, bounds.dtype, bounds)

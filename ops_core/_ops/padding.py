@@ -9,6 +9,8 @@ from ops_core import _checks as check
 from ops_core._arrays import as_matrix
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
 from ops_core._grouping import Grouping
+from ops_core._ops.axis import product
+from ops_core._ops.static_lists import is_list
 from ops_core._primitives.padding import pad_rows, unpad_rows
 from ops_core._primitives.reduce import count_rows, gather_rows
 from ops_core._sizes import check_result
@@ -101,16 +103,9 @@ def to_jagged(
     check_result(xp, op, capacity_name, (rows, *row_shape), x)
     layout = _layout(xp, op, levels, x.shape[1 : depth + 1], right)
     if depth > 1 or x.ndim != 3:
-        x = x.reshape(_product(x.shape[:depth]), x.shape[depth], _product(row_shape))
+        x = x.reshape(x.shape[0], product(x.shape[1 : depth + 1]), product(row_shape))
     out = unpad_rows(xp, x, layout, rows, inner.name, right, is_capacity=capacity is not None)
     return out if len(row_shape) == 1 else out.reshape((rows, *row_shape))
-
-
-def _product(sizes: Sequence[Size]) -> Size:
-    product = 1
-    for size in sizes:
-        product = product * size
-    return product
 
 
 def _levels(xp: AnyBackend, op: str, offsets: Any) -> list[Grouping]:
@@ -132,7 +127,7 @@ def _max_lengths(
     if max_length is None:
         given = [None] * depth
     else:
-        given = list(max_length) if isinstance(max_length, (list, tuple)) else [max_length]
+        given = list(max_length) if is_list(max_length) else [max_length]
     if len(given) != depth:
         expected = f"have {depth} entries, one for each level of offsets"
         raise ValueError(check.wrong(op, "max_length", expected, len(given)))

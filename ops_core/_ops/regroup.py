@@ -7,6 +7,8 @@ from typing import Any
 
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
+from ops_core._ops.mixed import widened_dtype
+from ops_core._ops.static_lists import entries
 from ops_core._primitives.regroup import REGROUP
 
 _Names = tuple[tuple[Hashable, ...], ...]
@@ -40,9 +42,7 @@ def permute_multi_embedding(
         raise ValueError(check.wrong(op, "permutes", "have 6 columns", plan.shape[1]))
     ins = check.index(xp, op, "in_shapes", in_shapes)
     outs = check.index(xp, op, "out_shapes", out_shapes)
-    widths = [
-        check.size(xp, op, "out_lengths", w) for w in check.sequence(op, "out_lengths", out_lengths)
-    ]
+    widths = [check.size(xp, op, "out_lengths", w) for w in entries(op, "out_lengths", out_lengths)]
     check.length(xp, op, "in_shapes", ins, len(embs), "one for each of pooled_embs")
     check.length(xp, op, "out_shapes", outs, len(widths), "one for each of out_lengths")
     return _regroup(xp, op, embs, (plan, ins, outs), widths)
@@ -66,7 +66,7 @@ def kt_regroup_arguments(
     """
     op = "kt_regroup_arguments"
     like = check.array(xp, op, "embs", embs)
-    layout = _frozen_layout(op, keys, lengths, groups)
+    layout = _frozen_layout(xp, op, keys, lengths, groups)
     plan, ins, outs = xp.constants(_plan, (op, *layout), like)
     # Copies, so that a caller who writes to them does not change the cached plan.
     return plan + 0, ins + 0, outs + 0, _out_widths(*layout)
@@ -91,7 +91,7 @@ def regroup_keyed_tensor(
     """
     op = "regroup_keyed_tensor"
     embs = _embeddings(xp, op, pooled_embs)
-    layout = _frozen_layout(op, keys, lengths, groups)
+    layout = _frozen_layout(xp, op, keys, lengths, groups)
     plan = xp.constants(_plan, (op, *layout), embs[0])
     if len(embs) != len(keys):
         expected = f"have {len(keys)} arrays, one for each list of keys"
@@ -110,12 +110,13 @@ def _embeddings(xp: AnyBackend, op: str, pooled_embs: Any) -> list[Tensor]:
     for i in range(1, len(embs)):
         reason = "the batch size of pooled_embs[0]"
         check.length(xp, op, f"pooled_embs[{i}]", embs[i], embs[0].shape[0], reason)
-    return check.promoted(xp, op, "pooled_embs", embs)
+    return embs
 
 
 def _regroup(
     xp: AnyBackend, op: str, embs: Sequence[Tensor], plan: Sequence[Tensor], widths: Sequence[Size]
 ) -> list[Tensor]:
+    dtype = widened_dtype(xp, op, "pooled_embs", embs)
     if len(widths) == 0:
         return []
     permutes, ins, outs = plan
@@ -128,16 +129,32 @@ def _regroup(
             sources=list(embs),
             widths=tuple(widths),
             op=op,
+            dtypes=dtype and ",".join([dtype] * len(widths)),
         )
     )
 
 
-def _frozen_layout(op: str, keys: Any, lengths: Any, groups: Any) -> tuple[_Names, _Widths, _Names]:
-    def frozen(name: str, lists: Any) -> tuple[tuple[Any, ...], ...]:
+def _frozen_layout(
+    xp: AnyBackend, op: str, keys: Any, lengths: Any, groups: Any
+) -> tuple[_Names, _Widths, _Names]:
+    def frozen(name: str, lists: Any) -> _Names:
         inner = f"each entry of {name}"
         return tuple(tuple(check.sequence(op, inner, x)) for x in check.sequence(op, name, lists))
 
-    return frozen("keys", keys), frozen("lengths", lengths), frozen("groups", groups)
+    widths = tuple(_widths(xp, op, own) for own in entries(op, "lengths", lengths))
+    return frozen("keys", keys), widths, frozen("groups", groups)
+
+
+def _widths(xp: AnyBackend, op: str, given: Any) -> tuple[Size, ...]:
+    name = "each entry of lengths"
+    widths = tuple(entries(op, name, given))
+    if not set(map(type, widths)) <= {int}:
+        widths = tuple(check.size(xp, op, "each width in lengths", x) for x in widths)
+    # The kernel checks widths that are symbolic.
+    if widths and xp.is_static(sum(widths)) and (min(widths) < 0 or sum(widths) >= 2**31):
+        expected = "hold widths of 0 or more, that add up to less than 2**31"
+        raise ValueError(check.wrong(op, name, expected, widths))
+    return widths
 
 
 def _out_widths(keys: _Names, lengths: _Widths, groups: _Names) -> list[int]:
@@ -156,10 +173,6 @@ def _places(op: str, keys: _Names, lengths: _Widths) -> dict[Hashable, tuple[int
         for key, width in zip(names, widths):
             if key in places:
                 raise ValueError(f"{op}: keys holds {key!r} more than once")
-            if not isinstance(width, int) and not hasattr(width, "__index__"):
-                raise TypeError(check.wrong(op, f"the length of {key!r}", "be an int", repr(width)))
-            if not 0 <= width < 2**31 - column:
-                raise ValueError(check.wrong(op, f"the length of {key!r}", "be a width", width))
             places[key] = (tensor, column, width)
             column += width
     return places

@@ -149,12 +149,14 @@ def jagged_unique(
     offsets: ArrayLike,
     *,
     capacity: int | None = None,
+    fill_value: int = 0,
 ) -> tuple[Array, Array, Array]:
     """Returns `(values, offsets, inverse)`: the distinct values of each segment, in order.
 
     `values` is 1-D and holds integers. `inverse` gives each input row's row in the result, and -1
     for slack. `capacity` is the number of rows of the result, and defaults to those produced;
-    `len(values)` is always enough.
+    `len(values)` is always enough. The result's slack holds `fill_value`. As 0 is a valid id, pass
+    -1 for ids that go on to a lookup, which takes that as padding.
 
     >>> values, offsets, inverse = jagged_unique(array([7, 3, 7, 7]), array([0, 3, 4]))
     >>> values.tolist(), offsets.tolist(), inverse.tolist()
@@ -163,11 +165,12 @@ def jagged_unique(
     op = "jagged_unique"
     x = check.index(xp, op, "values", values)
     bounds = check.offsets(xp, op, "offsets", offsets)
-    return unique(xp, op, x, bounds, capacity)
+    fill = check.fill(op, "fill_value", fill_value, xp.dtype(x))
+    return unique(xp, op, x, bounds, capacity, fill)
 
 
 def unique(
-    xp: AnyBackend, op: str, values: Tensor, offsets: Tensor, capacity: Any
+    xp: AnyBackend, op: str, values: Tensor, offsets: Tensor, capacity: Any, fill: float = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`jagged_unique` of checked arrays, with errors in the name of `op`."""
     given = capacity is not None
@@ -178,6 +181,7 @@ def unique(
         grouping=Grouping(offsets, "offsets", f"{op}: offsets"),
         capacity=room,
         capacity_name=f"{op}: capacity",
+        fill=fill,
     )
     if not given:
         # A copy, as a slice would keep all the memory and put a guard on the size.

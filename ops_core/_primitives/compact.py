@@ -7,6 +7,7 @@ from ops_core._declaration import (
     SIZE,
     VECTOR,
     Call,
+    Layout,
     Operand,
     Spec,
 )
@@ -24,7 +25,7 @@ class _CompactRows(Linear):
     """`places` and `offsets` are the results of `mask_plan`."""
 
     name = "compact_rows"
-    operands = {"values": Operand(2), "places": VECTOR, "offsets": VECTOR}
+    operands = {"values": Operand(2, Layout.ROWS), "places": VECTOR, "offsets": VECTOR}
     outputs = {"out": Operand(2)}
     params = {"capacity": SIZE}
 

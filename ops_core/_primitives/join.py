@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from ops_core._backend import AnyBackend
 from ops_core._declaration import (
+    DTYPE,
     OFF,
     SIZES,
     TEXT,
     VECTOR,
     Call,
+    Layout,
     Operand,
     Spec,
 )
@@ -24,17 +26,22 @@ from ops_core._primitive import (
 
 class _JoinSegments(Linear):
     """`values` are the parts' or, `transposed`, the joined ones alone. `moved` are the others, with
-    `rows` rows."""
+    `rows` rows. Where floats are mixed, `dtypes` names theirs, with commas between them."""
 
     name = "join_segments"
     version = 2
-    operands = {"origin": VECTOR, "offsets": Operand(1, many=True), "values": Operand(2, many=True)}
+    operands = {
+        "origin": VECTOR,
+        "offsets": Operand(1, many=True),
+        "values": Operand(2, Layout.ROWS, many=True),
+    }
     outputs = {"moved": Operand(2, many=True), "joined_offsets": VECTOR}
-    params = {"rows": SIZES, "transposed": OFF, "name": TEXT, "names": TEXT}
+    params = {"rows": SIZES, "transposed": OFF, "name": TEXT, "names": TEXT, "dtypes": DTYPE}
 
     def results(self, call: Call) -> list[Spec]:
         offsets, values = call.offsets[0], call.values[0]
-        moved = [Spec((rows, values.shape[-1]), values.dtype) for rows in call.rows]
+        dtypes = call.dtypes.split(",") if call.dtypes else [values.dtype] * len(call.rows)
+        moved = [Spec((rows, values.shape[-1]), dtype) for rows, dtype in zip(call.rows, dtypes)]
         return [*moved, Spec((offsets.shape[-1],), offsets.dtype)]
 
     def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
@@ -45,6 +52,7 @@ class _JoinSegments(Linear):
             ],
             rows=tuple(x.shape[-2] for x in call.values),
             transposed=not call.transposed,
+            dtypes=call.dtypes and ",".join([xp.dtype(x) for x in call.values]),
             summed=wanted["values"],
         )
         return {"values": xp.bind(self, **arguments)[:-1]}

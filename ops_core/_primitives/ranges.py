@@ -8,13 +8,16 @@ from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._declaration import (
     FILL,
     LIMIT,
+    OFF,
     SIZE,
     TEXT,
     VECTOR,
     Call,
+    Layout,
     Operand,
     Spec,
 )
+from ops_core._grouping import Grouping
 from ops_core._primitive import (
     ByOperand,
     Derivatives,
@@ -23,10 +26,12 @@ from ops_core._primitive import (
     Wanted,
     widest,
 )
+from ops_core._primitives import sparse
+from ops_core._primitives.labels import label_rows
+from ops_core._primitives.reduce import gather_rows, sum_reads
 
 
 class _Ranges(Linear):
-    operands = {"values": Operand(2), "starts": VECTOR, "offsets": VECTOR}
     outputs = {"out": Operand(2)}
 
     def _transposed(
@@ -38,6 +43,7 @@ class _Ranges(Linear):
 
 class _CopyRanges(_Ranges):
     name = "copy_ranges"
+    operands = {"values": Operand(2, Layout.TABLE), "starts": VECTOR, "offsets": VECTOR}
     params = {"capacity": SIZE, "fill": FILL, "name": TEXT}
 
     def results(self, call: Call) -> list[Spec]:
@@ -45,12 +51,32 @@ class _CopyRanges(_Ranges):
 
     def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
         g, rows, summed = cotangents[0], call.values.shape[-2], wanted["values"]
-        return self._transposed(xp, SUM_RANGES, call, values=g, rows=rows, summed=summed)
+        if any(summed):
+            # `sum_ranges` would write all rows for each element of the batch.
+            return {"values": sum_reads(xp, g, _origins(xp, call), rows, summed)}
+        if not sparse.pays(xp, g, call.capacity, rows, summed):
+            return self._transposed(xp, SUM_RANGES, call, values=g, rows=rows)
+        used = sparse.UsedRows(xp, _origins(xp, call), rows, ())
+        firsts = Grouping(call.offsets[:-1], "ids", call.name)
+        starts = gather_rows(xp, used.ids.array[:, None], firsts, call.starts.shape[0])[:, 0]
+        ranges = {"starts": starts, "offsets": call.offsets, "name": call.name}
+        (sums,) = xp.bind(SUM_RANGES, values=g, rows=used.count, precise=True, **ranges)
+        return {"values": used.spread(sums)}
+
+
+def _origins(xp: AnyBackend, call: Call) -> Grouping:
+    """The row of `values` that each row of the result of `copy_ranges` is, or -1."""
+    ranges = Grouping(call.offsets, "offsets", call.name)
+    starts = gather_rows(xp, call.starts[..., None], ranges, call.capacity)[..., 0]
+    positions = label_rows(xp, call.offsets, call.capacity, call.name, positions=True)
+    dtype = widest(starts, positions)
+    return Grouping(xp.cast(starts, dtype) + xp.cast(positions, dtype), "ids", call.name)
 
 
 class _SumRanges(_Ranges):
     name = "sum_ranges"
-    params = {"rows": SIZE, "name": TEXT}
+    operands = {"values": Operand(2, Layout.ROWS), "starts": VECTOR, "offsets": VECTOR}
+    params = {"rows": SIZE, "name": TEXT, "precise": OFF}
 
     def results(self, call: Call) -> list[Spec]:
         return [Spec((call.rows, call.values.shape[-1]), call.values.dtype)]

@@ -8,9 +8,11 @@ from typing import Any
 
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._declaration import (
+    FILL,
     OPTIONAL_FILL,
     SIZE,
     Call,
+    Layout,
     Operand,
     Param,
     Spec,
@@ -37,9 +39,9 @@ _SHAREABLE = replace(GROUPING, shareable=True)
 
 class _GatherRows(Linear):
     name = "gather_rows"
-    operands = {"table": BY_SEGMENT, "grouping": _SHAREABLE}
+    operands = {"table": replace(BY_SEGMENT, layout=Layout.TABLE), "grouping": _SHAREABLE}
     outputs = {"out": BY_ROW}
-    params = {"rows": SIZE}
+    params = {"rows": SIZE, "fill": FILL}
 
     def results(self, call: Call) -> list[Spec]:
         return [Spec((call.rows, call.table.shape[-1]), call.table.dtype)]

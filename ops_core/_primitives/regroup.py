@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from ops_core._backend import AnyBackend
 from ops_core._declaration import (
+    DTYPE,
     OFF,
     SIZES,
     TEXT,
     VECTOR,
     Call,
+    Layout,
     Operand,
     Spec,
 )
@@ -23,19 +25,22 @@ from ops_core._primitive import (
 
 
 class _Regroup(Linear):
+    """Where floats are mixed, `dtypes` names that of each target, with commas between them."""
+
     name = "regroup"
     operands = {
         "permutes": Operand(2),
         "in_shapes": VECTOR,
         "out_shapes": VECTOR,
-        "sources": Operand(2, many=True),
+        "sources": Operand(2, Layout.ROWS, many=True),
     }
     outputs = {"targets": Operand(2, many=True)}
-    params = {"widths": SIZES, "transposed": OFF, "op": TEXT}
+    params = {"widths": SIZES, "transposed": OFF, "op": TEXT, "dtypes": DTYPE}
 
     def results(self, call: Call) -> list[Spec]:
         first = call.sources[0]
-        return [Spec((first.shape[-2], width), first.dtype) for width in call.widths]
+        dtypes = call.dtypes.split(",") if call.dtypes else [first.dtype] * len(call.widths)
+        return [Spec((first.shape[-2], width), dtype) for width, dtype in zip(call.widths, dtypes)]
 
     def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
         like = first_given(cotangents)
@@ -43,6 +48,7 @@ class _Regroup(Linear):
             sources=[or_zeros(xp, g, result, like) for g, result in zip(cotangents, call.results)],
             widths=tuple(x.shape[-1] for x in call.sources),
             transposed=not call.transposed,
+            dtypes=call.dtypes and ",".join([xp.dtype(x) for x in call.sources]),
             summed=wanted["sources"],
         )
         return {"sources": xp.bind(self, **arguments)}

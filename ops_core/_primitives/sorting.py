@@ -15,6 +15,7 @@ from ops_core._declaration import (
     VECTOR,
     Call,
     Grouped,
+    Layout,
     Operand,
     Param,
     Spec,
@@ -59,7 +60,7 @@ class _InvertPermutation(Primitive):
 
 class _SegmentArgsort(Primitive):
     name = "segment_argsort"
-    operands = {"data": VECTOR, "grouping": GROUPING}
+    operands = {"data": Operand(1, Layout.TABLE), "grouping": GROUPING}
     outputs = {"out": VECTOR}
     params = {"segments": SIZE, "descending": OFF}
 
@@ -74,7 +75,7 @@ def _flat(x: Tensor) -> Tensor:
 
 class _SegmentTopk(Primitive):
     name = "segment_topk"
-    operands = {"data": Operand(1, space="rows"), "grouping": GROUPING}
+    operands = {"data": Operand(1, Layout.TABLE, space="rows"), "grouping": GROUPING}
     outputs = {"values": BY_SEGMENT, "winners": replace(BY_SEGMENT, holds_row_numbers=True)}
     params = {"segments": SIZE, "k": SIZE, "largest": Param(Type.FLAG, True), "fill": FILL}
 
@@ -102,7 +103,7 @@ class _JaggedUnique(Primitive):
     name = "jagged_unique"
     operands = {"values": VECTOR, "grouping": _APART}
     outputs = {"out": VECTOR, "out_offsets": VECTOR, "inverse": VECTOR}
-    params = {"capacity": SIZE, "capacity_name": TEXT}
+    params = {"capacity": SIZE, "capacity_name": TEXT, "fill": Param(Type.SCALAR, 0)}
 
     def results(self, call: Call) -> list[Spec]:
         values, offsets = call.values, call.grouping.array

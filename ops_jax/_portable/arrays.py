@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -30,6 +30,14 @@ def bit_length(x: Array) -> Array:
 
 def widened(x: Array) -> Array:
     return x.astype(jnp.float32) if x.dtype in (jnp.bfloat16, jnp.float16) else x
+
+
+def alike(arrays: Sequence[Array]) -> Sequence[Array]:
+    """Mixed floats in one dtype that holds them all."""
+    if all(x.dtype == arrays[0].dtype for x in arrays):
+        return arrays
+    wide = jnp.float64 if any(x.dtype == jnp.float64 for x in arrays) else jnp.float32
+    return [x.astype(wide) for x in arrays]
 
 
 def is_within(index: Array, count: Size) -> Array:

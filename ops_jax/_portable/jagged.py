@@ -11,6 +11,7 @@ from jax import Array
 from ops_core._backend import Size
 from ops_core._primitives import compact, join, labels, padding, plans
 from ops_jax._portable.arrays import (
+    alike,
     as_index,
     clamped_totals,
     is_within,
@@ -99,7 +100,8 @@ def _unpad_rows(
     fill: float,
     **_: Any,
 ) -> list[Array]:
-    groups, (slots, length, width) = Groups(offsets, rows), padded.shape
+    groups, length = Groups(offsets, rows), padding.slot_length(padded, maps)
+    slots, width = (maps[0] if maps else padded).shape[0], padded.shape[2]
     slot = groups.spread(as_index(maps[1]), -1) if maps else groups.ids
     column = as_index(length) - 1 - groups.remaining if right else groups.positions
     is_held = is_within(slot, slots) & is_within(column, length)
@@ -135,6 +137,6 @@ def _join_segments(
         return [*(take(joined, own) for own in places), bounds]
     parts = [Groups(own, x.shape[0]) for own, x in zip(offsets, values)]
     places, bounds = _joined_rows(parts, origin, rows[0])
-    stacked = jnp.concatenate(values)
+    stacked = jnp.concatenate(alike(values))
     sources = put(rows[0], jnp.concatenate(places), numbers(stacked.shape[0]), -1)
     return [take(stacked, sources), bounds]

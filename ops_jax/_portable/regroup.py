@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from ops_core._backend import Size
 from ops_core._primitives import regroup
-from ops_jax._portable.arrays import as_index, numbers, put, take
+from ops_jax._portable.arrays import alike, as_index, numbers, put, take
 from ops_jax._portable.groups import GroupsById
 from ops_jax._portable.lowering import lowers
 
@@ -45,7 +45,7 @@ def _regroup(
     transposed: bool,
     **_: Any,
 ) -> list[Array]:
-    given, columns = [x.shape[1] for x in sources], jnp.concatenate(sources, 1).T
+    given, columns = [x.shape[1] for x in sources], jnp.concatenate(alike(sources), 1).T
     if transposed:
         moved = GroupsById(_sources(permutes, widths, given), sum(widths)).sum(columns)
     else:

@@ -17,8 +17,10 @@ from ops_jax._portable.lowering import lowers
 
 
 @lowers(reduce.GATHER_ROWS)
-def _gather_rows(table: Array, grouping: Grouping, *, rows: Size, **_: Any) -> list[Array]:
-    return [group(grouping, rows, table.shape[0]).spread(table)]
+def _gather_rows(
+    table: Array, grouping: Grouping, *, rows: Size, fill: float, **_: Any
+) -> list[Array]:
+    return [group(grouping, rows, table.shape[0]).spread(table, fill)]
 
 
 @lowers(ranges.COPY_RANGES)

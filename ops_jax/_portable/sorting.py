@@ -78,7 +78,9 @@ def _segment_topk(
 
 
 @lowers(sorting.JAGGED_UNIQUE)
-def _jagged_unique(values: Array, grouping: Grouping, *, capacity: Size, **_: Any) -> list[Array]:
+def _jagged_unique(
+    values: Array, grouping: Grouping, *, capacity: Size, fill: int, **_: Any
+) -> list[Array]:
     groups = Groups(grouping.array, values.shape[0])
     ranking, bounds = _ranking(groups, values, descending=False)
     ranked, ids, previous = (
@@ -92,7 +94,7 @@ def _jagged_unique(values: Array, grouping: Grouping, *, capacity: Size, **_: An
     before = totals(is_new)
     places = jnp.where(is_within(before[1:] - 1, capacity), before[1:] - 1, -1)
     return [
-        put(capacity, jnp.where(is_new, places, -1), ranked),
+        put(capacity, jnp.where(is_new, places, -1), ranked, fill),
         jnp.minimum(take(before, bounds), as_index(capacity)),
         put(groups.rows, ranking, places, -1),
     ]

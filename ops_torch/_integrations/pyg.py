@@ -10,8 +10,8 @@ import torch
 from torch_geometric.nn.aggr import MultiAggregation
 
 from ops_core import _checks as check
-from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._grouping import Grouping
+from ops_core._ops.axis import as_matrices, shared, with_axes_like
 from ops_core._primitives.reduce import count_rows, reduce_rows
 from ops_torch._backend import TORCH
 
@@ -60,28 +60,33 @@ class SegmentAggregation(MultiAggregation):  # type: ignore[misc]
     ) -> torch.Tensor:
         data = check.rows(TORCH, _OP, "x", x, self._dtypes)
         dim = check.axis(_OP, "dim", dim, data.ndim)
-        data = TORCH.moveaxis(data, dim, 0)
-        grouping, groups = _groups(data, index, ptr, dim_size)
-        results = reduce_rows(TORCH, as_matrix(data), grouping, groups, self._reduce, 0)
+        rows, matrices = data.shape[dim], as_matrices(TORCH, data, dim)
+        grouping, groups = _groups(rows, index, ptr, dim_size)
+        results = reduce_rows(TORCH, matrices, shared(grouping, matrices), groups, self._reduce, 0)
         statistics = []
         for name, result in zip(self._names, results):
             if name == "std":
                 result = result.masked_fill(result <= _SMALLEST_STD, 0)
             elif name == "mul":
-                counts = count_rows(TORCH, grouping, data.shape[0], groups)
+                counts = count_rows(TORCH, grouping, rows, groups)
                 result = result.masked_fill(counts[:, None] == 0, 1)
-            statistics.append(TORCH.moveaxis(with_rows_like(result, data), 0, dim))
+            statistics.append(with_axes_like(result, data, dim))
         return self.combine(statistics)
+
+    def __str__(self) -> str:
+        # A layer keeps this as its `aggr`, and some compare that with these names.
+        is_plain = len(self._names) == 1 and self._names[0] in ("sum", "add", "mean")
+        return self._names[0] if is_plain else repr(self)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._names}, mode={self.mode!r})"
 
 
-def _groups(data: torch.Tensor, index: Any, ptr: Any, dim_size: Any) -> tuple[Grouping, Any]:
+def _groups(rows: Any, index: Any, ptr: Any, dim_size: Any) -> tuple[Grouping, Any]:
     if index is None:
         offsets = check.offsets(TORCH, _OP, "ptr", ptr)
         return Grouping(offsets, "offsets", f"{_OP}: ptr"), offsets.shape[0] - 1
     ids = check.index(TORCH, _OP, "index", index)
-    check.length(TORCH, _OP, "index", ids, data.shape[0], "one for each slice of x")
+    check.length(TORCH, _OP, "index", ids, rows, "one for each slice of x")
     groups = check.id_count(TORCH, _OP, "dim_size", dim_size, ids)
     return Grouping(ids, "strict", f"{_OP}: index"), groups

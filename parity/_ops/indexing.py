@@ -98,13 +98,22 @@ def _scatter_entry(variants: list[Args], dtypes: tuple[str, ...], exact: bool = 
     )
 
 
-def _build_index_select(draw: Draw, dim: int) -> Args:
-    x = _along(draw.values(draw.segments, *draw.trailing), dim)
-    return {"x": x, "dim": dim, "index": draw.index(draw.ids(slack=False))}
+def _build_index_select(draw: Draw, dim: int, fill_value: float | None = None) -> Args:
+    x, ids = _along(draw.values(draw.segments, *draw.trailing), dim), draw.ids(slack=False)
+    if fill_value is None:
+        return {"x": x, "dim": dim, "index": draw.index(ids)}
+    padded = np.where(draw.rng.random(len(ids)) < 0.3, -1, ids)
+    return {"x": x, "dim": dim, "index": draw.index(padded), "fill_value": fill_value}
 
 
-def _index_select(x: NDArray, dim: int, index: NDArray) -> NDArray:
-    return np.moveaxis(np.moveaxis(x, dim, 0)[index], 0, dim)
+def _index_select(x: NDArray, dim: int, index: NDArray, fill_value: float = 0) -> NDArray:
+    rows = np.moveaxis(x, dim, 0)
+    padding = np.full((1, *rows.shape[1:]), fill_value, x.dtype)
+    return np.moveaxis(np.concatenate([rows, padding])[index], 0, dim)
+
+
+def _has_no_fill(args: Args) -> bool:
+    return "fill_value" not in args
 
 
 def _torch_index_select(x: Any, dim: int, index: Any) -> Any:
@@ -127,14 +136,14 @@ OPS = [
         "index_select",
         _build_index_select,
         _index_select,
-        moved_gradient(_index_select),
-        [{"dim": 0}, {"dim": -1}],
+        moved_gradient(_index_select, fill_value=0),
+        [{"dim": 0}, {"dim": -1}, {"dim": 0, "fill_value": 3}],
         ANY_DTYPE,
         exact=True,
         checked=["index"],
         peers=[
-            Peer("torch.index_select", "torch", _torch_index_select),
-            Peer("jax.numpy.take", "jax", _jax_index_select),
+            Peer("torch.index_select", "torch", _torch_index_select, _has_no_fill),
+            Peer("jax.numpy.take", "jax", _jax_index_select, _has_no_fill),
         ],
     ),
 ]

@@ -72,19 +72,21 @@ def _topk_gradient(cotangents: list[NDArray], **args: Any) -> Args:
     return {"data": gradient}
 
 
-def _build_unique(draw: Draw) -> Args:
+def _build_unique(draw: Draw, **options: int) -> Args:
     """Values from the dtype's whole range, each of which a long segment holds several times."""
     dtype = "int64" if "64" in draw.scenario.dtype else "int32"
     pool = draw.values(max(draw.longest // 2, 3), dtype=dtype)
     args: Args = {"values": draw.rng.choice(pool, draw.rows), "offsets": draw.index(draw.offsets)}
-    return args | {"capacity": int(_unique(**args)[1][-1]) + 2 * draw.scenario.slack}
+    return args | {"capacity": int(_unique(**args)[1][-1]) + 2 * draw.scenario.slack} | options
 
 
-def _unique(values: NDArray, offsets: NDArray, capacity: int | None = None) -> list[NDArray]:
+def _unique(
+    values: NDArray, offsets: NDArray, capacity: int | None = None, fill_value: int = 0
+) -> list[NDArray]:
     segments = Segments(len(values), offsets=offsets)
     pairs = np.stack([segments.ids, values], 1)[segments.live]
     distinct, numbers = np.unique(pairs, axis=0, return_inverse=True)
-    out = np.zeros(len(distinct) if capacity is None else capacity, values.dtype)
+    out = np.full(len(distinct) if capacity is None else capacity, fill_value, values.dtype)
     out[: len(distinct)] = distinct[:, 1]
     inverse = np.full(len(values), -1, offsets.dtype)
     inverse[segments.live] = numbers.ravel()
@@ -133,6 +135,7 @@ OPS = [
         "jagged_unique",
         _build_unique,
         _unique,
+        variants=[{}, {"fill_value": -1}],
         dtypes=ANY_DTYPE,
         exact=True,
         capacities=["capacity"],

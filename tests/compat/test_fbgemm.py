@@ -251,16 +251,40 @@ def test_expanding_segments_of_other_lengths(fw):
     fw.assert_bad_data(message, lambda: fbgemm(fw, "expand_into_jagged_permute")(*arrays, 3))
 
 
-def test_pooled_features_are_permuted_and_no_more(fw):
-    def permute(order):
+def test_pooled_features_may_repeat_if_the_result_has_a_size(fw):
+    def permute(order, **size):
         bounds, order = fw.array([0, 1, 3]), fw.array(order)
         return fbgemm(fw, "permute_pooled_embs")(
-            fw.array([[1, 2, 3]]), bounds, order, bounds, order
+            fw.array([[1, 2, 3]]), bounds, order, bounds, order, **size
         )
 
     fw.assert_bad_data(r"permute_list\[1\] = 0 appears more than once", lambda: permute([0, 0]))
-    with pytest.raises(NotImplementedError, match=r"permute_pooled_embs: .*permute_list"):
-        permute([1, 0, 0])
+    fw.assert_equal(permute([1, 1], capacity=5), [[2, 3, 2, 3, 0]])
+    fw.assert_equal(permute([1, 0, 0]), [[2, 3, 1, 1]])
+
+
+_POOLED, _BOUNDS = np.arange(12.0, dtype=np.float32).reshape(2, 6), np.array([0, 1, 3, 6])
+_LENGTHS, _OFFSETS, _ROWS = np.array([2, 0, 4]), np.array([0, 2, 2, 6]), _POOLED.T.copy()
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("permute_pooled_embs", (_POOLED, _BOUNDS, np.array([1, 0, 2, 1]), _BOUNDS, _BOUNDS)),
+        ("permute_pooled_embs", (_POOLED, _BOUNDS, np.array([1, 0]), _BOUNDS, _BOUNDS)),
+        ("permute_pooled_embs", (_ROWS[None], _BOUNDS, np.array([2, 0, 1]), _BOUNDS, _BOUNDS)),
+        ("permute_1D_sparse_data", (np.int32([[2, 0]]), _LENGTHS, _POOLED[0])),
+        ("invert_permute", (np.int32([[1, 2], [3, 0]]),)),
+        ("jagged_to_padded_dense", (_ROWS, [_OFFSETS], range(2, 3))),
+        ("lengths_range", (_LENGTHS, range(6, 7))),
+        ("jagged_dense_elementwise_add", (_ROWS, [_OFFSETS], np.ones((3, 2, 1), np.int64))),
+        ("block_bucketize_sparse_features", (_LENGTHS, np.arange(6), None, 1, _BOUNDS[2:3], 2)),
+    ],
+)
+def test_unusual_input_that_fbgemm_takes(fw, name, args):
+    expected = leaves(getattr(torch.ops.fbgemm, name)(*TORCH.arrays(list(args))))
+    found = leaves(fbgemm(fw, name)(*fw.arrays(list(args))))
+    assert [y.tolist() for y in found] == [y.tolist() for y in expected]
 
 
 def test_empty_batches(fw):

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from torch_geometric import EdgeIndex
-from torch_geometric.nn import GATConv, GraphConv, SAGEConv, aggr
+from torch_geometric.nn import FastRGCNConv, GATConv, GraphConv, PNAConv, RGCNConv, SAGEConv, aggr
 from torch_geometric.nn.resolver import aggregation_resolver
 
 from ops_torch.compat.pyg import SegmentAggregation
@@ -88,6 +88,29 @@ def test_degree_scalers_wrap_it():
     ]
     x = torch.randn(6, 3, dtype=torch.float64)
     torch.testing.assert_close(*(train(m, x, INDEX, dim_size=4) for m in modules))
+
+
+def test_pna_takes_it_in_place_of_its_list():
+    theirs = PNAConv(4, 3, STATISTICS, ["identity", "amplification"], torch.tensor([1, 2, 3]))
+    ours = copy.deepcopy(theirs.double())
+    ours.aggr_module.aggr = SegmentAggregation(STATISTICS)
+    x, edges = torch.randn(12, 4, dtype=torch.float64), torch.randint(10, (2, 40))
+    torch.testing.assert_close(train(ours, x, edges), train(theirs, x, edges))
+
+
+@pytest.mark.parametrize("layer", [FastRGCNConv, RGCNConv])
+@pytest.mark.parametrize("name", ["sum", "add", "mean"])
+def test_layers_that_look_at_the_name(layer, name):
+    theirs, ours = (layer(4, 3, 2, aggr=own) for own in (name, SegmentAggregation(name)))
+    ours.load_state_dict(theirs.state_dict())
+    graph = torch.randn(12, 4), torch.randint(10, (2, 40)), torch.randint(2, (40,))
+    torch.testing.assert_close(train(ours, *graph), train(theirs, *graph))
+
+
+def test_a_max_of_zero_keeps_its_whole_gradient():
+    x, index = torch.tensor([[0.0], [-1.0]]), torch.tensor([0, 0])
+    assert train(SegmentAggregation("max"), x, index)[1].tolist() == [[1], [0]]
+    assert train(aggr.MaxAggregation(), x, index)[1].tolist() == [[0.5], [0]]
 
 
 def test_a_layer_compiles_to_one_graph():

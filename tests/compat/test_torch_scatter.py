@@ -224,6 +224,31 @@ def test_out_is_updated_in_place_in_torch():
     assert whole.tolist() == [[1, 5], [1, 1], [1, 5], [1, -4]]
 
 
+def test_logsumexp_accumulates_in_out(fw):
+    out = fw.array([-INF, -INF])
+    for value, group in [(-5.0, 0), (-9.0, 1)]:
+        out = function(fw, "scatter_logsumexp")(fw.array([value]), fw.array([group]), out=out)
+    fw.assert_close(out, [-5, -9])
+
+
+def test_std_accumulates_squares_in_out():
+    out = torch.tensor([1.0, 4.0])
+    result = ours.scatter_std(torch.tensor([1.0, 5.0]), torch.tensor([0, 0]), out=out)
+    assert out.tolist() == [9, 4]
+    TORCH.assert_close(result, [3, 2], rtol=2e-6)
+
+
+@pytest.mark.parametrize("name", [n for n in NAMES if not n.endswith(("softmax", "csr"))])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_out_of_an_untouched_group_stays(name, dtype):
+    held = torch.tensor([1, -INF, INF, NAN, 0, -3.3, 4], dtype=dtype)
+    out, index = held.clone(), torch.tensor([0, 0])
+    if name == "gather_coo":  # It writes everywhere, but its CSR form does not.
+        name, index = "gather_csr", torch.tensor([0, 1, 1])
+    getattr(ours, name)(torch.tensor([2, 5], dtype=dtype), index, out=out)
+    torch.testing.assert_close(out[1:], held[1:], rtol=0, atol=0, equal_nan=True)
+
+
 def test_an_expanded_index_means_what_its_copy_does():
     src, index = torch.arange(30.0).reshape(2, 5, 3), torch.tensor(INDEX)[:, None].expand(2, 5, 3)
     for one, other in zip(*(ours.scatter_max(src, i, 1) for i in (index, index.contiguous()))):

@@ -133,6 +133,20 @@ def test_compiled_and_scripted_callers_are_routed():
             assert (result.tolist(), kernels) == ([0, 2, 2, 3], {"integer_cumsum"})
 
 
+def test_an_exported_program_keeps_fbgemms_ops_until_it_is_decomposed():
+    class Cumsum(torch.nn.Module):
+        def forward(self, lengths):
+            return torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)
+
+    lengths = torch.tensor([2, 0, 1])
+    with route_fbgemm():
+        program = torch.export.export(Cumsum(), (lengths,))
+        assert observed(lambda: program.module()(lengths))[1] == {"integer_cumsum"}
+        decomposed = program.run_decompositions()
+    assert observed(lambda: program.module()(lengths))[1] == set()
+    assert observed(lambda: decomposed.module()(lengths))[1] == {"integer_cumsum"}
+
+
 def test_a_routing_lasts_until_it_is_undone():
     def is_routed():
         return bool(observed(lambda: torch.ops.fbgemm.invert_permute(torch.tensor([1, 0])))[1])

@@ -14,6 +14,7 @@ from ops_core._compat.fbgemm.arguments import (
     offsets_of_any_shape,
     weights_for,
 )
+from ops_core._compat.switches import switch
 from ops_core._grouping import Grouping
 from ops_core._ops.sorting import unique
 from ops_core._primitives.fbgemm import BLOCK_BUCKETIZE
@@ -72,8 +73,8 @@ def block_bucketize_sparse_features(
     boundaries = _boundaries(xp, op, block_bucketize_pos, features) or (nothing, nothing)
     wanted = (
         w is not None,
-        check.flag(op, "bucketize_pos", bucketize_pos),
-        check.flag(op, "sequence", sequence),
+        switch(op, "bucketize_pos", bucketize_pos),
+        switch(op, "sequence", sequence),
     )
     out_lengths, out, origins, positions, destinations = xp.bind(
         BLOCK_BUCKETIZE,
@@ -86,7 +87,7 @@ def block_bucketize_sparse_features(
         boundaries=boundaries[0],
         boundary_offsets=boundaries[1],
         buckets=buckets,
-        keeps_all_ids=check.flag(op, "keep_orig_idx", keep_orig_idx),
+        keeps_all_ids=switch(op, "keep_orig_idx", keep_orig_idx),
         numbers=tuple(rows if want else 0 for want in wanted),
     )
     if w is not None:

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
-from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
 from ops_core._compat.fbgemm.arguments import levels_of, offsets_of
 from ops_core._grouping import Grouping
 from ops_core._ops.padding import to_jagged, to_padded
+from ops_core._ops.static_lists import entries
 from ops_core._primitive import is_inexact
 from ops_core._primitives.ranges import copy_ranges
 from ops_core._primitives.reduce import gather_rows
@@ -28,8 +27,7 @@ def jagged_to_padded_dense(
     """Pads or cuts nested segments to `[S, *max_lengths, ...]`. Offsets go outermost first."""
     op = "jagged_to_padded_dense"
     levels = levels_of(xp, op, "offsets", offsets)
-    given = max_lengths.tolist() if isinstance(max_lengths, np.ndarray) else max_lengths
-    sizes = [check.size(xp, op, "max_lengths", n) for n in check.sequence(op, "max_lengths", given)]
+    sizes = [check.size(xp, op, "max_lengths", n) for n in entries(op, "max_lengths", max_lengths)]
     return _padded(xp, op, values, levels, sizes, padding_value)
 
 
@@ -82,10 +80,19 @@ def dense_to_jagged(
 def jagged_dense_elementwise_add(
     xp: Backend[ArrayLike, Array], x_values: ArrayLike, x_offsets: Sequence[ArrayLike], y: ArrayLike
 ) -> Array:
-    """`x + y` in the shape of the dense `y`, with the jagged `x` padded with 0 or cut."""
+    """`x + y` in the shape of the dense `y`, with the jagged `x` padded with 0 or cut.
+
+    The axes of a row broadcast, and integers may be added to floats.
+    """
     op = "jagged_dense_elementwise_add"
-    x, levels, dense = _operands(xp, op, x_values, x_offsets, y)
-    return to_padded(xp, op, x, levels, list(dense.shape[1 : len(levels) + 1]), 0, "left") + dense
+    x, levels, dense = _operands(xp, op, x_values, x_offsets, y, broadcasts=True)
+    padded = to_padded(xp, op, x, levels, list(dense.shape[1 : len(levels) + 1]), 0, "left")
+    if (xp.dtype(x) in check.FLOATS) != (xp.dtype(dense) in check.FLOATS):
+        dense = check.array(xp, op, "y", dense, check.NUMBERS)
+        dtype = x.dtype if xp.dtype(x) in check.FLOATS else dense.dtype
+        padded, dense = xp.cast(padded, dtype), xp.cast(dense, dtype)
+    padded, dense = _promoted(xp, op, padded, dense)
+    return padded + dense
 
 
 def jagged_dense_elementwise_add_jagged_output(
@@ -94,7 +101,7 @@ def jagged_dense_elementwise_add_jagged_output(
     """`(x + y, x_offsets)` in the shape of the jagged `x`. Past its end, the dense `y` is 0."""
     op = "jagged_dense_elementwise_add_jagged_output"
     x, levels, dense = _operands(xp, op, x_values, x_offsets, y)
-    rows = to_jagged(xp, op, dense, levels, x.shape[0], "left")
+    x, rows = _promoted(xp, op, x, to_jagged(xp, op, dense, levels, x.shape[0], "left"))
     return _without_slack(xp, op, x, levels) + rows, levels
 
 
@@ -104,7 +111,7 @@ def jagged_dense_elementwise_mul(
     """`(x * y, x_offsets)` in the shape of the jagged `x`. Past its end, the dense `y` is 0."""
     op = "jagged_dense_elementwise_mul"
     x, levels, dense = _operands(xp, op, x_values, x_offsets, y)
-    rows = to_jagged(xp, op, dense, levels, x.shape[0], "left")
+    x, rows = _promoted(xp, op, x, to_jagged(xp, op, dense, levels, x.shape[0], "left"))
     return _without_slack(xp, op, x, levels) * rows, levels
 
 
@@ -127,17 +134,26 @@ def _dense(xp: AnyBackend, op: str, name: str, value: Any, levels: Sequence[Tens
 
 
 def _operands(
-    xp: AnyBackend, op: str, x_values: Any, x_offsets: Any, y: Any
+    xp: AnyBackend, op: str, x_values: Any, x_offsets: Any, y: Any, broadcasts: bool = False
 ) -> tuple[Tensor, list[Tensor], Tensor]:
     x = check.rows(xp, op, "x_values", x_values, check.NUMBERS)
     levels = levels_of(xp, op, "x_offsets", x_offsets)
     dense = _dense(xp, op, "y", y, levels)
     row = dense.shape[len(levels) + 1 :]
-    if len(row) != x.ndim - 1 or not all(xp.holds(a == b) for a, b in zip(row, x.shape[1:])):
+
+    def fits(*extents: Size) -> bool:
+        is_spread = broadcasts and any(xp.is_static(n) and n == 1 for n in extents)
+        return is_spread or xp.holds(extents[0] == extents[1])
+
+    if len(row) != x.ndim - 1 or not all(fits(a, b) for a, b in zip(row, x.shape[1:])):
         expected = f"end in the shape {tuple(x.shape[1:])} of a row of x_values"
         raise ValueError(check.wrong(op, "y", expected, f"shape {tuple(dense.shape)}"))
-    x, dense = check.promoted(xp, op, "x_values and y", (x, dense))
     return x, levels, dense
+
+
+def _promoted(xp: AnyBackend, op: str, x: Tensor, y: Tensor) -> list[Tensor]:
+    """Called once rows have been moved, so that only those that are used are cast."""
+    return check.promoted(xp, op, "x_values and y", (x, y))
 
 
 def _without_slack(xp: AnyBackend, op: str, x: Tensor, levels: Sequence[Tensor]) -> Tensor:

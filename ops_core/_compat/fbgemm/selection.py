@@ -9,6 +9,7 @@ from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._compat.fbgemm.arguments import (
+    flat,
     lengths_of,
     offsets_of,
     offsets_of_any_shape,
@@ -33,7 +34,7 @@ def permute_1D_sparse_data(
     """`(lengths, values, weights)` of the segments that `permute` names, which may repeat."""
     op = "permute_1D_sparse_data"
     offsets = offsets_of_any_shape(xp, op, "lengths", lengths)
-    picks = check.index(xp, op, "permute", permute)
+    picks = flat(check.array(xp, op, "permute", permute, check.INDICES))
     bounds, out, out_weights = _permuted(
         xp, op, picks, offsets, values, weights, permuted_lengths_sum
     )

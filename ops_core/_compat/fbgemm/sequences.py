@@ -9,6 +9,7 @@ from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
 from ops_core._compat.fbgemm.arguments import flat, offsets_of
 from ops_core._grouping import Grouping
+from ops_core._ops.static_lists import entries
 from ops_core._primitives.fbgemm import EXPAND_PERMUTE, INTEGER_CUMSUM
 from ops_core._primitives.labels import label_rows
 from ops_core._primitives.scan import SEGMENT_CUMSUM
@@ -82,7 +83,7 @@ def lengths_range(
     capacity: Size = None
     if shape is not None:
         capacity = 1
-        for extent in check.sequence(op, "shape", shape):
+        for extent in entries(op, "shape", shape):
             capacity = capacity * check.size(xp, op, "shape", extent)
     rows = result_rows(xp, op, "shape", capacity, offsets, offsets)
     return label_rows(xp, offsets, rows, "lengths_range: cumsum(t_in)", True, shape is not None)
@@ -90,8 +91,9 @@ def lengths_range(
 
 def invert_permute(xp: Backend[ArrayLike, Array], permute: ArrayLike) -> Array:
     """The permutation that undoes `permute`."""
-    ids = check.index(xp, "invert_permute", "permute", permute)
-    return invert(xp, ids, "invert_permute: permute")
+    ids = check.array(xp, "invert_permute", "permute", permute, check.INDICES)
+    inverse = invert(xp, flat(ids), "invert_permute: permute")
+    return inverse if ids.ndim == 1 else inverse.reshape(ids.shape)
 
 
 def expand_into_jagged_permute(

@@ -9,6 +9,7 @@ from typing import Any
 from ops_core import _checks as check
 from ops_core._arrays import widened
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
+from ops_core._compat.switches import switch
 from ops_core._compat.torch_scatter.layout import Layout, by_index
 from ops_core._compat.torch_scatter.reduction import checked_src, counts_of, first_extreme
 from ops_core._grouping import Grouping
@@ -30,26 +31,26 @@ def scatter_std(
 ) -> Array:
     """Each group's standard deviation. A group of at most one entry gives 0, with gradient 0.
 
-    What `out` holds is added to the sums of squared deviations.
+    The sums of squared deviations are added to `out`, and the result is a new array made of that.
     """
     op = "scatter_std"
     x = checked_src(xp, op, src)
     x = x if xp.dtype(x) in check.FLOATS else xp.cast(x, "float32")
     layout = by_index(xp, op, x, index, dim, out, dim_size)
     target = layout.checked_out(out, x, layout.groups)
-    lost = 1 if check.flag(op, "unbiased", unbiased) else 0
+    lost = 1 if switch(op, "unbiased", unbiased) else 0
     data, grouping, segments = layout.matrix(x), layout.grouping, layout.segments()
     if target is None:
         result = reduce_rows(xp, data, grouping, segments, "std", 0, lost - _STD_EPSILON)[0]
-    else:
-        own = reduce_rows(xp, widened(xp, data), grouping, segments, "var", 0, lost - _STD_EPSILON)[
-            0
-        ]
-        freedom = counts_of(layout) - lost
-        divisor = xp.cast(xp.where(freedom < 1, 1, freedom), own.dtype) + _STD_EPSILON
-        variance = own + layout.matrix(target) * (1 / divisor)
-        result = xp.where(variance == 0, 0, xp.where(variance == 0, 1, variance) ** 0.5)
-    return layout.finished(result, layout.groups, x, target)
+        return layout.finished(result, layout.groups, x, None)
+    counts = counts_of(layout)
+    own = reduce_rows(xp, widened(xp, data), grouping, segments, "var", 0)[0]
+    squares = own * xp.cast(counts, own.dtype) + widened(xp, layout.matrix(target))
+    layout.finished(squares, layout.groups, x, target)
+    divisor = xp.cast(xp.where(counts <= lost, 1, counts - lost), own.dtype) + _STD_EPSILON
+    variance = squares * (1 / divisor)
+    result = xp.where(variance == 0, 0, xp.where(variance == 0, 1, variance) ** 0.5)
+    return layout.finished(result, layout.groups, x, None)
 
 
 def scatter_logsumexp(
@@ -63,8 +64,8 @@ def scatter_logsumexp(
 ) -> Array:
     """Each group's `log(sum(exp(src)))`, in which `out` counts as one more entry.
 
-    A result of -inf, such as an empty group's, becomes 0. `eps` is added to the sum after the
-    group's largest entry has been scaled to 1.
+    Without `out`, a result of -inf, such as an empty group's, becomes 0. `eps` is added to the sum
+    after the group's largest entry has been scaled to 1.
     """
     op = "scatter_logsumexp"
     x = check.rows(xp, op, "src", src, check.FLOATS)
@@ -73,7 +74,9 @@ def scatter_logsumexp(
     data = layout.matrix(x)
     extra = _eps_entries(layout, data, eps) + ([] if target is None else [layout.matrix(target)])
     result = reduce_rows(xp, *_joined(layout, data, extra), layout.segments(), "logsumexp")[0]
-    return layout.finished(xp.where(result == -math.inf, 0, result), layout.groups, x, target)
+    if target is None:
+        result = xp.where(result == -math.inf, 0, result)
+    return layout.finished(result, layout.groups, x, target)
 
 
 def scatter_softmax(
@@ -107,7 +110,8 @@ def _softmax(
     data = layout.matrix(x)
     extra = _eps_entries(layout, data, eps)
     result = softmax(xp, *_joined(layout, data, extra), layout.segments(), log)
-    return layout.finished(result[: data.shape[0]] if extra else result, layout.rows, x, None)
+    result = result[..., : data.shape[-2], :] if extra else result
+    return layout.finished(result, layout.rows, x, None)
 
 
 def _eps_entries(layout: Layout, data: Tensor, eps: Any) -> list[Tensor]:
@@ -129,7 +133,7 @@ def _joined(layout: Layout, data: Tensor, extra: Sequence[Tensor]) -> tuple[Tens
     if len(extra) == 0:
         return data, grouping
     each = xp.arange(layout.segments(), grouping.array.dtype, data)
-    ids = xp.concat([grouping.array, *[each] * len(extra)], 0)
-    return xp.concat([widened(xp, x) for x in (data, *extra)], 0), Grouping(
-        ids, grouping.kind, grouping.name
-    )
+    each = each.reshape((*layout.batch_ones, layout.segments()))
+    ids = xp.concat([grouping.array, *[each] * len(extra)], -1)
+    rows = xp.concat([widened(xp, x) for x in (data, *extra)], -2)
+    return rows, Grouping(ids, grouping.kind, grouping.name)

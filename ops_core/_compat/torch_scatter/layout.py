@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._grouping import Grouping
+from ops_core._ops.axis import as_matrices, batch_before, product
 from ops_core._primitives.labels import label_rows
 from ops_core._primitives.reduce import gather_rows
 from ops_core._sizes import check_result
-
-
-def product(extents: Sequence[Size]) -> Size:
-    total = 1
-    for extent in extents:
-        total = total * extent
-    return total
 
 
 def positions(xp: AnyBackend, op: str, count: Size, limit: Size, like: Tensor) -> Tensor:
@@ -32,7 +25,8 @@ class Layout:
     """Sees arrays as matrices. Axis `dim` has `rows` entries that fall into `groups` groups.
 
     Other axes along which the index varies make up the lanes, and the rest make up the columns.
-    Lanes lie one after another in a matrix, and each has groups of its own.
+    Lanes lie one after another in a matrix, and each has groups of its own. Without lanes nothing
+    is moved: the axes before `dim` are batch axes, which share the grouping.
     """
 
     grouping: Grouping
@@ -47,13 +41,15 @@ class Layout:
         for axis in range(index.ndim):
             if axis != dim and not self._is_one(index.shape[axis]):
                 self._check_extent(name, index, axis)
-        index = xp.unexpanded(index, dim)
+        index, given = xp.unexpanded(index, dim), index.shape[dim]
         varying = [a for a in range(index.ndim) if a != dim and not self._is_one(index.shape[a])]
         self._front = [*varying, dim]
         self.has_lanes = len(varying) > 0
         self.lanes = product([self.shape[axis] for axis in varying])
+        self.batch_ones = () if varying else (1,) * len(batch_before(xp, self.shape, dim))
         self._columns = [self.shape[a] for a in range(src.ndim) if a not in self._front]
-        self.index = self._fronted(index).reshape(self.lanes, index.shape[dim])
+        index = self._fronted(index) if varying else index
+        self.index = index.reshape(self.lanes, given)
 
     def _is_one(self, extent: Size) -> bool:
         return self.xp.is_static(extent) and extent == 1
@@ -76,14 +72,16 @@ class Layout:
         return (*self.shape[: self.dim], extent, *self.shape[self.dim + 1 :])
 
     def matrix(self, x: Tensor) -> Tensor:
-        if x.ndim == 2 and self._front == [0]:
-            return x
+        if not self.has_lanes:
+            return as_matrices(self.xp, x, self.dim)
         return self._fronted(x).reshape(self.lanes * x.shape[self.dim], product(self._columns))
 
     def restored(self, matrix: Tensor, extent: Size) -> Tensor:
         """The inverse of `matrix`, for an array with `extent` entries along `dim`."""
         if len(self.shape) == 2 and self._front == [0]:
             return matrix
+        if not self.has_lanes:
+            return matrix.reshape(self.shape_with(extent))
         varying = self._front[:-1]
         x = matrix.reshape((*[self.shape[axis] for axis in varying], extent, *self._columns))
         x = self.xp.moveaxis(x, len(varying), self._dim_behind_lanes())
@@ -98,7 +96,8 @@ class Layout:
         ids = self.index
         if self._is_one(ids.shape[1]):
             ids = xp.broadcast_to(ids, (self.lanes, rows))
-        self.grouping = Grouping(ids.reshape(self.lanes * rows), "strict", self.name)
+        ids = ids.reshape((*self.batch_ones, self.lanes * rows))
+        self.grouping = Grouping(ids, "strict", self.name)
         if self.has_lanes:
             # An id out of range would pass for one of another lane, so look each one up first.
             numbers = xp.arange(groups, ids.dtype, ids)[:, None] + 1
@@ -111,7 +110,8 @@ class Layout:
         if self.has_lanes:
             self._number_through_lanes(label_rows(self.xp, self.index, rows, self.name))
         else:
-            self.grouping = Grouping(self.index[0], "offsets", self.name)
+            offsets = self.index.reshape((*self.batch_ones, self.groups + 1))
+            self.grouping = Grouping(offsets, "offsets", self.name)
 
     def _number_through_lanes(self, ids: Tensor) -> None:
         lane = positions(self.xp, self.op, self.lanes, self.segments(), ids)[:, None]

@@ -6,9 +6,10 @@ from typing import Any
 
 from ops_core import _checks as check
 from ops_core._arrays import widened
-from ops_core._backend import AnyBackend, Tensor
+from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._compat.torch_scatter.layout import Layout, positions
 from ops_core._grouping import Grouping
+from ops_core._ops.few_groups import used_groups
 from ops_core._primitives import winners
 from ops_core._primitives.reduce import count_rows, gather_rows, reduce_rows, sum_rows
 
@@ -20,9 +21,9 @@ def checked_src(xp: AnyBackend, op: str, src: Any) -> Tensor:
 
 
 def counts_of(layout: Layout) -> Tensor:
-    """[segments, 1]."""
+    """[segments, 1], behind any batch axes."""
     rows = layout.lanes * layout.rows
-    return count_rows(layout.xp, layout.grouping, rows, layout.segments())[:, None]
+    return count_rows(layout.xp, layout.grouping, rows, layout.segments())[..., None]
 
 
 def reduced(
@@ -81,13 +82,15 @@ def first_extreme(
     layout: Layout, data: Tensor, start: Tensor | None, largest: bool
 ) -> tuple[Tensor, Tensor]:
     """Copies each first winner, so that it alone gets the gradient."""
-    xp, segments, width = layout.xp, layout.segments(), data.shape[1]
-    rows = xp.cast(winners.first(xp, data, layout.grouping, segments, largest), "int64")
-    found, elements = rows >= 0, data.shape[0] * width
-    places = xp.where(found, rows * width + positions(xp, layout.op, width, elements, rows), -1)
-    grouping = Grouping(places.reshape(segments * width), "padded", layout.name)
-    best = gather_rows(xp, data.reshape(elements, 1), grouping, segments * width)
-    best = best.reshape(segments, width)
+    xp, grouping, segments = layout.xp, layout.grouping, layout.segments()
+    few = None if start is not None or layout.has_lanes else used_groups(xp, grouping, segments)
+    if few:
+        best, rows = _first_winners(layout, data, few[0], layout.rows, largest)
+        rows = xp.cast(rows, layout.index.dtype)
+        rows = reduce_rows(xp, rows, few[1], segments, "max", layout.rows)[0]
+        return sum_rows(xp, best, few[1], segments), layout.restored(rows, layout.groups)
+    best, rows = _first_winners(layout, data, grouping, segments, largest)
+    found, width = rows >= 0, data.shape[-1]
     if start is not None:
         found = found & ((best > start if largest else best < start) | (best != best))
         best = xp.where(found, best, start)
@@ -96,3 +99,17 @@ def first_extreme(
         rows = (rows.reshape(layout.lanes, layout.groups, width) - firsts).reshape(segments, width)
     rows = xp.where(found, rows, xp.full((), layout.rows, "int64", rows))
     return best, layout.restored(xp.cast(rows, layout.index.dtype), layout.groups)
+
+
+def _first_winners(
+    layout: Layout, data: Tensor, grouping: Grouping, segments: Size, largest: bool
+) -> tuple[Tensor, Tensor]:
+    """Their values and rows, which are 0 and -1 for an empty group."""
+    xp, batch, width = layout.xp, data.shape[:-2], data.shape[-1]
+    rows = xp.cast(winners.first(xp, data, grouping, segments, largest), "int64")
+    elements = data.shape[-2] * width
+    # That of an empty group is negative, and so slack.
+    places = rows * width + positions(xp, layout.op, width, elements, rows)
+    picks = Grouping(places.reshape((*batch, segments * width)), "ids", layout.name)
+    best = gather_rows(xp, data.reshape((*batch, elements, 1)), picks, segments * width)
+    return best.reshape((*batch, segments, width)), rows

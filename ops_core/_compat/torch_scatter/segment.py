@@ -226,7 +226,7 @@ def gather_csr(
     layout.group_by_offsets(rows)
     copies = gather_rows(xp, layout.matrix(x), layout.grouping, layout.lanes * rows)
     if target is not None:
-        ones = xp.full((layout.segments(), 1), True, "bool", x)
+        ones = xp.full((*layout.batch_ones, layout.segments(), 1), True, "bool", x)
         is_copy = gather_rows(xp, ones, layout.grouping, layout.lanes * rows)
         copies = xp.where(is_copy, copies, layout.matrix(target))
     return layout.finished(copies, rows, x, target)

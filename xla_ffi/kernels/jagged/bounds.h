@@ -10,11 +10,16 @@ struct Range {
   int64_t length = 0;
 };
 
+// Whether so few segments are selected that the offsets of the others are left unread.
+inline bool selects_few_of(int64_t selected, int64_t segments) {
+  return segments >= 4096 && segments / 32 > selected;
+}
+
 struct Bounds {
   Index offsets;
   int64_t rows = 0;
-  std::string_view name;     // For messages: the op and its argument.
-  bool is_capacity = false;  // The user chose `rows`, so it may be what is wrong.
+  std::string_view name = {};  // For messages: the op and its argument.
+  bool is_capacity = false;    // The user chose `rows`, so it may be what is wrong.
 
   static Bounds of(const Array& offsets, int64_t rows, std::string_view name) {
     const Bounds bounds{offsets.index(), rows, name};
@@ -36,6 +41,13 @@ struct Bounds {
       fault.kind = Fault::kPastCapacity;
     }
     return fault;
+  }
+
+  // The fault of one segment's two ends, whatever the other offsets are.
+  JO_SHARED Fault check_segment(int64_t number) const {
+    const int64_t start = offsets[number];
+    if (start < 0 || start > rows) return {Fault::kOffsetOutside, number, start, rows};
+    return check_offset(offsets, number + 1, rows);
   }
 
   // Empty if either end is bad.

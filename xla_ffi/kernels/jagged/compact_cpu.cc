@@ -14,6 +14,7 @@ void compact(const CompactRows& args, const I* places, int64_t begin, int64_t en
              int64_t limit) {
   constexpr int64_t kBlock = 512, kAhead = 4;
   const int64_t bytes = kBytes ? kBytes : args.out.row_bytes(), capacity = args.out.rows;
+  const int64_t stride = args.values.stride_bytes();
   const char* values = args.values.as<char>();
   char* out = args.out.as<char>();
   int64_t kept[kBlock];
@@ -27,9 +28,9 @@ void compact(const CompactRows& args, const I* places, int64_t begin, int64_t en
     for (int64_t i = 0; i < count; ++i) {
       expect(places[kept[i]] == next++, kInOrder);
       if (bytes >= kCacheLine && i + kAhead < count) {
-        prefetch_element(values, kept[i + kAhead] * bytes, lesser(bytes, 8 * kCacheLine));
+        prefetch_element(values, kept[i + kAhead] * stride, lesser(bytes, 8 * kCacheLine));
       }
-      copy_bytes(out + places[kept[i]] * bytes, values + kept[i] * bytes, bytes);
+      copy_bytes(out + places[kept[i]] * bytes, values + kept[i] * stride, bytes);
     }
   }
   expect(next == limit, kInOrder);

@@ -12,7 +12,7 @@ namespace jagged {
 // (origin, K offsets [S + 1], K values [N_k, D]) -> (joined [N, D], its offsets [S + 1]), or
 // `transposed`: (origin, K offsets, joined) -> (K values, the offsets of joined).
 // The joined segments begin at the row origin[0]. Slack is 0. `names` has the subject of each
-// part's offsets, one to a line, and `name` that of `origin`.
+// part's offsets, one to a line, and `name` that of `origin`. Floats may be mixed.
 struct JoinSegments {
   struct Part {
     Matrix values;
@@ -21,7 +21,7 @@ struct JoinSegments {
   std::vector<Part> parts;
   Matrix joined;
   Index origin, joined_offsets;
-  bool transposed;
+  bool transposed, is_mixed = false;
   std::string_view name;
 
   explicit JoinSegments(const declared::join_segments_v2& call)
@@ -41,12 +41,16 @@ struct JoinSegments {
       const std::string_view line = names.substr(0, names.find('\n'));
       names.remove_prefix(lesser(names.size(), line.size() + 1));
       const Bounds bounds = Bounds::of(call.offsets[k], values.rows, line);
-      expect(values.has_rows_like(joined), "rows of one width and dtype");
+      expect(values.width == joined.width, "rows of one width");
+      is_mixed |= values.dtype != joined.dtype;
       expect(
           bounds.offsets.size == joined_offsets.size && bounds.offsets.wide == joined_offsets.wide,
           "offsets of one size and dtype");
       parts.push_back({values, bounds});
     }
+    if (!is_mixed) return;
+    dispatch_float(joined.dtype, [](auto) {});
+    for (const Part& part : parts) dispatch_float(part.values.dtype, [](auto) {});
   }
 
   // The last row that a joined offset can name.

@@ -37,9 +37,14 @@ void write_offsets(Pool& pool, const JoinSegments& args, I* joined) {
 }
 
 template <class I>
-void join(Pool& pool, const JoinSegments& args) {
+void join(Pool& pool, const JoinSegments& args, std::span<const Array> values) {
   std::vector<std::pair<Source, const I*>> list;
-  for (const auto& part : args.parts) list.emplace_back(Source(part.values), offsets_of<I>(part));
+  std::vector<Scratch<char>> scratch(values.size());
+  const int64_t segments = args.joined_offsets.size - 1;
+  for (size_t k = 0; k < values.size(); ++k) {
+    list.emplace_back(Source(pool, values[k], args.joined.dtype, segments, scratch[k]),
+                      offsets_of<I>(args.parts[k]));
+  }
   const auto *begin = list.data(), *end = begin + list.size();
   const int64_t bytes = args.joined.row_bytes();
   write_segments(pool, args.joined, args.joined_offsets, {}, [=](Writer& out, int64_t segment) {
@@ -51,13 +56,16 @@ void join(Pool& pool, const JoinSegments& args) {
 }
 
 template <class I>
-void take_apart(Pool& pool, const JoinSegments& args, const I* joined_offsets) {
-  const Source joined(args.joined);
-  const int64_t bytes = args.joined.row_bytes(), segments = args.joined_offsets.size - 1;
+void take_apart(Pool& pool, const JoinSegments& args, const Array& values,
+                const I* joined_offsets) {
+  const int64_t segments = args.joined_offsets.size - 1;
   const Scratch<I> later_starts(segments);
   const I* starts = joined_offsets;
   for (const auto& part : args.parts) {
     const I* at = offsets_of<I>(part);
+    Scratch<char> scratch;
+    const Source joined(pool, values, part.values.dtype, segments, scratch);
+    const int64_t bytes = part.values.row_bytes();
     write_segments(pool, part.values, part.bounds.offsets, {}, [=](Writer& out, int64_t segment) {
       out.copy(joined, starts[segment] * bytes, (at[segment + 1] - at[segment]) * bytes);
     });
@@ -77,7 +85,8 @@ JO_CPU_KERNEL(join_segments_v2) {
   validate_parts(pool, args);
   args.joined_offsets.visit([&]<class I>(I* joined_offsets) {
     write_offsets(pool, args, joined_offsets);
-    args.transposed ? take_apart<I>(pool, args, joined_offsets) : join<I>(pool, args);
+    args.transposed ? take_apart<I>(pool, args, call.values[0], joined_offsets)
+                    : join<I>(pool, args, call.values);
   });
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/jagged/join.h"
 
 #include "kernels/jagged/bounds_cuda.cuh"
+#include "kernels/rows/convert_cuda.cuh"
 #include "kernels/rows/move_cuda.cuh"
 
 namespace jagged::cuda {
@@ -11,30 +12,32 @@ namespace {
 struct Part {
   Index offsets;  // Valid.
   RowAddresses values;
+  DType dtype;
 
   JO_DEVICE int64_t length(int64_t segment) const {
     return offsets[segment + 1] - offsets[segment];
   }
 };
 
-// The closures below copy `*this`: with `this` beside the window, nvcc 13.0 takes the window's
-// pointer for a local one too.
+struct Origin {
+  const void* row = nullptr;
+  DType dtype = DType::kFloat32;
+};
+
 struct JoinedRows {
   Index offsets;
   const Part* parts;
   int64_t count;
 
-  JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
-    return [*this, window = block_window(offsets, begin, end)](int64_t row) -> const void* {
-      const int64_t segment = window.segment_of(row);
-      if (segment < 0) return nullptr;
-      int64_t position = row - offsets[segment];
-      for (int64_t k = 0; k < count; position -= parts[k++].length(segment)) {
-        const Part part = parts[k];
-        if (position < part.length(segment)) return part.values[part.offsets[segment] + position];
+  JO_DEVICE Origin origin(int64_t segment, int64_t row) const {
+    int64_t position = row - offsets[segment];
+    for (int64_t k = 0; k < count; position -= parts[k++].length(segment)) {
+      const Part part = parts[k];
+      if (position < part.length(segment)) {
+        return {part.values[part.offsets[segment] + position], part.dtype};
       }
-      return nullptr;
-    };
+    }
+    return {};
   }
 };
 
@@ -43,17 +46,51 @@ struct RowsOfPart {
   const Part* parts;
   int64_t own;
   RowAddresses joined;
+  DType dtype;
+
+  JO_DEVICE Origin origin(int64_t segment, int64_t row) const {
+    int64_t origin = joined_offsets[segment] + row - offsets[segment];
+    for (int64_t k = 0; k < own; ++k) origin += parts[k].length(segment);
+    return {origin < joined_offsets[segment + 1] ? joined[origin] : nullptr, dtype};
+  }
+};
+
+// The closure copies `*this`: with `this` beside the window, nvcc 13.0 takes the window's pointer
+// for a local one too.
+template <class Rows>
+struct Copied {
+  Rows rows;
 
   JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
-    return [*this, window = block_window(offsets, begin, end)](int64_t row) -> const void* {
+    return [*this, window = block_window(rows.offsets, begin, end)](int64_t row) -> const void* {
       const int64_t segment = window.segment_of(row);
-      if (segment < 0) return nullptr;
-      int64_t origin = joined_offsets[segment] + row - offsets[segment];
-      for (int64_t k = 0; k < own; ++k) origin += parts[k].length(segment);
-      return origin < joined_offsets[segment + 1] ? joined[origin] : nullptr;
+      return segment < 0 ? nullptr : rows.origin(segment, row).row;
     };
   }
 };
+
+template <class Rows>
+__global__ void __launch_bounds__(kBlockThreads)
+    convert_rows(RowTiles tiles, Rows rows, Matrix out, int number_bytes) {
+  const RowTiles::Tile tile = tiles.of_block();
+  const SegmentWindow window =
+      block_window(rows.offsets, tile.first_row, tile.first_row + tile.rows);
+  for (int i = threadIdx.x; i < tile.rows * tile.row_units; i += kBlockThreads) {
+    const int64_t row = tile.first_row + i / tile.row_units, segment = window.segment_of(row);
+    const int64_t column = tile.first_unit + i % tile.row_units;
+    const Origin from = segment < 0 ? Origin{} : rows.origin(segment, row);
+    write_float(out.as<char>() + (row * out.width + column) * number_bytes, out.dtype,
+                from.row ? read_float(from.row, from.dtype, column) : 0);
+  }
+}
+
+template <class Rows>
+void write_rows(Stream& stream, const Rows& rows, const Matrix& out, bool converts) {
+  if (!converts) return move_rows(stream, Copied<Rows>{rows}, out);
+  const RowTiles tiles(out.rows, out.width);
+  stream.launch(convert_rows<Rows>, {tiles.blocks()}, tiles, rows, out,
+                static_cast<int>(bytes_of(out.dtype)));
+}
 
 // Lists a part, and adds its lengths to the joined offsets, which stop at `limit`.
 void add_part(Stream& stream, const Bounds& given, const Part& part, Part* listed,
@@ -83,15 +120,18 @@ JO_CUDA_KERNEL(join_segments_v2) {
   for (int64_t k = 0; k < count; ++k) {
     const auto& [values, bounds] = args.parts[k];
     offsets.push_back(validated(stream, bounds).offsets);
-    add_part(stream, bounds, {offsets[k], RowAddresses(values)}, parts + k, joined_offsets, limit);
+    add_part(stream, bounds, {offsets[k], RowAddresses(values), values.dtype}, parts + k,
+             joined_offsets, limit);
   }
   if (args.joined.width == 0) return;
   if (!args.transposed) {
-    return move_rows(stream, JoinedRows{joined_offsets, parts, count}, args.joined);
+    return write_rows(stream, JoinedRows{joined_offsets, parts, count}, args.joined, args.is_mixed);
   }
   for (int64_t k = 0; k < count; ++k) {
-    const RowsOfPart source{offsets[k], joined_offsets, parts, k, RowAddresses(args.joined)};
-    move_rows(stream, source, args.parts[k].values);
+    const RowsOfPart source{offsets[k],       joined_offsets, parts, k, RowAddresses(args.joined),
+                            args.joined.dtype};
+    const Matrix& out = args.parts[k].values;
+    write_rows(stream, source, out, out.dtype != args.joined.dtype);
   }
 }
 

@@ -11,9 +11,10 @@ namespace jagged {
 // unpad_rows: (padded [P, L, D], offsets [S + 1], maps) -> values [N, D]
 // Each of the P slots holds the head of a segment at its left, or with `right` the tail at its
 // right. Rows of the result that come from nowhere get `fill`. Slot `s` holds segment `s`, unless
-// two maps follow: each slot's segment [P] and each segment's slot [S], with -1 for none.
+// two maps follow: each slot's segment [P] and each segment's slot [S], with -1 for none. Then
+// `padded` may also come as [P / M, M * L, D], which a nested array can be without a copy.
 struct Padding {
-  Matrix values, padded;  // The latter as [P * L, D].
+  Matrix values, padded;  // The latter as [P * L, D], with the strides that it has within a slot.
   int64_t slots, length;
   Bounds bounds;
   bool right, is_mapped;
@@ -23,7 +24,7 @@ struct Padding {
   explicit Padding(const auto& call)
       : values(call.values.matrix()),
         padded{call.padded.data, call.padded.shape[0] * call.padded.shape[1], call.padded.shape[2],
-               call.padded.dtype},
+               call.padded.dtype, call.padded.strides[1]},
         slots(call.padded.shape[0]),
         length(call.padded.shape[1]),
         bounds(Bounds::read(call, values.rows)),
@@ -35,9 +36,12 @@ struct Padding {
       expect(call.maps.size() == 2, "two maps or none");
       segment_of_slot = call.maps[0].index();
       slot_of_segment = call.maps[1].index();
+      slots = segment_of_slot.size;
+      length = slots > 0 ? padded.rows / slots : 0;
+      expect(slots * length == padded.rows && (length == 0 || call.padded.shape[1] % length == 0),
+             "whole slots");
     }
-    expect(is_mapped ? segment_of_slot.size == slots && slot_of_segment.size == bounds.segments()
-                     : slots == bounds.segments(),
+    expect((is_mapped ? slot_of_segment.size : slots) == bounds.segments(),
            "a slot for each segment");
   }
 

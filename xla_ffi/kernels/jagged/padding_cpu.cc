@@ -7,9 +7,8 @@ namespace jagged::cpu {
 namespace {
 
 // Writes bytes begin:end of the padded array.
-void pad(const Padding args, int64_t begin, int64_t end) {
+void pad(const Padding args, const Source values, int64_t begin, int64_t end) {
   const int64_t bytes = args.values.row_bytes(), slot_bytes = args.length * bytes;
-  const Source values(args.values);
   const Fill fill = args.fill;
   int64_t slot = begin / slot_bytes;
   for (Writer out(args.padded.as<char>(), begin, end, slot * slot_bytes, fill); !out.is_done();
@@ -26,10 +25,10 @@ using Word = signed char __attribute__((vector_size(lesser(kVectorBytes, 32))));
 // Slots begin:end, when one fits in a word: a load, a blend with the fill, and a store for each.
 // Those so near an end that a word would stray go the general way.
 template <bool kRight, class I>
-void pad_words(const Padding& args, const I* offsets, int64_t begin, int64_t end) {
+void pad_words(const Padding& args, const Source values, const I* offsets, int64_t begin,
+               int64_t end) {
   constexpr int64_t kSize = sizeof(Word);
   const int64_t bytes = args.values.row_bytes(), slot_bytes = args.length * bytes;
-  const Source values(args.values);
   const auto source_of = [=](int64_t slot) {
     return kRight ? offsets[slot + 1] * bytes - slot_bytes : offsets[slot] * bytes;
   };
@@ -38,8 +37,9 @@ void pad_words(const Padding& args, const I* offsets, int64_t begin, int64_t end
     return std::partition_point(offsets + begin, offsets + greater(begin, end - kSize), is_before) -
            offsets;
   };
-  const int64_t first = first_with(0), last = greater(first, first_with(values.bytes - kSize + 1));
-  pad(args, begin * slot_bytes, first * slot_bytes);
+  const int64_t first = first_with(0),
+                last = greater(first, first_with(values.packed_bytes - kSize + 1));
+  pad(args, values, begin * slot_bytes, first * slot_bytes);
 
   Word fill, keeps[kSize + 1];  // By the bytes of a slot that hold rows.
   for (int64_t i = 0; i < kSize; ++i) fill[i] = args.fill.bytes[i % sizeof(Fill)];
@@ -55,7 +55,7 @@ void pad_words(const Padding& args, const I* offsets, int64_t begin, int64_t end
     word = (word & keep) | (fill & ~keep);
     memcpy(out + slot * slot_bytes, &word, kSize);
   }
-  pad(args, last * slot_bytes, end * slot_bytes);
+  pad(args, values, last * slot_bytes, end * slot_bytes);
 }
 
 }  // namespace
@@ -64,13 +64,16 @@ JO_CPU_KERNEL(pad_rows_v1) {
   const Padding args = Padding(call);
   validate(pool, args.bounds);
   const int64_t slot_bytes = args.length * args.values.row_bytes();
-  if (args.is_mapped || slot_bytes == 0 || slot_bytes > int64_t{sizeof(Word)}) {
+  Scratch<char> scratch;
+  const Source values(pool, call.values, args.values.dtype, args.slots, scratch);
+  if (args.is_mapped || values.packed_bytes == 0 || slot_bytes == 0 ||
+      slot_bytes > int64_t{sizeof(Word)}) {
     return parallel_for(pool, args.slots * slot_bytes, kTaskBytes,
-                        [&](int64_t begin, int64_t end) { pad(args, begin, end); });
+                        [&](int64_t begin, int64_t end) { pad(args, values, begin, end); });
   }
   args.bounds.offsets.visit([&]<class I>(const I* offsets) {
     parallel_for(pool, args.slots, grain_for(sizeof(Word)), [&](int64_t begin, int64_t end) {
-      (args.right ? pad_words<true, I> : pad_words<false, I>)(args, offsets, begin, end);
+      (args.right ? pad_words<true, I> : pad_words<false, I>)(args, values, offsets, begin, end);
     });
   });
 }
@@ -78,7 +81,7 @@ JO_CPU_KERNEL(pad_rows_v1) {
 JO_CPU_KERNEL(unpad_rows_v1) {
   const Padding args = Padding(call);
   validate(pool, args.bounds);
-  const Source padded(args.padded);
+  const Source padded(call.padded);
   const int64_t bytes = args.values.row_bytes();
   const Index offsets = args.bounds.offsets;
   write_segments(pool, args.values, offsets, args.fill, [=](Writer& out, int64_t segment) {

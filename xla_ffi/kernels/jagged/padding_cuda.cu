@@ -29,6 +29,7 @@ struct PaddedRows {
 struct UnpaddedRows {
   Padding args;
   RowAddresses padded;
+  int64_t run, gap;  // After each run of rows, so many bytes are left out.
 
   JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
     return
@@ -36,7 +37,10 @@ struct UnpaddedRows {
           const int64_t number = window.segment_of(row);
           if (number < 0) return nullptr;
           const auto [start, length] = args.bounds.segment(number);
-          return aligned_row(padded, args.holding(number, length), row - start, length, args.right);
+          const Range kept = args.holding(number, length);
+          RowAddresses rows = padded;
+          if (gap != 0 && kept.length > 0) rows.data += kept.start / run * gap;
+          return aligned_row(rows, kept, row - start, length, args.right);
         };
   }
 };
@@ -54,7 +58,11 @@ JO_CUDA_KERNEL(unpad_rows_v1) {
   Padding args = Padding(call);
   args.bounds = validated(stream, args.bounds);
   if (args.values.width == 0) return;
-  move_rows(stream, UnpaddedRows{args, RowAddresses(args.padded)}, args.values, args.fill);
+  const int64_t run = call.padded.shape[1];
+  const int64_t gap =
+      (call.padded.strides[0] - run * args.padded.stride) * bytes_of(args.padded.dtype);
+  move_rows(stream, UnpaddedRows{args, RowAddresses(args.padded), run, gap}, args.values,
+            args.fill);
 }
 
 }  // namespace jagged::cuda

@@ -90,6 +90,14 @@ struct RangePlan : Plan {
 struct SelectPlan : RangePlan {
   explicit SelectPlan(const declared::select_plan_v1& call) : RangePlan(call, call.indices) {}
 
+  // Then only the offsets of the selected segments are checked.
+  bool selects_few() const { return selects_few_of(numbers.size, bounds.segments()); }
+
+  JO_SHARED Fault check_offsets(int64_t number) const {
+    const int64_t index = entry(argument, number);
+    return is_within(index, bounds.segments()) ? bounds.check_segment(index) : Fault{};
+  }
+
   JO_SHARED Fault check(int64_t number) const {
     const int64_t index = entry(argument, number);
     return index == -1 ? Fault{} : check_index(number, index, bounds.segments());

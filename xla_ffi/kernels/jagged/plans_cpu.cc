@@ -46,7 +46,6 @@ bool write_totals(Pool& pool, I* offsets, int64_t count, const LengthAt& length_
 
 template <class Args>
 void plan_ranges(Pool& pool, const Args& args) {
-  validate(pool, args.bounds);
   const int64_t count = args.numbers.size;
   const bool is_good = args.out_offsets.visit([&]<class I>(I* offsets) {
     return write_totals(pool, offsets, count, [args](int64_t i) {
@@ -109,9 +108,21 @@ JO_CPU_KERNEL(lengths_to_offsets_v1) {
   }
 }
 
-JO_CPU_KERNEL(select_plan_v1) { plan_ranges(pool, SelectPlan(call)); }
+JO_CPU_KERNEL(select_plan_v1) {
+  const SelectPlan args(call);
+  bool checks_all = !args.selects_few();
+  for (int64_t i = 0; !checks_all && i < args.numbers.size; ++i) {
+    if (args.check_offsets(i)) checks_all = true;
+  }
+  if (checks_all) validate(pool, args.bounds);
+  plan_ranges(pool, args);
+}
 
-JO_CPU_KERNEL(slice_plan_v1) { plan_ranges(pool, SlicePlan(call)); }
+JO_CPU_KERNEL(slice_plan_v1) {
+  const SlicePlan args(call);
+  validate(pool, args.bounds);
+  plan_ranges(pool, args);
+}
 
 JO_CPU_KERNEL(mask_plan_v1) {
   const MaskPlan args(call);

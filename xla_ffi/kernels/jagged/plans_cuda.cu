@@ -13,8 +13,7 @@ JO_DEVICE int64_t at_most(int64_t total, int64_t limit) {
 
 // A bad entry gives an empty range.
 template <class Args>
-void plan_ranges(Stream& stream, Args args) {
-  args.bounds = validated(stream, args.bounds);
+void plan_ranges(Stream& stream, const Args& args) {
   const Faults of_argument = stream.faults(args.argument_name);
   const Faults of_capacity = stream.faults(args.capacity_name);
   exclusive_scan(
@@ -55,9 +54,23 @@ JO_CUDA_KERNEL(lengths_to_offsets_v1) {
       });
 }
 
-JO_CUDA_KERNEL(select_plan_v1) { plan_ranges(stream, SelectPlan(call)); }
+JO_CUDA_KERNEL(select_plan_v1) {
+  SelectPlan args(call);
+  if (args.selects_few()) {
+    const Faults faults = stream.faults(args.bounds.name);
+    for_each(stream, args.numbers.size,
+             [=] __device__(int64_t i) { faults.record(args.check_offsets(i)); });
+  } else {
+    args.bounds = validated(stream, args.bounds);
+  }
+  plan_ranges(stream, args);
+}
 
-JO_CUDA_KERNEL(slice_plan_v1) { plan_ranges(stream, SlicePlan(call)); }
+JO_CUDA_KERNEL(slice_plan_v1) {
+  SlicePlan args(call);
+  args.bounds = validated(stream, args.bounds);
+  plan_ranges(stream, args);
+}
 
 JO_CUDA_KERNEL(mask_plan_v1) {
   const MaskPlan args(call);

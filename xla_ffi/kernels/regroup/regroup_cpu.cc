@@ -37,18 +37,49 @@ std::vector<Block> validated_blocks(const Regroup& args) {
 // A stretch of every row of a tensor.
 struct Strip {
   char* data;
-  int64_t row_bytes;
+  int64_t stride;
 
   Strip(const Matrix& matrix, int64_t column)
-      : data(matrix.as<char>() + column * bytes_of(matrix.dtype)), row_bytes(matrix.row_bytes()) {}
-  char* row(int64_t number) const { return data + number * row_bytes; }
+      : data(matrix.as<char>() + column * bytes_of(matrix.dtype)), stride(matrix.stride_bytes()) {}
+  char* row(int64_t number) const { return data + number * stride; }
 };
 
 // Columns of a target that are the sum of the same `count` terms: none, one or, transposed, more.
 struct Run {
   Strip target;
   int64_t bytes, first_term, count;
+  // Null if there is nothing to add up or convert.
+  void (*add)(const Run&, const Strip* terms, int64_t row);
 };
+
+template <class From, class To>
+void add_terms(const Run& run, const Strip* terms, int64_t row) {
+  const int64_t length = run.bytes / sizeof(To);
+  To* to = reinterpret_cast<To*>(run.target.row(row));
+  const auto term = [&](int64_t i) { return reinterpret_cast<const From*>(terms[i].row(row)); };
+  // A single term keeps the sign of its zeros.
+  const Accum<From> zero = run.count == 1 ? -0.0 : 0.0;
+  if constexpr (std::is_same_v<Accum<From>, Accum<To>>) {
+    for (int64_t at = 0; at < length; at += kLanes<To>) {
+      Vec<To> sum = splat<To>(zero);
+      for (int64_t i = 0; i < run.count; ++i) sum += load_before(term(i) + at, term(i) + length);
+      store_first(to + at, sum, length - at);
+    }
+  } else {
+    for (int64_t at = 0; at < length; ++at) {
+      Accum<From> sum = zero;
+      for (int64_t i = 0; i < run.count; ++i) sum += widen(term(i)[at]);
+      to[at] = narrow<To>(static_cast<Accum<To>>(sum));
+    }
+  }
+}
+
+auto adder(const Matrix& source, const Matrix& target) {
+  return dispatch_float(source.as_reals().dtype, [&]<class From>(From) {
+    return dispatch_float(target.as_reals().dtype,
+                          []<class To>(To) { return &add_terms<From, To>; });
+  });
+}
 
 struct Schedule {
   std::vector<Run> runs;
@@ -75,24 +106,17 @@ Schedule make_schedule(const Regroup& args, std::vector<Block> blocks) {
                                     block.in.column + column - block.out.column);
       }
       const int64_t bytes = (stop - column) * bytes_of(target.dtype);
-      schedule.runs.push_back({{target, column}, bytes, first_term, std::ssize(open)});
+      const Matrix& source = open.empty() ? target : args.sources[open[0].in.tensor];
+      const bool adds = open.size() > 1 || source.dtype != target.dtype;
+      schedule.runs.push_back({{target, column},
+                               bytes,
+                               first_term,
+                               std::ssize(open),
+                               adds ? adder(source, target) : nullptr});
       std::erase_if(open, [&](const Block& b) { return b.out.column + b.length == stop; });
     }
   }
   return schedule;
-}
-
-template <class T>
-void add_terms(const Run& run, const Strip* terms, int64_t row) {
-  const int64_t length = run.bytes / sizeof(T);
-  for (int64_t at = 0; at < length; at += kLanes<T>) {
-    Vec<T> sum{};
-    for (int64_t term = 0; term < run.count; ++term) {
-      const auto* from = reinterpret_cast<const T*>(terms[term].row(row));
-      sum += load_before(from + at, from + length);
-    }
-    store_first(reinterpret_cast<T*>(run.target.row(row)) + at, sum, length - at);
-  }
 }
 
 }  // namespace
@@ -102,9 +126,6 @@ JO_CPU_KERNEL(regroup_v1) {
   const std::vector<Block> blocks = validated_blocks(args);
   if (args.sources[0].rows == 0) return;
   const Schedule schedule = make_schedule(args, blocks);
-  const auto add = args.transposed ? dispatch_float(args.sources[0].as_reals().dtype,
-                                                    []<class T>(T) { return &add_terms<T>; })
-                                   : nullptr;
   int64_t row_bytes = 0;
   for (const Matrix& target : args.targets) row_bytes += target.row_bytes();
   const bool streams = args.sources[0].rows * row_bytes >= kLeastStreamedBytes;
@@ -112,19 +133,19 @@ JO_CPU_KERNEL(regroup_v1) {
     for (int64_t row = begin; row < end; ++row) {
       for (const Run& run : schedule.runs) {
         const Strip* terms = schedule.terms.data() + run.first_term;
-        if (run.count == 1) {
+        if (run.add) {
+          run.add(run, terms, row);
+        } else if (run.count == 1) {
           // The blocks of a row come in no order that the processor could foresee.
-          prefetch_element(terms->row(row), terms->row_bytes, lesser(run.bytes, 16 * kCacheLine));
+          prefetch_element(terms->row(row), terms->stride, lesser(run.bytes, 16 * kCacheLine));
           char* to = run.target.row(row);
           if (streams && is_whole_lines(to, run.bytes)) {
             stream_lines(to, terms->row(row), run.bytes);
           } else {
             copy_bytes(to, terms->row(row), run.bytes);
           }
-        } else if (run.count == 0) {
-          memset(run.target.row(row), 0, run.bytes);
         } else {
-          add(run, terms, row);
+          memset(run.target.row(row), 0, run.bytes);
         }
       }
     }

@@ -1,7 +1,7 @@
 // The plan is on the device, so small launches first turn it into a list of terms for each column
 // of the targets. Columns are numbered across all ins, and across all outs.
 #include "kernels/regroup/signatures.h"
-#include "runtime/cuda/kernel.cuh"
+#include "kernels/rows/convert_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {
@@ -11,7 +11,9 @@ constexpr Number kNothing = ~Number{0};
 
 struct Tensor {
   char* data;
-  int64_t width, first_column;
+  int64_t width, first_column, stride;
+  DType dtype;
+  int number_bytes;
 };
 
 struct Tensors {
@@ -39,7 +41,7 @@ struct Tensors {
 
 // Tensors reach the device as a kernel's arguments, which a captured graph keeps.
 struct SomeTensors {
-  static constexpr int kMost = 128;
+  static constexpr int kMost = 96;
   Tensor tensors[kMost];
   int64_t first, count;
 };
@@ -59,7 +61,9 @@ Tensors upload(Stream& stream, const std::vector<Matrix>& matrices, const Index&
     some.count = lesser<int64_t>(SomeTensors::kMost, tensors.count - some.first);
     for (int64_t i = 0; i < some.count; ++i) {
       const Matrix& matrix = matrices[some.first + i];
-      some.tensors[i] = {matrix.as<char>(), matrix.width, tensors.columns};
+      some.tensors[i] = {matrix.as<char>(), matrix.width,
+                         tensors.columns,   matrix.stride_bytes(),
+                         matrix.dtype,      static_cast<int>(bytes_of(matrix.dtype))};
       tensors.columns += matrix.width;
     }
     stream.launch(keep_tensors, {1, SomeTensors::kMost}, some, tensors.all, shapes, faults);
@@ -70,7 +74,7 @@ Tensors upload(Stream& stream, const std::vector<Matrix>& matrices, const Index&
 // A column of a source. At most one block holds an out column, so that number names the term.
 struct Term {
   const char* data;
-  int64_t row_bytes;
+  int64_t stride;
   Number next;
 };
 
@@ -83,6 +87,7 @@ struct Schedule {
   Number* first_terms;  // For each column of the targets.
   Number* is_packed;    // Made 0 by any block that does not start and end at a pack.
   Term* terms;
+  DType* dtypes;  // Those of the terms, if they are mixed.
   Faults faults;
 
   // A bad block moves nothing.
@@ -116,7 +121,7 @@ __global__ void __launch_bounds__(kBlockThreads) link_terms(Schedule schedule) {
   if (block.length == 0) return;
   const Place from = schedule.transposed ? block.out : block.in;
   const Tensor source = (schedule.transposed ? schedule.outs.all : schedule.ins.all)[from.tensor];
-  const int64_t out = schedule.outs.number_of(block.out), bytes = schedule.element_bytes;
+  const int64_t out = schedule.outs.number_of(block.out);
   const int64_t target = schedule.transposed ? schedule.ins.number_of(block.in) : out;
   int64_t overlap = block.length;
   for (int64_t i = lane_index(); i < block.length; i += kWarpSize) {
@@ -125,7 +130,9 @@ __global__ void __launch_bounds__(kBlockThreads) link_terms(Schedule schedule) {
       continue;
     }
     const Number next = atomicExch(&schedule.first_terms[target + i], static_cast<Number>(out + i));
-    schedule.terms[out + i] = {source.data + (from.column + i) * bytes, source.width * bytes, next};
+    schedule.terms[out + i] = {source.data + (from.column + i) * source.number_bytes, source.stride,
+                               next};
+    if (schedule.dtypes) schedule.dtypes[out + i] = source.dtype;
   }
   overlap = warp_reduce(overlap, [](int64_t a, int64_t b) { return lesser(a, b); });
   if (overlap < block.length) {
@@ -160,7 +167,7 @@ JO_DEVICE void move_pack(const Moves& moves, int64_t first_row, int64_t column) 
   const auto read = [&](const Term term) {
     JO_UNROLL
     for (int r = 0; r < kRowsAtOnce; ++r) {
-      const char* from = term.data + (first_row + r) * term.row_bytes;
+      const char* from = term.data + (first_row + r) * term.stride;
       if (r < rows) held[r] = load<kCount>(reinterpret_cast<const T*>(from));
     }
   };
@@ -207,6 +214,24 @@ __global__ void __launch_bounds__(kBlockThreads) move_columns(Moves moves) {
   }
 }
 
+// For floats of several dtypes. A thread takes one column of a few rows.
+__global__ void __launch_bounds__(kBlockThreads) convert_columns(Moves moves, const DType* dtypes) {
+  const int64_t group = global_thread() / moves.targets.columns;
+  const int64_t column = global_thread() - group * moves.targets.columns;
+  const Tensor target = moves.targets.holding(column);
+  char* to = target.data + (column - target.first_column) * target.number_bytes;
+  const Number first = moves.first_terms[column];
+  const bool is_single = first != kNothing && moves.terms[first].next == kNothing;
+  const int64_t end = lesser(moves.rows, (group + 1) * kRowsAtOnce);
+  for (int64_t row = group * kRowsAtOnce; row < end; ++row) {
+    double sum = is_single ? -0.0 : 0.0;
+    for (Number term = 0; (term = moves.lowest_term(first, term)) != kNothing; ++term) {
+      sum += read_float(moves.terms[term].data + row * moves.terms[term].stride, dtypes[term]);
+    }
+    write_float(to + row * target.stride, target.dtype, sum);
+  }
+}
+
 // A single term is copied bit for bit, so only a sum cares what its elements are.
 auto kernel_for(DType dtype) {
   if (dtype == DType::kBFloat16) return move_columns<BFloat16, 1>;
@@ -237,7 +262,6 @@ bool widths_pack(const std::vector<Matrix>& matrices) {
 JO_CUDA_KERNEL(regroup_v1) {
   const Regroup args(call);
   const Matrix& like = args.sources[0];
-  if (args.transposed) dispatch_float(like.as_reals().dtype, [](auto) {});
   const Tensors ins = upload(stream, args.ins(), args.in_shapes, args.op + ": in_shapes");
   const Tensors outs = upload(stream, args.outs(), args.out_shapes, args.op + ": out_shapes");
   const Tensors& targets = args.transposed ? ins : outs;
@@ -253,6 +277,7 @@ JO_CUDA_KERNEL(regroup_v1) {
                           .first_terms = numbers + 1 + outs.columns,
                           .is_packed = numbers,
                           .terms = stream.scratch<Term>(outs.columns),
+                          .dtypes = args.is_mixed ? stream.scratch<DType>(outs.columns) : nullptr,
                           .faults = stream.faults(args.op + ": permutes")};
   const Grid warp_for_each_row{ceil_div(args.blocks() * kWarpSize, kBlockThreads)};
   stream.launch(claim_columns, warp_for_each_row, schedule);
@@ -261,6 +286,11 @@ JO_CUDA_KERNEL(regroup_v1) {
   const Moves moves{targets,   schedule.first_terms,
                     numbers,   schedule.terms,
                     like.rows, widths_pack(args.sources) && widths_pack(args.targets)};
+  if (args.is_mixed) {
+    const int64_t threads = targets.columns * ceil_div(like.rows, kRowsAtOnce);
+    return stream.launch(convert_columns, {ceil_div(threads, kBlockThreads)}, moves,
+                         schedule.dtypes);
+  }
   const int64_t packs = ceil_div(targets.columns * bytes, 16) * ceil_div(like.rows, kRowsAtOnce);
   stream.launch(kernel_for(like.dtype), {ceil_div(packs, kBlockThreads)}, moves);
 }

@@ -47,11 +47,12 @@ struct Block {
 
 // (permutes [P, 6], in_shapes, out_shapes, sources [B, width]...) -> targets [B, width]...
 // Blocks go from their `in` place to their `out` place, where they must not overlap. If
-// `transposed` they go back, and overlapping ones add up. Other columns are 0.
+// `transposed` they go back, and overlapping ones add up. Other columns are 0. The ins may be
+// floats of other dtypes than that of the outs.
 struct Regroup {
   Index plan, in_shapes, out_shapes;
   std::vector<Matrix> sources, targets;
-  bool transposed;
+  bool transposed, is_mixed = false;
   std::string op;
 
   explicit Regroup(const declared::regroup_v1& call)
@@ -63,14 +64,22 @@ struct Regroup {
     expect(rows.width == Block::kPlanColumns, "a plan of 6 columns");
     plan = rows.index();
     expect(!call.sources.empty() && !call.targets.empty(), "tensors on both sides");
-    const Matrix first = call.sources[0].matrix();
-    const auto checked = [&](const Array& array) {
-      const Matrix matrix = array.matrix();
-      expect(matrix.rows == first.rows && matrix.dtype == first.dtype, "one batch size and dtype");
-      return matrix;
-    };
-    for (const Array& source : call.sources) sources.push_back(checked(source));
-    for (const Array& output : call.targets) targets.push_back(checked(output));
+    for (const Array& source : call.sources) sources.push_back(source.matrix());
+    for (const Array& output : call.targets) targets.push_back(output.matrix());
+    const Matrix& first = outs()[0];
+    for (const Matrix& out : outs()) {
+      expect(out.rows == first.rows && out.dtype == first.dtype, "one batch size and dtype");
+    }
+    for (const Matrix& in : ins()) {
+      expect(in.rows == first.rows, "one batch size");
+      is_mixed |= in.dtype != first.dtype;
+    }
+    if (is_mixed || transposed) {
+      for (const auto* side : {&sources, &targets}) {
+        for (const Matrix& x : *side)
+          dispatch_float((is_mixed ? x : x.as_reals()).dtype, [](auto) {});
+      }
+    }
     expect(in_shapes.size == std::ssize(ins()) && out_shapes.size == std::ssize(outs()),
            "a width for each tensor");
   }

@@ -29,7 +29,7 @@ JO_CUDA_KERNEL(copy_ranges_v1) {
   const Index offsets = valid_offsets(stream, args.offsets, args.out.rows, args.name);
   if (args.out.width == 0) return;
   const RangeRows source{args, offsets, RowAddresses(args.values), stream.faults(args.name)};
-  move_rows(stream, source, args.out, args.fill);
+  move_table_rows(stream, source, call.values, args.out, args.fill);
 }
 
 }  // namespace jagged::cuda

@@ -24,7 +24,19 @@ bool are_consistent(Pool& pool, const KeyedSelectPlan& args, const Length* lengt
   return is_good;
 }
 
+bool is_selection_good(const KeyedSelectPlan& args) {
+  for (int64_t key = 0; key < args.keys(); ++key) {
+    for (int64_t pick = 0; pick < args.indices.size; ++pick) {
+      if (!is_within(args.indices[pick], args.batch_size)) return false;
+      const int64_t segment = key * args.batch_size + args.indices[pick];
+      if (args.bounds().check_segment(segment) || args.check_length(segment)) return false;
+    }
+  }
+  return true;
+}
+
 void validate(Pool& pool, const KeyedSelectPlan& args) {
+  if (args.selects_few() && is_selection_good(args)) return;
   const bool is_good = args.lengths.visit([&](const auto* lengths) {
     return args.offsets.visit(
         [&](const auto* offsets) { return are_consistent(pool, args, lengths, offsets); });

@@ -43,7 +43,7 @@ struct RowTiles {
 
 template <class W, class Source>
 __global__ void __launch_bounds__(kBlockThreads)
-    move_rows_kernel(RowTiles tiles, Source source, W* out, W fill) {
+    move_rows_kernel(RowTiles tiles, Source source, int64_t step, W* out, W fill) {
   __shared__ const W* origins[RowTiles::kUnits];
   const RowTiles::Tile tile = tiles.of_block();
   const auto origin_of = source.for_rows(tile.first_row, tile.first_row + tile.rows);
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       const unsigned word = first + i * kBlockThreads;
       const W* from = word < words ? origins[word / row_words] : nullptr;
       held[i] = fill;
-      if (from) held[i] = from[tile.first_unit + word % row_words];
+      if (from) held[i] = from[(tile.first_unit + word % row_words) * step];
     }
     JO_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
@@ -72,24 +72,41 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
+// Reads the widest words that divide `bytes`, `step` words apart.
 template <class Source>
-void move_rows(Stream& stream, const Source& source, const Matrix& out, const Fill& fill = {}) {
-  dispatch_word(out.row_bytes(), [&]<class W>(W) {
+void move_words(Stream& stream, const Source& source, int64_t bytes, int64_t step,
+                const Matrix& out, const Fill& fill) {
+  dispatch_word(bytes, [&]<class W>(W) {
     const RowTiles tiles(out.rows, out.row_bytes() / sizeof(W));
-    stream.launch(move_rows_kernel<W, Source>, {tiles.blocks()}, tiles, source, out.as<W>(),
+    stream.launch(move_rows_kernel<W, Source>, {tiles.blocks()}, tiles, source, step, out.as<W>(),
                   fill.as<W>());
   });
+}
+
+template <class Source>
+void move_rows(Stream& stream, const Source& source, const Matrix& out, const Fill& fill = {}) {
+  move_words(stream, source, out.row_bytes(), 1, out, fill);
+}
+
+// The same for rows of a `table`, which is read number by number if it is not laid out in words.
+template <class Source>
+void move_table_rows(Stream& stream, const Source& source, const Array& table, const Matrix& out,
+                     const Fill& fill = {}) {
+  const int64_t step = table.strides[table.rank - 1], number = bytes_of(table.dtype);
+  if (step == 1 && table.has_aligned_rows()) return move_rows(stream, source, out, fill);
+  expect(reinterpret_cast<uintptr_t>(table.data) % number == 0, "a table aligned as its numbers");
+  move_words(stream, source, number, step, out, fill);
 }
 
 // The addresses of a matrix's rows, of any dtype.
 struct RowAddresses {
   const char* data;
-  int64_t row_bytes;
+  int64_t stride;
 
   explicit RowAddresses(const Matrix& matrix)
-      : data(matrix.as<char>()), row_bytes(matrix.row_bytes()) {}
+      : data(matrix.as<char>()), stride(matrix.stride_bytes()) {}
 
-  JO_DEVICE const void* operator[](int64_t row) const { return data + row * row_bytes; }
+  JO_DEVICE const void* operator[](int64_t row) const { return data + row * stride; }
 };
 
 }  // namespace jagged::cuda

@@ -4,21 +4,31 @@
 #include "declared/copy_ranges_v1.h"
 #include "declared/gather_rows_v1.h"
 #include "declared/keyed_select_plan_v1.h"
+#include "kernels/jagged/bounds.h"
+#include "runtime/batch.h"
 #include "runtime/grouping.h"
 
 namespace jagged {
 
 // (table [S, D], grouping) -> [N, D]: each row gets its segment's row of the table, and slack gets
-// 0.
+// `fill`.
 struct GatherRows {
   Matrix table, out;
   Grouping grouping;
+  Fill fill;
 
   explicit GatherRows(const declared::gather_rows_v1& call)
       : table(call.table.matrix()),
         out(call.out.matrix()),
-        grouping(call.grouping.of(out.rows, table.rows)) {
+        grouping(call.grouping.of(out.rows, table.rows)),
+        fill(call.fill.fill(out.dtype)) {
     expect(out.has_rows_like(table), "rows of one width and dtype");
+  }
+
+  // Whether a batch takes the same rows of each element's table, as a `dim` other than 0 does.
+  static bool shares_grouping(const Batch& batch) {
+    const Call& call = batch.call();
+    return call.inputs.size() >= 2 && batch.varying(call.inputs[1]) == 0 && !batch.has_sums();
   }
 };
 
@@ -84,6 +94,11 @@ struct KeyedSelectPlan {
   }
 
   JO_SHARED int64_t keys() const { return batch_size > 0 ? lengths.size / batch_size : 0; }
+
+  // Then only the segments that are selected are checked.
+  bool selects_few() const { return selects_few_of(indices.size, batch_size); }
+
+  JO_SHARED Bounds bounds() const { return {offsets, rows}; }
 
   // For valid offsets.
   JO_SHARED Fault check_length(int64_t segment) const {

@@ -3,23 +3,27 @@
 
 #include "declared/sum_ranges_v1.h"
 #include "runtime/grouping.h"
+#include "runtime/runner.h"
 
 namespace jagged {
 
 // (values [C, D], starts [R], offsets [R + 1]) -> [N, D]: segment `r` of `values` is added to the
 // rows from starts[r] on, in the order of `r`. Ranges that overlap must be the same range, as
-// those of whole segments are.
+// those of whole segments are. Sums are in float64 if they are `precise`, as they also are if few
+// rows of the result are used: then a result of those rows alone has the same bits.
 struct SumRanges {
   Matrix values, out;
   Index starts, offsets;
   std::string_view name;
+  bool precise;
 
   explicit SumRanges(const declared::sum_ranges_v1& call)
       : values(call.values.matrix().as_reals()),
         out(call.out.matrix().as_reals()),
         starts(call.starts.index()),
         offsets(call.offsets.index()),
-        name(call.name) {
+        name(call.name),
+        precise(call.precise || is_sparse(values.rows, out.rows)) {
     expect(out.has_rows_like(values), "rows of one width and dtype");
     expect(offsets.size == starts.size + 1, "one more offset than starts");
   }

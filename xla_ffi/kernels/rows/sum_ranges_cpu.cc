@@ -73,11 +73,19 @@ class Pieces {
 };
 
 template <class T, class Sum>
-void sum_tile(const SumRanges& args, const Pieces& pieces, int64_t tile) {
+void sum_tile(const SumRanges& args, const Source& source, const Pieces& pieces, int64_t tile) {
   using Sums = typename VectorOf<Sum, kLanes<T>>::type;
   const T* values = args.values.as<T>();
-  const T* values_end = values + args.values.rows * args.values.width;
+  // Strided rows are packed a piece at a time.
+  const bool is_packed = source.packed_bytes > 0;
+  alignas(kCacheLine) char buffer[kTile * sizeof(T)];
+  const T* packed = reinterpret_cast<const T*>(buffer);
+  const T* values_end = is_packed ? values + args.values.span() : packed + kTile;
   const int64_t size = lesser(kTile, args.out.rows * args.out.width - tile * kTile);
+  T* out = args.out.as<T>() + tile * kTile;
+  if (pieces.begin(tile) == pieces.begin(tile + 1)) {
+    return fill_bytes(reinterpret_cast<char*>(out), size * sizeof(T), {});
+  }
   alignas(kCacheLine) Sum sums[kTile + kLanes<T>];
   memset(sums, 0, (size + kLanes<T>)*sizeof(Sum));
   const auto add = [](Sum* to, Vec<T> terms) {
@@ -89,8 +97,14 @@ void sum_tile(const SumRanges& args, const Pieces& pieces, int64_t tile) {
   constexpr int64_t kAhead = 8;
   const Piece *last = pieces.begin(tile + 1), *last_of_all = pieces.end();
   for (const Piece* piece = pieces.begin(tile); piece < last; ++piece) {
-    if (last_of_all - piece > kAhead) prefetch_element(values, piece[kAhead].from, 2 * kCacheLine);
-    const T* from = values + piece->from;
+    const T* from = packed;
+    if (is_packed) {
+      if (last_of_all - piece > kAhead)
+        prefetch_element(values, piece[kAhead].from, 2 * kCacheLine);
+      from = values + piece->from;
+    } else {
+      source.read(buffer, piece->from * sizeof(T), piece->count * sizeof(T));
+    }
     Sum* to = sums + piece->to;
     int64_t left = piece->count;
     for (; left > kLanes<T>; left -= kLanes<T>, from += kLanes<T>, to += kLanes<T>) {
@@ -99,7 +113,6 @@ void sum_tile(const SumRanges& args, const Pieces& pieces, int64_t tile) {
     const auto is_inside = lane_numbers<T>() < static_cast<Accum<T>>(left);
     add(to, is_inside ? load_before(from, values_end) : Vec<T>{});
   }
-  T* out = args.out.as<T>() + tile * kTile;
   for (int64_t i = 0; i < size; i += kLanes<T>) {
     Sums total;
     memcpy(&total, sums + i, sizeof total);
@@ -109,7 +122,8 @@ void sum_tile(const SumRanges& args, const Pieces& pieces, int64_t tile) {
 
 // Ranges that come in order, as those of a slice do, have nothing to add up. Returns whether so.
 template <class I>
-bool move_if_in_order(Pool& pool, const SumRanges& args, const I* starts, const I* offsets) {
+bool move_if_in_order(Pool& pool, const SumRanges& args, const Source values, const I* starts,
+                      const I* offsets) {
   const int64_t last = args.starts.size - 1, rows = args.out.rows;
   if (last < 0 || starts[0] < 0 || starts[last] > rows - (offsets[last + 1] - offsets[last]))
     return false;
@@ -121,7 +135,6 @@ bool move_if_in_order(Pool& pool, const SumRanges& args, const I* starts, const 
     }
     if (is_out_of_order) return false;
   }
-  const Source values(args.values);
   const int64_t bytes = args.out.row_bytes();
   write_rows(pool, args.out, args.starts, rows, {}, [=](Writer& out, int64_t range) {
     const int64_t length = offsets[range + 1] - offsets[range];
@@ -136,9 +149,11 @@ bool move_if_in_order(Pool& pool, const SumRanges& args, const I* starts, const 
 JO_CPU_KERNEL(sum_ranges_v1) {
   const SumRanges args(call);
   validate_offsets(pool, args.offsets, args.values.rows, args.name);
+  const Source values(call.values);
   const bool is_moved =
       args.starts.wide == args.offsets.wide && args.offsets.visit([&]<class I>(const I* offsets) {
-        return move_if_in_order(pool, args, static_cast<const I*>(args.starts.data), offsets);
+        return move_if_in_order(pool, args, values, static_cast<const I*>(args.starts.data),
+                                offsets);
       });
   if (is_moved) return;
   const int64_t tiles = ceil_div(args.out.rows * args.out.width, kTile);
@@ -146,8 +161,9 @@ JO_CPU_KERNEL(sum_ranges_v1) {
   dispatch_float(args.out.dtype, [&]<class T>(T) {
     parallel_for(pool, tiles, grain_for(kTile * sizeof(T)), [&](int64_t begin, int64_t end) {
       for (int64_t tile = begin; tile < end; ++tile) {
-        const bool is_few = pieces.begin(tile + 1) - pieces.begin(tile) <= kFewPieces;
-        (is_few ? sum_tile<T, Accum<T>> : sum_tile<T, double>)(args, pieces, tile);
+        const int64_t count = pieces.begin(tile + 1) - pieces.begin(tile);
+        const bool is_few = count <= (args.precise ? 2 : kFewPieces);
+        (is_few ? sum_tile<T, Accum<T>> : sum_tile<T, double>)(args, values, pieces, tile);
       }
     });
   });

@@ -1,18 +1,10 @@
 // Writing an array from front to back, in pieces that are copied or filled.
 #pragma once
 
-#include "runtime/cpu/kernel.h"
+#include "kernels/rows/source_cpu.h"
 #include "runtime/grouping.h"
 
 namespace jagged::cpu {
-
-struct Source {
-  const char* data;
-  int64_t bytes;
-
-  explicit Source(const Matrix& matrix)
-      : data(matrix.as<char>()), bytes(matrix.rows * matrix.row_bytes()) {}
-};
 
 // Writes bytes begin:end of an array, and drops the parts of pieces that lie outside them. A piece
 // is written in whole steps, so that short ones have no branch to mispredict, and the next piece
@@ -34,12 +26,12 @@ class Writer {
   JO_SHARED bool is_done() const { return at_ >= end_; }
 
   JO_SHARED void copy(const Source& source, int64_t from, int64_t size) {
-    if (__builtin_expect(has_room(size) & (from + size + kMostExcess <= source.bytes), 1)) {
+    if (__builtin_expect(has_room(size) & (from + size + kMostExcess <= source.packed_bytes), 1)) {
       const char* data = source.data + from;
       write_steps(size, [&](int64_t i) { return *reinterpret_cast<const Word*>(data + i); });
     } else if (const int64_t first = greater(at_, begin_), last = lesser(at_ + size, end_);
                first < last) {
-      memcpy(out_ + first, source.data + from + (first - at_), last - first);
+      source.read(out_ + first, from + (first - at_), last - first);
     }
     at_ += size;
   }

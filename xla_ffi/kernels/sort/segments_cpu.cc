@@ -14,7 +14,11 @@ bool KeyReader::needs_wide_keys(Pool& pool) const {
     if (wide) return;
     const uint64_t* values = data.as<uint64_t>();
     uint64_t bits = 0;
-    for (int64_t row = begin; row < end; ++row) bits |= values[row] + (uint64_t{1} << 31);
+    const auto sweep = [&](int64_t stride) JO_INLINE {
+      for (int64_t row = begin; row < end; ++row)
+        bits |= values[row * stride] + (uint64_t{1} << 31);
+    };
+    data.stride == 1 ? sweep(1) : sweep(data.stride);
     if (bits >> 32) wide = true;
   });
   return wide;
@@ -36,7 +40,9 @@ void KeyReader::read(int64_t begin, int64_t end, Items<Key> to) const {
     // Halves are read as integers, since loops over structs do not vectorise.
     const auto* values = data.as<std::conditional_t<kIsHalf<T>, uint16_t, T>>();
     const auto key_of = [=](int64_t row) { return static_cast<Key>(ordinal_of(T{values[row]})); };
-    if (ordering.order.data) {
+    if (const int64_t stride = data.stride; stride != 1) {
+      for (int64_t i = 0; i < count; ++i) keys[i] = key_of(rows[i] * stride) ^ flip;
+    } else if (ordering.order.data) {
       for (int64_t i = 0; i < count; ++i) keys[i] = key_of(rows[i]) ^ flip;
     } else {
       for (int64_t i = 0; i < count; ++i) keys[i] = key_of(begin + i) ^ flip;

@@ -7,14 +7,14 @@ namespace jagged::cuda {
 namespace {
 
 template <class T>
-void sort_by_value(Stream& stream, const T* data, bool descending, const Index& rows) {
+void sort_by_value(Stream& stream, const Matrix data, bool descending, const Index& rows) {
   using Key = std::make_unsigned_t<Ordinal<T>>;
   constexpr int kBits = 8 * sizeof(T);
   // Flipping the sign orders signed keys as unsigned ones. Bits above it are not looked at.
   const Key sign = Key{1} << (kBits - 1), flip = descending ? ~sign : sign;
   Key* keys = stream.scratch<Key>(rows.size);
   for_each(stream, rows.size, [=] __device__(int64_t row) {
-    keys[row] = static_cast<Key>(ordinal_of(data[row])) ^ flip;
+    keys[row] = static_cast<Key>(ordinal_of(data.as<T>()[row * data.stride])) ^ flip;
   });
   radix_sort<Key>(stream, keys, kBits, {}, rows);
 }
@@ -30,9 +30,8 @@ SortedRows sort_segments(Stream& stream, const Matrix& data, const Grouping& gro
   const SortedRows sorted{stream.scratch_index(segments + 1, rows),
                           stream.scratch_index(rows, rows), stream.scratch_index(rows, segments),
                           stream.scratch_index(rows, rows)};
-  dispatch_number(data.dtype, [&]<class T>(T) {
-    sort_by_value(stream, data.as<T>(), descending, sorted.by_value);
-  });
+  dispatch_number(data.dtype,
+                  [&]<class T>(T) { sort_by_value<T>(stream, data, descending, sorted.by_value); });
   for_each(stream, rows, [=] __device__(int64_t i) {
     sorted.segments_by_value.set(i, labels[sorted.by_value[i]]);
   });

@@ -11,7 +11,9 @@
 
 namespace jagged {
 
-inline Matrix column_of(const Array& array) { return {array.data, array.shape[0], 1, array.dtype}; }
+inline Matrix column_of(const Array& array) {
+  return {array.data, array.shape[0], 1, array.dtype, array.strides[0]};
+}
 
 inline void expect_to_number(const Index& numbers, int64_t rows) {
   expect(rows <= numbers.largest_value(), "int64 indices for this many rows");
@@ -111,6 +113,7 @@ struct JaggedUnique {
   Index out, out_offsets, inverse;
   Grouping grouping;
   std::string_view capacity_name;
+  int64_t fill;
 
   explicit JaggedUnique(const declared::jagged_unique_v1& call)
       : data(column_of(call.values)),
@@ -118,7 +121,8 @@ struct JaggedUnique {
         out_offsets(call.out_offsets.index()),
         inverse(call.inverse.index()),
         grouping(call.grouping.of(data.rows, out_offsets.size - 1)),
-        capacity_name(call.capacity_name) {
+        capacity_name(call.capacity_name),
+        fill(call.fill.integer()) {
     expect(grouping.is_offsets() && out_offsets.size > 0, "at least one offset");
     expect(data.dtype == call.out.dtype && inverse.size == data.rows,
            "values like the data, and an inverse for each row");

@@ -32,7 +32,8 @@ void write_best(Stream& stream, const SegmentTopk& args, const SortedRows& sorte
     const int64_t segment = i / args.k(), position = sorted.offsets[segment] + i % args.k();
     const int64_t row = position < sorted.offsets[segment + 1] ? sorted.row(position) : -1;
     args.rows.set(i, row);
-    args.values.as<Bits>()[i] = row < 0 ? args.fill.as<Bits>() : args.data.as<Bits>()[row];
+    args.values.as<Bits>()[i] =
+        row < 0 ? args.fill.as<Bits>() : args.data.as<Bits>()[row * args.data.stride];
   });
 }
 
@@ -86,7 +87,7 @@ JO_CUDA_KERNEL(jagged_unique_v1) {
     if (i == 0) of_capacity.record(args.check_total(news[rows]));
     if (i < args.out_offsets.size)
       args.out_offsets.set(i, lesser(news[sorted.offsets[i]], capacity));
-    if (i >= news[rows] && i < capacity) args.out.set(i, 0);
+    if (i >= news[rows] && i < capacity) args.out.set(i, args.fill);
     if (i >= rows) return;
     const int64_t row = sorted.row(i), number = news[i + 1] - 1;
     const bool is_kept = i < sorted.live() && number < capacity;

@@ -9,7 +9,7 @@ template <class Key>
 void write_best(const SegmentTopk& args, const Index offsets, int64_t first, int64_t last,
                 const Key* rows) {
   const auto write = [&]<class Bits>(Bits) {
-    const int64_t k = args.k(), base = offsets[first];
+    const int64_t k = args.k(), base = offsets[first], stride = args.data.stride;
     const Bits* data = args.data.as<Bits>();
     const Bits fill = args.fill.as<Bits>();
     Bits* values = args.values.as<Bits>();
@@ -21,7 +21,7 @@ void write_best(const SegmentTopk& args, const Index offsets, int64_t first, int
         const int64_t begin = offsets[segment], count = lesser(k, offsets[segment + 1] - begin);
         for (int64_t i = 0; i < count; ++i) {
           const Key row = rows[begin - base + i];
-          values[segment * k + i] = data[row];
+          values[segment * k + i] = data[row * stride];
           numbers[segment * k + i] = static_cast<I>(row);
         }
       }

@@ -67,7 +67,7 @@ JO_CPU_KERNEL(jagged_unique_v1) {
     sort_segments<Key>(pool, reader, sorted);
     const int64_t total = ordering.offsets.visit(
         [&](const auto* offsets) { return number_distinct<Key>(pool, args, offsets, sorted); });
-    fill_index(pool, args.out, total, args.out.size, 0);
+    fill_index(pool, args.out, total, args.out.size, args.fill);
   });
   fill_index(pool, args.inverse, 0, begin, -1);
   fill_index(pool, args.inverse, end, args.inverse.size, -1);

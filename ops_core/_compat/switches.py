@@ -1,0 +1,15 @@
+"""Flags, as the libraries that we stand in for take them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ops_core import _checks as check
+
+
+def switch(op: str, name: str, value: Any) -> bool:
+    """A bool, or an integer or None that stands for one."""
+    is_plain = value is None or isinstance(value, (int, np.integer, np.bool_))
+    return bool(value) if is_plain else check.flag(op, name, value)

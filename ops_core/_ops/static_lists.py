@@ -1,0 +1,19 @@
+"""Lists of sizes that are arguments of an op, and not its data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ops_core import _checks as check
+
+
+def is_list(value: Any) -> bool:
+    if isinstance(value, int):  # `torch.compile` cannot ask a symbolic one for an attribute.
+        return False
+    return isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0
+
+
+def entries(op: str, name: str, value: Any) -> Sequence[Any]:
+    """Those of a list, tuple, range or array."""
+    return list(value) if is_list(value) else check.sequence(op, name, value)
