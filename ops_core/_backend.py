@@ -34,6 +34,9 @@ class Backend(Protocol[_In, _Out]):
     def size(self, op: str, name: str, value: Any) -> Size:
         """A user's argument as a size, or a TypeError."""
 
+    def is_negative(self, size: Size) -> bool:
+        """False if that cannot be known yet. It is then checked when the program runs."""
+
     def read_size(self, op: str, name: str, scalar: Tensor, plus: int = 0) -> Size:
         """`scalar + plus` and at least 0, or a ValueError that asks for the argument `name`."""
 

@@ -90,8 +90,9 @@ def size(xp: AnyBackend, op: str, name: str, value: Any) -> Size:
     if isinstance(value, bool):
         raise TypeError(wrong(op, name, "be an int", "bool"))
     value = xp.size(op, name, value)
-    if xp.is_static(value) and not 0 <= value <= LARGEST_SIZE:
-        raise ValueError(wrong(op, name, f"be in [0, {LARGEST_SIZE}]", value))
+    if xp.is_negative(value) or (xp.is_static(value) and value > LARGEST_SIZE):
+        got = value if xp.is_static(value) else "a negative number"
+        raise ValueError(wrong(op, name, f"be in [0, {LARGEST_SIZE}]", got))
     return value
 
 

@@ -91,6 +91,9 @@ class JaxBackend:
             got = "a traced value" if traced else type(value).__name__
             raise TypeError(wrong(op, name, "be a static int", got)) from None
 
+    def is_negative(self, size: Size) -> bool:
+        return isinstance(size, int) and size < 0
+
     def read_size(self, op: str, name: str, scalar: Any, plus: int = 0) -> Size:
         try:
             return addressable(op, name, max(int(scalar) + plus, 0))

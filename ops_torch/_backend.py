@@ -75,9 +75,10 @@ class TorchBackend:
                 return operator.index(value)
             except TypeError:
                 raise TypeError(wrong(op, name, "be an int", type(value).__name__)) from None
-        if not self.is_static(value) and not self.holds(value >= 0):
-            raise ValueError(wrong(op, name, f"be in [0, {LARGEST_SIZE}]", "a negative number"))
         return value
+
+    def is_negative(self, size: Size) -> bool:
+        return not self.holds(size >= 0)
 
     def read_size(self, op: str, name: str, scalar: Any, plus: int = 0) -> Size:
         if not is_compiling() and _private.nothing_intercepts([scalar]):

@@ -89,6 +89,7 @@ def _step(node: Node) -> tuple[Any, ...]:
         [(y.dtype, _shape(y)) for y in results],
         {name: value for name, value in own.items() if not isinstance(value, Extent)},
         [(name, pair(value)) for name, value in own.items() if isinstance(value, Extent)],
+        operands[0].ndim - primitive.rank,
     )
 
 

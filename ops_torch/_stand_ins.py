@@ -105,14 +105,19 @@ class Recorder:
 
     def bind(self, primitive: Primitive, /, **arguments: Any) -> Sequence[StandIn]:
         operands, params = primitive.flat(arguments)
-        if primitive.updated or operands[0].ndim != primitive.rank:
+        # The only batch is that of the axes before a `dim`: an operand has all of them, or none.
+        batches = [x.shape[: operands[0].ndim - primitive.rank] for x in operands]
+        own = [b for b in batches if not all(type(n) is int and n == 1 for n in b)] or batches
+        batch = own[0]
+        is_alike = all([*map(pair, b)] == [*map(pair, batch)] for b in own)
+        if primitive.updated or any(params["summed"]) or not is_alike:
             raise NoRecipe
         specs = primitive.results(Call(primitive.defaults | arguments))
         moves = any(x.moves for x in operands)
         results = [
             StandIn(
                 self.values + i,
-                tuple(shape),
+                (*batch, *shape),
                 DTYPES[dtype],
                 moves and is_inexact(DTYPE_NAMES[DTYPES[dtype]]),
             )
@@ -127,6 +132,9 @@ class Recorder:
 
     def size(self, op: str, name: str, value: Any) -> Any:
         return value if isinstance(value, (int, Extent)) else _give_up()
+
+    def is_negative(self, size: Any) -> bool:
+        return not self.holds(size >= 0)
 
     def holds(self, condition: Any) -> bool:
         if not isinstance(condition, Guard):

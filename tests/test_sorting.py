@@ -1,5 +1,7 @@
 """What the parity cases do not reach: each of the sort's strategies, and the edges of the order."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -135,3 +137,16 @@ def test_dispatch_to_experts_and_back(fw):
     fw.assert_equal(grouped, [11, 14, 10, 13, 12])
     fw.assert_equal(offsets, [0, 2, 2, 4])
     fw.assert_equal(back, fw.numpy(x))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "uint32", "uint64"])
+def test_unique_keeps_every_value_of_any_integer_dtype(fw, dtype):
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    values = np.array([most, least, most - 1, 5, most], dtype)
+    with fw.x64() if dtype == "uint64" else contextlib.nullcontext():
+        distinct, _, inverse = fw.ops.jagged_unique(
+            fw.array(values), fw.array([0, 5]), capacity=5, fill_value=most - 2
+        )
+    assert fw.numpy(distinct).dtype == dtype
+    assert fw.numpy(distinct).tolist() == [least, 5, most - 1, most, most - 2]
+    fw.assert_equal(inverse, [3, 0, 2, 1, 3])

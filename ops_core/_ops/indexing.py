@@ -88,12 +88,14 @@ def index_select(
     """
     op = "index_select"
     table = check.array(xp, op, "x", x)
-    ids = check.array(xp, op, "index", index, check.INDICES)
+    ids = check.index(xp, op, "index", index, None)
     if ids.ndim > 1:
         raise ValueError(check.wrong(op, "index", "be 0-D or 1-D", f"shape {tuple(ids.shape)}"))
     ids = ids if ids.ndim == 1 else ids.reshape(1)
     dim = check.axis(op, "dim", dim, max(table.ndim, 1))
-    fill = 0 if fill_value is None else check.fill(op, "fill_value", fill_value, xp.dtype(table))
+    fill = (
+        0 if fill_value is None else check.fill(xp, op, "fill_value", fill_value, xp.dtype(table))
+    )
     grouping = Grouping(ids, "strict" if fill_value is None else "padded", "index_select: index")
     if table.ndim == 0:
         check.length(xp, op, "index", ids, 1, "as x is 0-D")

@@ -37,7 +37,7 @@ def permute_multi_embedding(
     """
     op = "permute_multi_embedding"
     embs = _embeddings(xp, op, pooled_embs)
-    plan = check.array(xp, op, "permutes", permutes, check.INDICES, 2)
+    plan = check.index(xp, op, "permutes", permutes, 2)
     if not xp.holds(plan.shape[1] == 6):
         raise ValueError(check.wrong(op, "permutes", "have 6 columns", plan.shape[1]))
     ins = check.index(xp, op, "in_shapes", in_shapes)

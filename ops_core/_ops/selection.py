@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
@@ -125,8 +123,9 @@ def for_each_segment(
     xp: AnyBackend, op: str, name: str, value: Any, offsets: Tensor, may_be_negative: bool = False
 ) -> Tensor:
     """A number of rows, given as an int or an array: as an `[S]` array, or `[1]` for all alike."""
-    if not isinstance(value, (int, np.integer)) and hasattr(value, "ndim"):
-        x = check.array(xp, op, name, value, check.INDICES)
+    value = check.python_scalar(value)
+    if not isinstance(value, int) and (hasattr(value, "ndim") or hasattr(value, "__jax_array__")):
+        x = check.index(xp, op, name, value, None)
         if x.ndim == 0:
             return x[None]
         x = check.index(xp, op, name, x)

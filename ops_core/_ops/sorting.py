@@ -163,10 +163,17 @@ def jagged_unique(
     ([3, 7, 7], [0, 2, 3], [1, 0, 1, 2])
     """
     op = "jagged_unique"
-    x = check.index(xp, op, "values", values)
+    x = check.array(xp, op, "values", values, check.INTEGERS, 1)
     bounds = check.offsets(xp, op, "offsets", offsets)
-    fill = check.fill(op, "fill_value", fill_value, xp.dtype(x))
-    return unique(xp, op, x, bounds, capacity, fill)
+    fill = check.fill(xp, op, "fill_value", fill_value, xp.dtype(x))
+    if xp.dtype(x) in check.INDICES:
+        return unique(xp, op, x, bounds, capacity, fill)
+    # Flipping the top bit keeps unsigned numbers in order as signed ones.
+    bits = max(8 * x.dtype.itemsize, 32)
+    top = -(2 ** (bits - 1)) if x.dtype.itemsize >= 4 else 0
+    fill = fill % 2**bits + top if top else fill
+    distinct, *rest = unique(xp, op, xp.cast(x, f"int{bits}") ^ top, bounds, capacity, fill)
+    return xp.cast(distinct ^ top, x.dtype), rest[0], rest[1]
 
 
 def unique(

@@ -183,3 +183,20 @@ def test_few_of_many_groups_are_like_few_groups(fw, dim):
     for one, other in zip(small, large):
         fw.assert_equal(other, fw.numpy(one).take([0, *[2] * 4998, 1], dim))
     assert_same(fw, gradients, expected)
+
+
+def test_a_column_is_sorted_where_it_lies():
+    column, offsets = torch.ones(700, 3)[:, 1], torch.tensor([0, 700])
+    assert max(allocations(lambda: TORCH.ops.segment_topk(column, offsets=offsets, k=2))) == 16
+
+
+@pytest.mark.parametrize("name", ["index_select", "scatter"])
+def test_another_axis_takes_the_short_way(name):
+    for batch in (3, 5, 1, 2):
+        x, ids = checks.numbers((batch, 8, 2), "cpu"), torch.arange(8) % 4
+        found = checks.trained(lambda x, ids=ids: ALONG[name](TORCH, x, 1, ids), x)
+        moved = checks.trained(
+            lambda x, ids=ids: ALONG[name](TORCH, x.movedim(1, 0), 0, ids).movedim(0, 1), x
+        )
+        torch.testing.assert_close(found, moved)
+    assert "JaggedShortcut" in found[0].grad_fn.name()

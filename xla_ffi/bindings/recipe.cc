@@ -44,7 +44,8 @@ Recipe::Step Recipe::step_of(PyObject* tuple) {
             read_list(item(tuple, 1), input),
             read_list(item(tuple, 2), result),
             params_of(item(tuple, 3)),
-            {}};
+            {},
+            small_integer(item(tuple, 5))};
   step.sizes = read_list(item(tuple, 4), [&](PyObject* own) {
     step.params.push_back({text_of(item(own, 0))});
     return extent_of(item(own, 1));
@@ -79,7 +80,7 @@ std::span<const int64_t> Recipe::evaluate(const Shape& shape, std::span<const Va
 
 bool Recipe::run(const Step& step, std::vector<Value>& values, std::vector<Owned>& made,
                  int device) const {
-  Call call{step.kernel, 0, {}, {}, step.params};
+  Call call{step.kernel, step.batch_rank, {}, {}, step.params};
   for (size_t i = 0; i < step.sizes.size(); ++i) {
     call.params[call.params.size() - step.sizes.size() + i].integer = step.sizes[i].of(values);
   }

@@ -58,6 +58,7 @@ class Recipe {
     std::vector<Result> results;
     std::vector<Param> params;  // The last are sizes, one for each of
     std::vector<Extent> sizes;
+    int batch_rank;
   };
 
   struct Output {

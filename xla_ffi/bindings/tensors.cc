@@ -132,6 +132,7 @@ bool Launch::is_read_in_place(const Array& array, Layout layout) const {
   const bool is_usual = has_layout(array, call_.batch_rank, Layout::kRows);
   const bool is_aligned = !on_cuda_ || array.has_aligned_rows();
   if (layout != Layout::kTable || (is_usual && is_aligned)) return is_aligned;
+  if (array.rank == call_.batch_rank + 1) return true;  // A copy would read it the same way.
   // Such a table is read number by number, which pays only if few of its rows are read.
   int64_t ids = 0;
   for (const Array& input : call_.inputs) {

@@ -24,7 +24,7 @@ def offsets_of(xp: AnyBackend, op: str, name: str, lengths: Any) -> Tensor:
 
 
 def offsets_of_any_shape(xp: AnyBackend, op: str, name: str, lengths: Any) -> Tensor:
-    return offsets_of(xp, op, name, flat(check.array(xp, op, name, lengths, check.INDICES)))
+    return offsets_of(xp, op, name, flat(check.index(xp, op, name, lengths, None)))
 
 
 def lengths_of(offsets: Tensor) -> Tensor:

@@ -46,9 +46,9 @@ def block_bucketize_sparse_features(
     """
     op = "block_bucketize_sparse_features"
     offsets = offsets_of_any_shape(xp, op, "lengths", lengths)
-    ids = check.index(xp, op, "indices", indices)
+    ids = check.array(xp, op, "indices", indices, check.INDICES, 1)
     w = weights_for(xp, op, weights, ids, "indices")
-    sizes = check.index(xp, op, "block_sizes", block_sizes)
+    sizes = check.array(xp, op, "block_sizes", block_sizes, check.INDICES, 1)
     features, segments, rows = sizes.shape[0], offsets.shape[0] - 1, ids.shape[0]
     buckets = check.size(xp, op, "my_size", my_size)
     if xp.is_static(buckets) and buckets == 0:
@@ -141,7 +141,7 @@ def jagged_unique_indices(
     shifts = check.offsets(xp, op, "hash_size_cumsum", hash_size_cumsum)
     tables = check.offsets(xp, op, "hash_size_offsets", hash_size_offsets)
     bounds = check.offsets(xp, op, "offsets", offsets)
-    ids = check.index(xp, op, "indices", indices)
+    ids = check.array(xp, op, "indices", indices, check.INDICES, 1)
     features, segments, rows = shifts.shape[0] - 1, bounds.shape[0] - 1, ids.shape[0]
     batch = _batch_size(xp, op, "offsets", segments, features)
 

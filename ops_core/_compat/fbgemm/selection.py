@@ -34,7 +34,7 @@ def permute_1D_sparse_data(
     """`(lengths, values, weights)` of the segments that `permute` names, which may repeat."""
     op = "permute_1D_sparse_data"
     offsets = offsets_of_any_shape(xp, op, "lengths", lengths)
-    picks = flat(check.array(xp, op, "permute", permute, check.INDICES))
+    picks = flat(check.index(xp, op, "permute", permute, None))
     bounds, out, out_weights = _permuted(
         xp, op, picks, offsets, values, weights, permuted_lengths_sum
     )
@@ -51,7 +51,7 @@ def permute_2D_sparse_data(
 ) -> tuple[Array, Array, Array | None]:
     """`(lengths, values, weights)` of the rows of `lengths [T, B]` that `permute` names."""
     op = "permute_2D_sparse_data"
-    counts = check.array(xp, op, "lengths", lengths, check.INDICES, 2)
+    counts = check.index(xp, op, "lengths", lengths, 2)
     picks = check.index(xp, op, "permute", permute)
     out_lengths = gather_rows(
         xp, counts, Grouping(picks, "strict", f"{op}: permute"), picks.shape[0]

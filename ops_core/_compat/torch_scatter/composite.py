@@ -31,7 +31,7 @@ def scatter_std(
 ) -> Array:
     """Each group's standard deviation. A group of at most one entry gives 0, with gradient 0.
 
-    The sums of squared deviations are added to `out`, and the result is a new array made of that.
+    What `out` holds is added to the sums of squared deviations.
     """
     op = "scatter_std"
     x = checked_src(xp, op, src)
@@ -42,15 +42,13 @@ def scatter_std(
     data, grouping, segments = layout.matrix(x), layout.grouping, layout.segments()
     if target is None:
         result = reduce_rows(xp, data, grouping, segments, "std", 0, lost - _STD_EPSILON)[0]
-        return layout.finished(result, layout.groups, x, None)
-    counts = counts_of(layout)
-    own = reduce_rows(xp, widened(xp, data), grouping, segments, "var", 0)[0]
-    squares = own * xp.cast(counts, own.dtype) + widened(xp, layout.matrix(target))
-    layout.finished(squares, layout.groups, x, target)
-    divisor = xp.cast(xp.where(counts <= lost, 1, counts - lost), own.dtype) + _STD_EPSILON
-    variance = squares * (1 / divisor)
-    result = xp.where(variance == 0, 0, xp.where(variance == 0, 1, variance) ** 0.5)
-    return layout.finished(result, layout.groups, x, None)
+    else:
+        own = reduce_rows(xp, widened(xp, data), grouping, segments, "var", 0, lost - _STD_EPSILON)
+        freedom = counts_of(layout) - lost
+        divisor = xp.cast(xp.where(freedom < 1, 1, freedom), own[0].dtype) + _STD_EPSILON
+        variance = own[0] + layout.matrix(target) * (1 / divisor)
+        result = xp.where(variance == 0, 0, xp.where(variance == 0, 1, variance) ** 0.5)
+    return layout.finished(result, layout.groups, x, target)
 
 
 def scatter_logsumexp(

@@ -152,7 +152,7 @@ def by_index(
     xp: AnyBackend, op: str, src: Tensor, index: Any, dim: Any, out: Any, dim_size: Any
 ) -> Layout:
     """For the rows of `src` along `dim`. `out`, if given, decides the number of groups."""
-    ids = check.array(xp, op, "index", index, check.INDICES)
+    ids = check.index(xp, op, "index", index, None)
     # torch.compile may hold `dim` as a symbol, which it fails to find in lists. This is an int.
     dim = list(range(src.ndim))[check.axis(op, "dim", dim, src.ndim)]
     ids = _with_rank(op, "index", ids, dim if ids.ndim == 1 else 0, src.ndim)
@@ -170,7 +170,7 @@ def by_index(
 
 def along_last_axis(xp: AnyBackend, op: str, name: str, src: Tensor, index: Any) -> Layout:
     """For the axis of `src` that lines up with the last one of `index`; not yet grouped."""
-    x = check.rows(xp, op, name, index, check.INDICES)
+    x = check.rows(xp, op, name, check.index(xp, op, name, index, None))
     if name == "indptr" and xp.is_static(x.shape[-1]) and x.shape[-1] == 0:
         x = xp.full((*x.shape[:-1], 1), 0, x.dtype, x)
     return Layout(xp, op, name, src, _with_rank(op, name, x, 0, src.ndim), x.ndim - 1)

@@ -20,7 +20,8 @@ def _reduction(op: str, reduce: Any) -> str:
 def _coo(
     xp: AnyBackend, op: str, src: Any, index: Any, out: Any, dim_size: Any, reduce: str
 ) -> tuple[Tensor, Tensor]:
-    x, ids = checked_src(xp, op, src), check.rows(xp, op, "index", index, check.INDICES)
+    x = checked_src(xp, op, src)
+    ids = check.rows(xp, op, "index", check.index(xp, op, "index", index, None))
     layout = by_index(xp, op, x, ids, min(ids.ndim, x.ndim) - 1, out, dim_size)
     return reduced(layout, x, out, reduce, floors=False)
 
