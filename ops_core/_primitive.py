@@ -10,10 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from enum import Enum
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from ops_core._backend import AnyBackend, DType, Tensor
-from ops_core._declaration import Call, Declaration, Grouped, Operand, Type
+from ops_core._declaration import Call, Declaration, Grouped, Layout, Operand, Type
 
 
 class Degree(Enum):
@@ -38,13 +38,16 @@ Wanted: TypeAlias = Mapping[str, tuple[int, ...]]
 
 # What the kernels that group rows into segments have in common.
 GROUPING = Grouped(into="segments", attribute="keys")
-BY_ROW, BY_SEGMENT = Operand(2, space="rows"), Operand(2, space="segments")
+BY_ROW, BY_SEGMENT = Operand(2, Layout.ROWS, "rows"), Operand(2, Layout.ROWS, "segments")
 
 # By kernel, such as "gather_rows_v1".
 PRIMITIVES: dict[str, Primitive] = {}
 
 
 class Primitive(Declaration):
+    # Of a nonlinear primitive: the operands in each of which it is linear all the same.
+    linear_in: ClassVar[tuple[str, ...]] = ()
+
     def __init__(self) -> None:
         super().__init__()
         if PRIMITIVES.setdefault(self.kernel, self) is not self:

@@ -8,6 +8,30 @@ from typing import Any
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._grouping import Grouping
+from ops_core._primitives.reduce import COMPLEX_PARTS
+
+# Bools count as int32.
+COUNTABLE = (*check.NUMBERS, "bool")
+_DTYPES = {
+    "sum": (*COUNTABLE, *COMPLEX_PARTS),
+    "mean": (*check.FLOATS, *COMPLEX_PARTS),
+    **dict.fromkeys(("prod", "min", "max"), COUNTABLE),
+}
+_SCALAR_DTYPES = {bool: "bool", int: "int32", float: "float32"}
+
+
+def reducible(*names: str) -> tuple[str, ...]:
+    """The dtypes that all these reductions take."""
+    dtypes = _DTYPES.get(names[0], check.FLOATS)
+    return (
+        tuple([dtype for dtype in dtypes if dtype in reducible(*names[1:])])
+        if names[1:]
+        else dtypes
+    )
+
+
+def counted(xp: AnyBackend, x: Tensor) -> Tensor:
+    return xp.cast(x, "int32") if xp.dtype(x) == "bool" else x
 
 
 def checked_grouping(xp: AnyBackend, op: str, segment_ids: Any, offsets: Any) -> Grouping:
@@ -51,8 +75,16 @@ def segmented(
     if indices_are_sorted is not False or unique_indices is not False:
         check.flag(op, "indices_are_sorted", indices_are_sorted)
         check.flag(op, "unique_indices", unique_indices)
+    if segment_ids is not None and (type(data) in _SCALAR_DTYPES or getattr(data, "ndim", 1) == 0):
+        data = _for_each_id(xp, op, data, check.index(xp, op, "segment_ids", segment_ids))
     x = check.rows(xp, op, "data", data, dtypes)
     grouping, count = checked_segments(
         xp, op, x.shape[0], "data", segment_ids, num_segments, offsets
     )
     return x, grouping, count
+
+
+def _for_each_id(xp: AnyBackend, op: str, scalar: Any, ids: Tensor) -> Tensor:
+    if dtype := _SCALAR_DTYPES.get(type(scalar)):
+        return xp.full(ids.shape, check.fill(op, "data", scalar, dtype), dtype, ids)
+    return xp.broadcast_to(xp.array(op, "data", scalar), ids.shape)

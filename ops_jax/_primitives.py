@@ -96,12 +96,20 @@ def _jvp(
     ]
 
 
+def _is_linear(primitive: Primitive, wanted: Sequence[bool], params: Mapping[str, Any]) -> bool:
+    degree = primitive.degree(params)
+    if degree is Degree.LINEAR or sum(wanted) > 1:
+        return degree is Degree.LINEAR
+    spans = primitive.spans(len(wanted), params)
+    names = {span.name for span in spans if any(wanted[span.start : span.stop])}
+    return degree is Degree.MULTILINEAR or names <= set(primitive.linear_in)
+
+
 def _transpose(
     xp: AnyBackend, primitive: Primitive, cotangents: Any, *operands: Any, **params: Any
 ) -> list[Any]:
     wanted = [ad.is_undefined_primal(x) for x in operands]
-    degree = primitive.degree(params)
-    if degree is Degree.NONLINEAR or (degree is Degree.MULTILINEAR and sum(wanted) > 1):
+    if not _is_linear(primitive, wanted, params):
         raise NotImplementedError(f"{primitive.name} is not linear here, so it has no transpose")
     known = [x.aval if unknown else x for x, unknown in zip(operands, wanted)]
     results = [

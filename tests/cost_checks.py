@@ -21,6 +21,14 @@ def call_on(device, case):
     return function, [to_tensor(x, device) for x in leaves(case.args)]
 
 
+def allocations(step):
+    """The bytes of each tensor that torch allocates."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = profile.profiler.kineto_results.events()
+    return [event.nbytes() for event in events if event.name() == "[memory]" and event.nbytes() > 0]
+
+
 def with_gaps(x):
     """The same values, in rows that lie apart. They are aligned as well as they were."""
     if not x.is_floating_point() or x.ndim < 2:

@@ -5,15 +5,18 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from examples_of_ops import assert_same
 from frontends import JAX, TORCH
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from torch._dynamo.testing import CompileCounter
+from torch_calls import train
 
 from ops_core._checks import id_count
 from ops_jax._backend import JAX as JAX_BACKEND
 from ops_torch._backend import TORCH as TORCH_BACKEND
+from parity._segmented import Segments
 
 V, IDS = [1.0, 2, 3, 4, 5], [0, 0, 2, 2, 2]
 INF, NAN = np.inf, np.nan
@@ -200,6 +203,47 @@ def test_any_ids_give_what_a_loop_gives(ids, width, ordered):
     )
     TORCH.assert_equal(sums, [data[ids == s].sum(0) for s in range(13)])
     TORCH.assert_equal(maxima, [data[ids == s].max(0, initial=0) for s in range(13)])
+
+
+@pytest.mark.parametrize(
+    "name", ["sum", "mean", "max", "prod", "std", "logsumexp", "argmin", "softmax", "cumsum"]
+)
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_tiny_segment_gives_the_same_bits_among_any_neighbours(name, width, shuffled):
+    """Among other tiny ones it takes another path than it does beside a long one."""
+    torch.manual_seed(0)
+    ids = torch.arange(100).repeat_interleave(torch.randint(5, (100,)))
+    ids = ids[torch.randperm(len(ids))] if shuffled else ids
+    x = (torch.randn(len(ids) + 100, width) * 4).round() / 3
+    options = {"reverse": shuffled, "exclusive": width == 1} if name == "cumsum" else {}
+
+    def outcome(last_id):
+        whole = torch.cat([ids, torch.full((100,), last_id)])
+        function = partial(
+            TORCH.function(f"segment_{name}"), segment_ids=whole, num_segments=101, **options
+        )
+        results, gradients = train(function, [x], name != "argmin")
+        return [y[:100] for y in (results, *gradients)]
+
+    assert_same(TORCH, outcome(-1), outcome(100))
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 7])
+@pytest.mark.parametrize("longest", [0, 300])
+def test_many_short_segments_of_narrow_rows(ordered, width, longest):
+    rng, count = np.random.default_rng(0), 40_000
+    ids = np.append(rng.integers(0, count + 9, 2 * count), [777] * longest).astype(np.int32)
+    ids, x = np.sort(ids) if ordered else ids, rng.integers(-9, 10, (len(ids), width))
+    of, rows = Segments(len(ids), ids, count), np.arange(len(ids))
+    data, ids, rows = TORCH.array(x, "float32"), TORCH.array(ids), TORCH.array(rows)
+    for name in ("sum", "mean", "max"):
+        with np.errstate(invalid="ignore"):
+            expected = of.reduce(name, x.astype(float), 77)
+        options = {"reduce": name, "fill_value": 77}
+        TORCH.assert_close(TORCH.ops.segment_reduce(data, ids, count, **options), expected)
+        TORCH.assert_close(TORCH.ops.gather_reduce(data, rows, ids, count, **options), expected)
 
 
 def test_equal_fills_of_different_kinds_are_kept_apart(fw):

@@ -33,7 +33,11 @@ def train(function, arrays, differentiable=True):
 
 
 def call_the_rest():
-    """Only JAX calls this kernel by itself."""
+    """Only JAX calls the one kernel by itself, and only second derivatives call the other."""
+    x = torch.linspace(0.5, 1.5, 1400, dtype=torch.float64).reshape(700, 2)
+    for rows, offsets in [(5, [0, 2, 2, 5]), (700, [1, 4, 690])]:
+        product = functools.partial(TORCH.ops.segment_prod, offsets=torch.tensor(offsets))
+        TORCH.grad(lambda x, product=product: TORCH.grad(product, x), x[:rows])
     for ids, segments in [([7, -1, 2, 7, 9], 10), (torch.arange(3000) * 7919 % 901, 70_000)]:
         torch.ops.jagged_ops.used_segments.v1([torch.as_tensor(ids)], "padded", "ids", segments)
 

@@ -28,6 +28,7 @@ def gather_reduce(
     weights: ArrayLike | None = None,
     reduce: str = "sum",
     fill_value: float | None = 0,
+    out_of_range: str = "raise",
     split: str = "indices",
     group: Any = None,
 ) -> Array:
@@ -42,13 +43,17 @@ def gather_reduce(
     op = "gather_reduce"
     devices = xp.group(op, group)
     check.choice(op, "split", split, ("indices", "table", "both"))
-    x, source, scales, fill = checked_gather(xp, table, indices, weights, reduce, fill_value)
+    x, source, scales, fill = checked_gather(
+        xp, table, indices, weights, reduce, fill_value, out_of_range
+    )
+    check.array(xp, op, "table", x, check.NUMBERS)
     picks = source.array
     count = agreed_count(xp, devices, op, segment_ids, num_segments, offsets)
     target, count = checked_segments(xp, op, picks.shape[0], "indices", segment_ids, count, offsets)
     ids = target.array
     if target.kind == "offsets":
         ids = label_rows(xp, ids, picks.shape[0], target.name)
+    dtype = (x if scales is None else scales).dtype
     if scales is not None:
         scales = widened(xp, scales)
     if split == "both":
@@ -58,18 +63,21 @@ def gather_reduce(
     picks = xp.where((ids >= 0) & (ids < count), picks, -1)
     if split != "indices":
         picks = _own_rows(xp, devices, x, picks)
+    if out_of_range == "ignore":
+        picks = xp.where((picks >= 0) & (picks < x.shape[0]), picks, -1)
 
     source = Grouping(picks, "padded", source.name)
     live = Grouping(xp.where(picks == -1, -1, ids), "ids", target.name)
     segments = SplitSegments(xp, devices, live, picks.shape[0], count)
-    if reduce in ("min", "max") or _rows_are_cheaper_to_widen(xp, x, picks):
+    if reduce in ("min", "max"):
         out = segments.reduce(_weighted_rows(xp, as_matrix(x), source, scales), reduce, fill)
     else:
         # Ids stay in the order they came in, with no gaps, as sorted ones are the fastest.
         pairs = edges.Edges(source, Grouping(ids, "ids", target.name))
-        sums = edges.gather_reduce(xp, widened(xp, as_matrix(x)), pairs, count, scales)
+        wide = "float32" if dtype.itemsize == 2 else None
+        sums = edges.gather_reduce(xp, as_matrix(x), pairs, count, scales, dtype=wide)
         out = segments.from_sums(sums, reduce, fill)
-    return with_rows_like(xp.cast(out, x.dtype), x)
+    return with_rows_like(xp.cast(out, dtype), x)
 
 
 def _own_rows(xp: AnyBackend, group: Group, table: Tensor, indices: Tensor) -> Tensor:
@@ -84,21 +92,13 @@ def _own_rows(xp: AnyBackend, group: Group, table: Tensor, indices: Tensor) -> T
     return xp.where(is_here, indices - start, elsewhere)
 
 
-def _rows_are_cheaper_to_widen(xp: AnyBackend, table: Tensor, indices: Tensor) -> bool:
-    """Half types are summed in float32, which takes a copy of the table or of the gathered rows."""
-    if table.dtype.itemsize > 2:
-        return False
-    rows, picked = table.shape[0], indices.shape[0]
-    return not (xp.is_static(rows) and xp.is_static(picked) and rows <= picked)
-
-
 def _weighted_rows(
     xp: AnyBackend, table: Tensor, source: Grouping, weights: Tensor | None
 ) -> Tensor:
     rows = widened(xp, gather_rows(xp, table, source, source.array.shape[0]))
     if weights is None:
         return rows
-    heads = weights.shape[1]
+    rows, heads = xp.cast(rows, weights.dtype), weights.shape[1]
     if xp.is_static(heads) and heads == 0:
         return rows
     by_head = rows.reshape((rows.shape[0], heads, rows.shape[1] // heads))

@@ -9,6 +9,7 @@ from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._grouping import Grouping
 from ops_core._primitives import edges
+from ops_core._primitives.reduce import COMPLEX_PARTS
 from ops_core._segments import checked_segments
 
 
@@ -23,19 +24,24 @@ def gather_reduce(
     weights: ArrayLike | None = None,
     reduce: str = "sum",
     fill_value: float | None = 0,
+    out_of_range: str = "raise",
 ) -> Array:
     """Reduces `weights * table[indices]` by segment, without building it forward or backward.
 
     This is an embedding bag, a round of message passing, or the combining of experts. `weights` is
     `[N]`, or `[N, H]` for a `[V, H, D]` table. `reduce` is "sum", "mean", "min" or "max". An index
     of -1 is padding, and counts as no row; any other outside `[0, V)` is bad data, unless its row
-    is slack. An empty segment gives `fill_value`, or with None the reduction's identity.
+    is slack, or with `out_of_range="ignore"` padding too. An empty segment gives `fill_value`, or
+    with None the reduction's identity. A mean divides by the count, not by the weights. A complex
+    table can be summed or averaged, without weights.
 
     >>> table, indices = array([[1.0, 2.0], [10.0, 20.0]]), array([0, 1, -1, 1])
     >>> gather_reduce(table, indices, offsets=array([0, 2, 4]), reduce="mean").tolist()
     [[5.5, 11.0], [10.0, 20.0]]
     """
-    x, source, scales, fill = checked_gather(xp, table, indices, weights, reduce, fill_value)
+    x, source, scales, fill = checked_gather(
+        xp, table, indices, weights, reduce, fill_value, out_of_range
+    )
     target, segments = checked_segments(
         xp, "gather_reduce", source.array.shape[0], "indices", segment_ids, num_segments, offsets
     )
@@ -46,14 +52,23 @@ def gather_reduce(
 
 
 def checked_gather(
-    xp: AnyBackend, table: Any, indices: Any, weights: Any, reduce: Any, fill_value: Any
+    xp: AnyBackend,
+    table: Any,
+    indices: Any,
+    weights: Any,
+    reduce: Any,
+    fill_value: Any,
+    out_of_range: Any,
 ) -> tuple[Tensor, Grouping, Tensor | None, float | None]:
     """The table, indices, [N, H] weights and fill of a `gather_reduce`."""
     op = "gather_reduce"
     check.choice(op, "reduce", reduce, ("sum", "mean", "min", "max"))
     dtypes = check.FLOATS if reduce == "mean" else check.NUMBERS
-    x = check.rows(xp, op, "table", table, dtypes)
-    source = Grouping(check.index(xp, op, "indices", indices), "padded", f"{op}: indices")
+    ignores = check.choice(op, "out_of_range", out_of_range, ("raise", "ignore")) == "ignore"
+    only_adds = weights is None and reduce in ("sum", "mean")
+    x = check.rows(xp, op, "table", table, (*dtypes, *COMPLEX_PARTS) if only_adds else dtypes)
+    picks = check.index(xp, op, "indices", indices)
+    source = Grouping(picks, "ids" if ignores else "padded", f"{op}: indices")
     count = source.array.shape[0]
     scales = None
     if weights is not None:
@@ -64,9 +79,16 @@ def checked_gather(
         ):
             expected = f"be [N], or [N, H] for a table of shape [V, H, ...] = {tuple(x.shape)}"
             raise ValueError(check.wrong(op, "weights", expected, f"shape {tuple(scales.shape)}"))
-        x, scales = check.promoted(xp, op, "table and weights", [x, as_matrix(scales)])
+        _check_mix(xp, op, "table and weights", x, scales)
+        scales = edges.weights_for(xp, x, as_matrix(scales))
     fill = None if fill_value is None else check.fill(op, "fill_value", fill_value, xp.dtype(x))
     return x, source, scales, fill
+
+
+def _check_mix(xp: AnyBackend, op: str, name: str, a: Tensor, b: Tensor) -> None:
+    dtypes = xp.dtype(a), xp.dtype(b)
+    if dtypes[0] != dtypes[1] and not all(dtype in check.FLOATS for dtype in dtypes):
+        raise TypeError(check.wrong(op, name, "be of one dtype, or all floats", ", ".join(dtypes)))
 
 
 def gather_dot(
@@ -103,7 +125,7 @@ def gather_dot(
     target = Grouping(check.index(xp, op, "b_indices", b_indices), "padded", f"{op}: b_indices")
     count = source.array.shape[0]
     check.length(xp, op, "b_indices", target.array, count, "one for each of a_indices")
-    left, right = check.promoted(xp, op, "a and b", [left, right])
+    _check_mix(xp, op, "a and b", left, right)
     heads = 1
     for extent in left.shape[1:-1]:
         heads = heads * extent

@@ -7,6 +7,7 @@ from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import Array, ArrayLike, Backend, Tensor
 from ops_core._grouping import Grouping
 from ops_core._primitives.reduce import gather_rows, reduce_rows
+from ops_core._segments import reducible
 
 _SCATTER_KERNELS = {
     "sum": "sum",
@@ -41,7 +42,7 @@ def scatter(
     """
     op = "scatter"
     reduce = check.choice(op, "reduce", reduce, _SCATTER_NAMES)
-    dtypes = None if reduce == "any" else check.FLOATS if reduce == "mean" else check.NUMBERS
+    dtypes = None if reduce == "any" else reducible(_SCATTER_KERNELS[reduce])
     given = check.rows(xp, op, "src", src, dtypes)
     ids = check.index(xp, op, "index", index)
     dim = check.axis(op, "dim", dim, given.ndim)

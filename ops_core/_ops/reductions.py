@@ -2,42 +2,58 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from typing import Any
 
 from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
-from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
+from ops_core._grouping import Grouping
 from ops_core._primitives import winners
 from ops_core._primitives.reduce import reduce_rows
-from ops_core._segments import segmented
+from ops_core._segments import COUNTABLE, counted, reducible, segmented
 
-_ANY_NUMBER = ("sum", "prod", "min", "max")
-_NAMES = (*_ANY_NUMBER, "mean", "var", "std", "logsumexp")
+_NAMES = ("sum", "prod", "min", "max", "mean", "var", "std", "logsumexp")
+# Those of `jax.ops`, by name or as members of its enum.
+_MODES = ("clip", "drop", "fill", "fill_or_drop", "promise_in_bounds")
+
+
+def _in_mode(xp: AnyBackend, op: str, mode: Any, keys: Grouping, segments: Size) -> Grouping:
+    if mode is None:
+        return keys
+    name = check.choice(op, "mode", mode.name.lower() if isinstance(mode, Enum) else mode, _MODES)
+    if name != "clip" or keys.kind == "offsets":
+        return keys
+    ids = keys.array
+    if xp.is_static(segments) and segments > 2**31:
+        ids = xp.cast(ids, "int64")
+    ids = xp.where(ids < 0, 0, ids)
+    return Grouping(xp.where(ids > segments - 1, segments - 1, ids), keys.kind, keys.name)
 
 
 def _reduced(
     xp: AnyBackend,
     op: str,
     given: Any,
+    mode: Any,
     names: tuple[str, ...],
     fill: Any = None,
     correction: Any = 0,
 ) -> list[Tensor]:
-    dtypes: tuple[str, ...] = check.NUMBERS
-    for name in names:
-        if name not in _ANY_NUMBER:
-            dtypes = check.FLOATS
-    x, keys, segments = segmented(xp, op, dtypes, *given)
+    x, keys, segments = segmented(xp, op, reducible(*names), *given)
+    keys, dtype = _in_mode(xp, op, mode, keys, segments), xp.dtype(x)
     if fill is not None:
-        fill = check.fill(op, "fill_value", fill, xp.dtype(x))
+        counts = dtype == "bool" and ("sum" in names or "prod" in names)
+        fill = check.fill(op, "fill_value", fill, "int32" if counts else dtype)
     correction = check.real(op, "correction", correction)
     results = reduce_rows(xp, as_matrix(x), keys, segments, ",".join(names), fill, correction)
     return list(results) if x.ndim == 2 else [with_rows_like(result, x) for result in results]
 
 
-def _first_winners(xp: AnyBackend, op: str, given: Any, largest: bool) -> Tensor:
-    x, keys, segments = segmented(xp, op, check.NUMBERS, *given)
-    return with_rows_like(winners.first(xp, as_matrix(x), keys, segments, largest), x)
+def _first_winners(xp: AnyBackend, op: str, given: Any, mode: Any, largest: bool) -> Tensor:
+    x, keys, segments = segmented(xp, op, COUNTABLE, *given)
+    keys = _in_mode(xp, op, mode, keys, segments)
+    return with_rows_like(winners.first(xp, as_matrix(counted(xp, x)), keys, segments, largest), x)
 
 
 def segment_sum(
@@ -47,6 +63,8 @@ def segment_sum(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
 ) -> Array:
@@ -55,13 +73,17 @@ def segment_sum(
     Segments are given either by `segment_ids`, in any order, or by `offsets`. Rows whose id is
     outside `[0, num_segments)`, or that lie outside the offsets, are slack and count for nothing.
     `num_segments` defaults to `max(segment_ids) + 1`. The two flags are hints, which no result
-    depends on. All segment ops take these arguments.
+    depends on. All segment ops take these arguments, and with ids, a scalar as the `data` of every
+    row. Bools are counted, as int32.
+
+    As in `jax.ops`, reductions take `mode="clip"`, which moves ids outside the range to its nearest
+    end. Any other mode leaves them as slack, and `bucket_size` is ignored.
 
     >>> segment_sum(array([1.0, 3.0, 2.0]), array([0, 0, 2]), 3).tolist()
     [4.0, 0.0, 2.0]
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
-    return _reduced(xp, "segment_sum", given, ("sum",))[0]
+    return _reduced(xp, "segment_sum", given, mode, ("sum",))[0]
 
 
 def segment_prod(
@@ -71,6 +93,8 @@ def segment_prod(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
 ) -> Array:
@@ -80,7 +104,7 @@ def segment_prod(
     [3.0, 1.0, 2.0]
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
-    return _reduced(xp, "segment_prod", given, ("prod",))[0]
+    return _reduced(xp, "segment_prod", given, mode, ("prod",))[0]
 
 
 def segment_mean(
@@ -90,6 +114,8 @@ def segment_mean(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
     fill_value: float = 0,
@@ -100,7 +126,7 @@ def segment_mean(
     [2.0, 0.0, 2.0]
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
-    return _reduced(xp, "segment_mean", given, ("mean",), fill_value)[0]
+    return _reduced(xp, "segment_mean", given, mode, ("mean",), fill_value)[0]
 
 
 def segment_min(
@@ -110,6 +136,8 @@ def segment_min(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
     fill_value: float | None = None,
@@ -123,7 +151,7 @@ def segment_min(
     [1.0, inf, 2.0]
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
-    return _reduced(xp, "segment_min", given, ("min",), fill_value)[0]
+    return _reduced(xp, "segment_min", given, mode, ("min",), fill_value)[0]
 
 
 def segment_max(
@@ -133,6 +161,8 @@ def segment_max(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
     fill_value: float | None = None,
@@ -146,7 +176,7 @@ def segment_max(
     [3.0, -inf, 2.0]
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
-    return _reduced(xp, "segment_max", given, ("max",), fill_value)[0]
+    return _reduced(xp, "segment_max", given, mode, ("max",), fill_value)[0]
 
 
 def segment_var(
@@ -156,6 +186,8 @@ def segment_var(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
     correction: float = 0,
@@ -168,7 +200,7 @@ def segment_var(
     [2.0, 0.0, 0.0]
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
-    return _reduced(xp, "segment_var", given, ("var",), None, correction)[0]
+    return _reduced(xp, "segment_var", given, mode, ("var",), None, correction)[0]
 
 
 def segment_std(
@@ -178,6 +210,8 @@ def segment_std(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
     correction: float = 0,
@@ -188,7 +222,7 @@ def segment_std(
     [1.0, 0.0, 0.0]
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
-    return _reduced(xp, "segment_std", given, ("std",), None, correction)[0]
+    return _reduced(xp, "segment_std", given, mode, ("std",), None, correction)[0]
 
 
 def segment_logsumexp(
@@ -198,6 +232,8 @@ def segment_logsumexp(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
 ) -> Array:
@@ -207,7 +243,7 @@ def segment_logsumexp(
     [-inf, 2.0]
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
-    return _reduced(xp, "segment_logsumexp", given, ("logsumexp",))[0]
+    return _reduced(xp, "segment_logsumexp", given, mode, ("logsumexp",))[0]
 
 
 def segment_reduce(
@@ -217,6 +253,8 @@ def segment_reduce(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
     reduce: str | tuple[str, ...] = "sum",
@@ -240,7 +278,7 @@ def segment_reduce(
     )
     if len(names) == 0:
         raise ValueError(check.wrong(op, "reduce", "name at least one reduction", "none"))
-    results = _reduced(xp, op, given, names, fill_value)
+    results = _reduced(xp, op, given, mode, names, fill_value)
     return tuple(results) if several else results[0]
 
 
@@ -251,6 +289,8 @@ def segment_argmin(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
 ) -> Array:
@@ -260,7 +300,7 @@ def segment_argmin(
     [0, -1, 2]
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
-    return _first_winners(xp, "segment_argmin", given, False)
+    return _first_winners(xp, "segment_argmin", given, mode, False)
 
 
 def segment_argmax(
@@ -270,6 +310,8 @@ def segment_argmax(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
 ) -> Array:
@@ -279,4 +321,4 @@ def segment_argmax(
     [1, -1, 2]
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
-    return _first_winners(xp, "segment_argmax", given, True)
+    return _first_winners(xp, "segment_argmax", given, mode, True)

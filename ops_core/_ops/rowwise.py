@@ -11,11 +11,13 @@ from ops_core._grouping import Grouping
 from ops_core._primitives.reduce import gather_rows
 from ops_core._primitives.scan import SEGMENT_CUMSUM
 from ops_core._primitives.softmax import softmax
-from ops_core._segments import checked_grouping, segmented
+from ops_core._segments import checked_grouping, counted, reducible, segmented
 
 
 def _softmax(xp: AnyBackend, op: str, given: Any, log: bool) -> Tensor:
-    x, grouping, segments = segmented(xp, op, check.FLOATS, *given)
+    x, grouping, segments = segmented(xp, op, check.NUMBERS, *given)
+    if xp.dtype(x) not in check.FLOATS:
+        x = xp.cast(x, "float32")
     return with_rows_like(softmax(xp, as_matrix(x), grouping, segments, log), x)
 
 
@@ -30,6 +32,8 @@ def segment_softmax(
     offsets: ArrayLike | None = None,
 ) -> Array:
     """Softmax within each segment, column by column. A segment that is all -inf gives 0.
+
+    Integers are taken as float32.
 
     >>> segment_softmax(array([7.0, 3.0, 7.0]), array([0, 1, 0]), 2).tolist()
     [0.5, 1.0, 0.5]
@@ -78,10 +82,10 @@ def segment_cumsum(
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
     op = "segment_cumsum"
-    x, grouping, segments = segmented(xp, op, check.NUMBERS, *given)
+    x, grouping, segments = segmented(xp, op, reducible("sum"), *given)
     (sums,) = xp.bind(
         SEGMENT_CUMSUM,
-        terms=as_matrix(x),
+        terms=as_matrix(counted(xp, x)),
         grouping=grouping,
         segments=segments,
         exclusive=check.flag(op, "exclusive", exclusive),

@@ -38,6 +38,29 @@ class _CenterAndScale(Multilinear):
         return gradients
 
 
+class _Spread(reduce.Reduction, names=("var", "std")):
+    def vjp(self, cotangent: Tensor, summed: tuple[int, ...]) -> Tensor:
+        wide = widened(self.xp, cotangent)
+        return center_and_scale(
+            self.xp, self.data, wide * self._slopes(wide), self.grouping, summed
+        )
+
+    def jvp(self, tangent: Tensor) -> Tensor:
+        products = covary(self.xp, self.data, tangent, self.grouping, self.segments)
+        slopes = self._slopes(products)
+        return self.xp.where(slopes == 0, 0, products) * slopes
+
+    def _slopes(self, like: Tensor) -> Tensor:
+        """The derivative by a row, over that row's distance from the mean."""
+        xp, inverse = self.xp, self.inverse_counts(like, self.correction)
+        if self.name == "var":
+            return 2 * inverse
+        # An empty segment's result is the fill, which may be NaN.
+        std = widened(xp, self.result)
+        flat = (std == 0) | (inverse == 0)
+        return xp.where(flat, 0, inverse) / xp.where(flat, 1, std)
+
+
 CENTER_AND_SCALE = _CenterAndScale()
 
 

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ops_core._arrays import widened
-from ops_core._backend import AnyBackend, Size, Tensor
+from ops_core._backend import AnyBackend, DType, Size, Tensor
 from ops_core._declaration import (
+    DTYPE,
     FLAG,
     INT,
     OPTIONAL_FILL,
@@ -16,6 +17,7 @@ from ops_core._declaration import (
     Call,
     Chosen,
     Grouped,
+    Layout,
     Operand,
     Param,
     Spec,
@@ -23,6 +25,8 @@ from ops_core._declaration import (
 )
 from ops_core._grouping import Grouping
 from ops_core._primitive import (
+    BY_ROW,
+    BY_SEGMENT,
     ByOperand,
     Degree,
     Derivatives,
@@ -33,10 +37,23 @@ from ops_core._primitive import (
     or_zeros,
 )
 from ops_core._primitives import labels, sparse
-from ops_core._primitives.reduce import gather_rows
+from ops_core._primitives.reduce import (
+    COMPLEX_PARTS,
+    count_rows,
+    gather_rows,
+    inverse_counts,
+    with_real_fill,
+)
 
 _SOURCE, _TARGET = Grouped(into="sources", shareable=True), Grouped(into="segments", shareable=True)
-_TABLE, _BY_EDGE = Operand(2, space="sources"), Operand(2, space="rows")
+_TABLE = Operand(2, Layout.TABLE, "sources")
+
+
+def promoted(a: DType, b: DType) -> DType:
+    """The narrowest dtype that holds two floats."""
+    if a == b:
+        return a
+    return "float64" if max(a.itemsize, b.itemsize) == 8 else "float32"
 
 
 class Edges(NamedTuple):
@@ -45,15 +62,35 @@ class Edges(NamedTuple):
 
     @staticmethod
     def of(xp: AnyBackend, call: Call) -> Edges:
-        """A call's edges, with both ends as ids."""
-        source, target = call.source, call.target
-        if target.kind == "offsets":
-            ids = labels.label_rows(xp, target.array, source.array.shape[-1], target.name)
-            target = Grouping(ids, "ids", target.name)
-        return Edges(source, target)
+        return Edges(call.source, call.target).by_ids(xp)
+
+    def by_ids(self, xp: AnyBackend) -> Edges:
+        source, target = self
+        if target.kind != "offsets":
+            return self
+        ids = labels.label_rows(xp, target.array, source.array.shape[-1], target.name)
+        return Edges(source, Grouping(ids, "ids", target.name))
 
     def reversed(self) -> Edges:
         return Edges(self.target, self.source)
+
+    def counts(self, xp: AnyBackend, sources: Size, targets: Size) -> Tensor:
+        """Each target's number of live edges."""
+        ids = xp.where(_is_live(self.source, sources), self.target.array, -1)
+        return count_rows(xp, Grouping(ids, "ids", self.target.name), ids.shape[-1], targets)
+
+
+def _is_live(ends: Grouping, count: Size) -> Tensor:
+    ids = ends.array
+    return (ids >= 0) & (ids < count) if ends.kind == "ids" else ids != -1
+
+
+def _sparse_pays(
+    xp: AnyBackend, cotangent: Tensor, edges: Edges, table: Tensor, summed: tuple[int, ...]
+) -> bool:
+    """Not for a half table, all of whose gradient XLA would widen to add to some rows."""
+    reads = edges.source.array.shape[-1]
+    return table.dtype.itemsize > 2 and sparse.pays(xp, cotangent, reads, table.shape[-2], summed)
 
 
 def _sparse_edges(
@@ -66,8 +103,8 @@ def _sparse_edges(
 ) -> tuple[sparse.UsedRows, Edges]:
     """The used sources, and the edges of the whole batch from those."""
     source, target, ids = edges.source, edges.target, edges.target.array
-    is_live = (ids >= 0) & (ids < targets) if target.kind == "ids" else ids != -1
-    live = Grouping(xp.where(is_live, source.array, -1), "padded", source.name)
+    read = xp.where(_is_live(target, targets), source.array, -1)
+    live = Grouping(read, "ids" if source.kind == "ids" else "padded", source.name)
     rows = sparse.UsedRows(xp, live, sources, batch)
     if shares_targets:
         return rows, Edges(rows.ids, target._replace(array=sparse.joined(xp, ids, batch)))
@@ -79,39 +116,49 @@ def _sum_by_source(
     cotangent: Tensor,
     by_target: Tensor,
     edges: Edges,
-    sources: Size,
+    table: Tensor,
     weights: Tensor | None,
     summed: tuple[int, ...],
 ) -> Tensor:
-    """The gradient of a table: for each source, the weighted rows of its edges' targets.
+    """The gradient of `table`: for each source, the weighted rows of its edges' targets.
 
     `cotangent` is `by_target` or `weights`, and has the whole batch.
     """
     batch, own = cotangent.shape[:-2], by_target.shape[:-2]
     shares_targets = all(xp.is_static(n) and n == 1 for n in own)
-    pays = sparse.pays(xp, cotangent, edges.source.array.shape[-1], sources, summed)
-    if not pays or not (shares_targets or own == batch):
-        return gather_reduce(xp, by_target, edges.reversed(), sources, weights, summed=summed)
+    sources, dtype = table.shape[-2], xp.dtype(table)
+    if not (_sparse_pays(xp, cotangent, edges, table, summed) and (shares_targets or own == batch)):
+        back = edges.reversed()
+        return gather_reduce(xp, by_target, back, sources, weights, dtype=dtype, summed=summed)
     rows, edges = _sparse_edges(xp, edges, sources, by_target.shape[-2], batch, shares_targets)
     weights = None if weights is None else sparse.joined(xp, weights, batch)
     by_target = sparse.joined(xp, by_target, own)
-    return rows.spread(gather_reduce(xp, by_target, edges.reversed(), rows.count, weights))
+    small = gather_reduce(xp, by_target, edges.reversed(), rows.count, weights, dtype=dtype)
+    return rows.spread(small)
 
 
 class _GatherReduce(Primitive):
+    """The weights are at least as wide as the table, and by default the result is like them."""
+
     name = "gather_reduce"
     version = 2
     operands = {
         "table": _TABLE,
         "source": _SOURCE,
         "target": _TARGET,
-        "weights": replace(_BY_EDGE, optional=True),
+        "weights": replace(BY_ROW, optional=True),
     }
-    outputs = {"out": Operand(2, space="segments")}
-    params = {"segments": SIZE, "reduce": Param(Type.TEXT, "sum"), "fill": OPTIONAL_FILL}
+    outputs = {"out": BY_SEGMENT}
+    params = {
+        "segments": SIZE,
+        "reduce": Param(Type.TEXT, "sum"),
+        "fill": OPTIONAL_FILL,
+        "dtype": DTYPE,
+    }
 
     def results(self, call: Call) -> list[Spec]:
-        return [Spec((call.segments, call.table.shape[-1]), call.table.dtype)]
+        like = call.table if call.weights is None else call.weights
+        return [Spec((call.segments, call.table.shape[-1]), call.dtype or like.dtype)]
 
     def degree(self, params: Mapping[str, Any]) -> Degree:
         return Degree.MULTILINEAR if params["reduce"] in ("sum", "mean") else Degree.NONLINEAR
@@ -126,14 +173,11 @@ class _GatherReduce(Primitive):
             if "weights" in wanted:
                 gradients["weights"] = winners.contract(table, g, None, summed=wanted["weights"])
             return gradients
-        sources = table.shape[-2]
         if call.reduce == "mean":
-            # In a half type, each edge's share would be rounded, perhaps to 0, before the sum.
-            g = _over_counts(xp, widened(xp, g), edges, sources)
-            weights = widened(xp, weights) if weights is not None and "table" in wanted else weights
-            table = widened(xp, table) if "weights" in wanted else table
+            g, edges = _over_counts(xp, g, edges, table.shape[-2])
         if "table" in wanted:
-            gradients["table"] = _sum_by_source(xp, g, g, edges, sources, weights, wanted["table"])
+            scales = None if weights is None else weights_for(xp, g, weights)
+            gradients["table"] = _sum_by_source(xp, g, g, edges, table, scales, wanted["table"])
         if "weights" in wanted:
             gradients["weights"] = gather_dot(
                 xp, table, g, edges, weights.shape[-1], wanted["weights"]
@@ -147,11 +191,14 @@ class _GatherReduce(Primitive):
         return [add(*(winners.contract(x, None, w) for x, w in given))]
 
 
-def _over_counts(xp: AnyBackend, x: Tensor, edges: Edges, sources: Size) -> Tensor:
-    """Each target's row of `x`, over its number of live edges."""
-    ones = xp.full((*[1] * (x.ndim - 2), sources, 1), 1, x.dtype, x)
-    counts = gather_reduce(xp, ones, edges, x.shape[-2])
-    return x * xp.where(counts > 0, 1 / counts, 0)
+def _over_counts(xp: AnyBackend, x: Tensor, edges: Edges, sources: Size) -> tuple[Tensor, Edges]:
+    """Each target's row of `x` over its number of live edges, and the edges into those rows."""
+    if edges.target.kind == "ids" and sparse.has_few_used(xp, edges.target, x.shape[-2]):
+        ids, used = sparse.renumbered(xp, edges.target, x.shape[-2])
+        x, edges = gather_rows(xp, x, used, used.array.shape[-1]), Edges(edges.source, ids)
+    # In a half type, each edge's share would be rounded, perhaps to 0, before the sum.
+    x = widened(xp, x)
+    return x * inverse_counts(xp, edges.counts(xp, sources, x.shape[-2]), x), edges
 
 
 class _GatherDot(Multilinear):
@@ -162,23 +209,25 @@ class _GatherDot(Multilinear):
         "target": _TARGET,
         "b": replace(_TABLE, space="segments"),
     }
-    outputs = {"out": _BY_EDGE}
+    outputs = {"out": BY_ROW}
     params = {"heads": SIZE}
 
     def results(self, call: Call) -> list[Spec]:
-        return [Spec((call.source.array.shape[-1], call.heads), call.a.dtype)]
+        return [
+            Spec((call.source.array.shape[-1], call.heads), promoted(call.a.dtype, call.b.dtype))
+        ]
 
     def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
         a, b, edges, g, gradients = call.a, call.b, Edges.of(xp, call), cotangents[0], {}
         if "a" in wanted:
-            gradients["a"] = _sum_by_source(xp, g, b, edges, a.shape[-2], g, wanted["a"])
+            gradients["a"] = _sum_by_source(xp, g, b, edges, a, g, wanted["a"])
         if "b" in wanted:
-            gradients["b"] = _sum_by_source(xp, g, a, edges.reversed(), b.shape[-2], g, wanted["b"])
+            gradients["b"] = _sum_by_source(xp, g, a, edges.reversed(), b, g, wanted["b"])
         return gradients
 
 
-def _factor(*spaces: str) -> Operand:
-    return Operand(2, space=Chosen("free", spaces))
+def _factor(layout: Layout, *spaces: str) -> Operand:
+    return Operand(2, layout, Chosen("free", spaces))
 
 
 class _ContractWinners(Primitive):
@@ -190,17 +239,18 @@ class _ContractWinners(Primitive):
         "table": _TABLE,
         "source": _SOURCE,
         "target": Grouped(into="segments"),
-        "weights": _BY_EDGE,
-        "first": _factor("segments", "sources", "sources"),
-        "second": _factor("rows", "rows", "segments"),
+        "weights": BY_ROW,
+        "first": _factor(Layout.TABLE, "segments", "sources", "sources"),
+        "second": _factor(Layout.ROWS, "rows", "rows", "segments"),
     }
-    outputs = {"out": _factor("sources", "segments", "rows")}
+    outputs = {"out": _factor(Layout.PACKED, "sources", "segments", "rows")}
     params = {"segments": SIZE, "largest": FLAG, "free": INT}
+    linear_in = ("first", "second")
 
     def results(self, call: Call) -> list[Spec]:
         table = call.table
         shapes = table.shape[-2:], (call.segments, table.shape[-1]), call.weights.shape[-2:]
-        return [Spec(shapes[call.free], table.dtype)]
+        return [Spec(shapes[call.free], (call.weights if call.free else table).dtype)]
 
     def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
         winners, g = _Winners.of_contraction(xp, call), cotangents[0]
@@ -253,7 +303,7 @@ class _Winners(NamedTuple):
         """The gradient of the table, from that of the reduction."""
         xp, table, batch = self.xp, self.table, g.shape[:-2]
         is_shared = all(xp.is_static(n) and n == 1 for n in table.shape[:-2])
-        if not (is_shared and sparse.pays(xp, g, self.weights.shape[-2], table.shape[-2], summed)):
+        if not (is_shared and _sparse_pays(xp, g, self.edges, table, summed)):
             return self.contract(None, g, self.weights, summed=summed)
         rows, edges = _sparse_edges(xp, self.edges, table.shape[-2], self.segments, batch)
         table = gather_rows(xp, table.reshape(table.shape[-2:]), rows.used, rows.count)
@@ -282,6 +332,13 @@ class _Winners(NamedTuple):
 GATHER_REDUCE, GATHER_DOT, CONTRACT_WINNERS = _GatherReduce(), _GatherDot(), _ContractWinners()
 
 
+def weights_for(xp: AnyBackend, table: Tensor, weights: Tensor) -> Tensor:
+    """`weights` in the dtype of their products with `table`, which itself is never cast."""
+    if weights.dtype == table.dtype:
+        return weights
+    return xp.cast(weights, promoted(table.dtype, weights.dtype))
+
+
 def gather_reduce(
     xp: AnyBackend,
     table: Tensor,
@@ -290,9 +347,18 @@ def gather_reduce(
     weights: Tensor | None = None,
     reduce: str = "sum",
     fill: float | None = 0,
+    dtype: str | None = None,
     summed: tuple[int, ...] = (),
 ) -> Tensor:
-    """[V, D] to [segments, D]. `weights` is [N, heads], and the heads share out the D columns."""
+    """[V, D] to [segments, D]. `weights` is [N, heads], and the heads share out the D columns.
+
+    A sum or mean of floats may be asked for in another `dtype`, no wider than it adds up in.
+    """
+    if xp.dtype(table) in COMPLEX_PARTS and fill is not None and fill != 0:
+        counts = edges.by_ids(xp).counts(xp, table.shape[-2], segments)
+        return with_real_fill(
+            xp, gather_reduce(xp, table, edges, segments, reduce=reduce), counts, fill
+        )
     return xp.bind(
         GATHER_REDUCE,
         table=table,
@@ -302,6 +368,7 @@ def gather_reduce(
         segments=segments,
         reduce=reduce,
         fill=fill,
+        dtype=dtype,
         summed=summed,
     )[0]
 

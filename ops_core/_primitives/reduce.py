@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
+from ops_core._arrays import widened
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._declaration import (
     OPTIONAL_FILL,
@@ -30,14 +31,15 @@ from ops_core._primitive import (
     Wanted,
     add,
 )
-from ops_core._primitives import reduce_rules, sparse
+from ops_core._primitives import sparse
 
+COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 _SHAREABLE = replace(GROUPING, shareable=True)
 
 
 class _GatherRows(Linear):
     name = "gather_rows"
-    operands = {"table": BY_SEGMENT, "grouping": _SHAREABLE}
+    operands = {"table": Operand(2, space="segments"), "grouping": _SHAREABLE}
     outputs = {"out": BY_ROW}
     params = {"rows": SIZE}
 
@@ -81,13 +83,83 @@ class _SegmentReduce(Primitive):
         return Reads(results="std" in params["reduce"])
 
     def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
-        pairs = zip(reduce_rules.reductions(xp, call), cotangents)
+        if call.reduce not in ("sum", "min", "max"):  # Kernels skip unused segments by themselves.
+            call, cotangents = _on_used_segments(xp, call, cotangents)
+        pairs = [(own, g) for own, g in zip(Reduction.each(xp, call), cotangents) if g is not None]
+        if "," not in call.reduce:
+            return {"data": pairs[0][0].vjp(pairs[0][1], wanted["data"])}
         # Not every reduction's rule sums over the batch, and terms have to be alike to be added.
-        summed = () if "," in call.reduce else wanted["data"]
-        return {"data": add(*(own.vjp(g, summed) for own, g in pairs if g is not None))}
+        return {"data": add(*(widened(xp, own.vjp(g, ())) for own, g in pairs))}
 
     def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
-        return [reduction.jvp(tangents["data"]) for reduction in reduce_rules.reductions(xp, call)]
+        return [own.jvp(tangents["data"]) for own in Reduction.each(xp, call)]
+
+
+def _on_used_segments(
+    xp: AnyBackend, call: Call, cotangents: Derivatives
+) -> tuple[Call, Derivatives]:
+    """The same reduction and cotangents, for just the segments that have rows if those are few."""
+    if not sparse.has_few_used(xp, call.grouping, call.segments):
+        return call, cotangents
+    (ids, used), count = sparse.renumbered(xp, call.grouping, call.segments), call.data.shape[-2]
+    results = [
+        gather_rows(xp, y, used, count) if name == "std" else y
+        for name, y in zip(call.reduce.split(","), call.results)
+    ]
+    picked = [None if g is None else gather_rows(xp, g, used, count) for g in cotangents]
+    return Call(call.with_(grouping=ids, segments=count), results), picked
+
+
+class Reduction:
+    """The derivatives of one result of `segment_reduce`. A subclass says which `names` it is for.
+
+    The nonlinear ones lie beside the kernels that they call, whose own rules sum and gather rows.
+    """
+
+    _by_name: ClassVar[dict[str, type[Reduction]]] = {}
+
+    def __init_subclass__(cls, names: Sequence[str]) -> None:
+        cls._by_name.update(dict.fromkeys(names, cls))
+
+    def __init__(self, xp: AnyBackend, call: Call, name: str, result: Tensor) -> None:
+        self.xp, self.name, self.result = xp, name, result
+        self.data, self.grouping = call.data, call.grouping
+        self.rows, self.segments = self.data.shape[-2], call.segments
+        self.correction = call.correction
+
+    @classmethod
+    def each(cls, xp: AnyBackend, call: Call) -> list[Reduction]:
+        pairs = zip(call.reduce.split(","), call.results)
+        return [cls._by_name[name](xp, call, name, result) for name, result in pairs]
+
+    def vjp(self, cotangent: Tensor, summed: tuple[int, ...]) -> Tensor:
+        raise NotImplementedError
+
+    def jvp(self, tangent: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def gather(self, table: Tensor, summed: tuple[int, ...] = ()) -> Tensor:
+        return gather_rows(self.xp, table, self.grouping, self.rows, summed)
+
+    def sum(self, rows: Tensor) -> Tensor:
+        return sum_rows(self.xp, rows, self.grouping, self.segments)
+
+    def inverse_counts(self, like: Tensor, correction: float = 0) -> Tensor:
+        counts = count_rows(self.xp, self.grouping, self.rows, self.segments)
+        return inverse_counts(self.xp, counts, like, correction)
+
+
+class _SumOrMean(Reduction, names=("sum", "mean")):
+    """These do not read the data, which may not be kept."""
+
+    def vjp(self, cotangent: Tensor, summed: tuple[int, ...]) -> Tensor:
+        if self.name == "mean":
+            wide = widened(self.xp, cotangent)
+            cotangent = self.xp.cast(wide * self.inverse_counts(wide), cotangent.dtype)
+        return self.gather(cotangent, summed)
+
+    def jvp(self, tangent: Tensor) -> Tensor:
+        return reduce_rows(self.xp, tangent, self.grouping, self.segments, self.name, 0)[0]
 
 
 GATHER_ROWS, SEGMENT_COUNT, SEGMENT_REDUCE = _GatherRows(), _SegmentCount(), _SegmentReduce()
@@ -104,6 +176,19 @@ def count_rows(xp: AnyBackend, grouping: Grouping, rows: Size, segments: Size) -
     return xp.bind(SEGMENT_COUNT, grouping=grouping, rows=rows, segments=segments)[0]
 
 
+def inverse_counts(xp: AnyBackend, counts: Tensor, like: Tensor, correction: float = 0) -> Tensor:
+    """[S, 1]: 1 / (count - correction), or 0. XLA multiplies by this even when asked to divide."""
+    counts = counts[..., None]
+    freedom = xp.cast(counts, COMPLEX_PARTS.get(xp.dtype(like), like.dtype)) - correction
+    has_any = (freedom > 0) & (counts > 0)
+    return xp.cast(xp.where(has_any, 1 / xp.where(has_any, freedom, 1), 0), like.dtype)
+
+
+def with_real_fill(xp: AnyBackend, result: Tensor, counts: Tensor, fill: float) -> Tensor:
+    """Kernels see a complex number as two reals, and would write a fill to both."""
+    return xp.where(counts[..., None] == 0, fill, result)
+
+
 def reduce_rows(
     xp: AnyBackend,
     data: Tensor,
@@ -113,7 +198,22 @@ def reduce_rows(
     fill: float | None = None,
     correction: float = 0,
 ) -> Sequence[Tensor]:
-    """[N, D] to [segments, D], for each name in the comma-separated `reduce`."""
+    """[N, D] to [segments, D], for each name in the comma-separated `reduce`.
+
+    Bools count as int32, but their min and max are bools again.
+    """
+    dtype = xp.dtype(data)
+    if dtype == "bool":
+        numbers = reduce_rows(xp, xp.cast(data, "int32"), grouping, segments, reduce, fill)
+        return [
+            y > 0 if name in ("min", "max") else y for name, y in zip(reduce.split(","), numbers)
+        ]
+    if dtype in COMPLEX_PARTS and fill is not None and fill != 0:
+        counts = count_rows(xp, grouping, data.shape[-2], segments)
+        return [
+            with_real_fill(xp, y, counts, fill)
+            for y in reduce_rows(xp, data, grouping, segments, reduce)
+        ]
     return xp.bind(
         SEGMENT_REDUCE,
         data=data,

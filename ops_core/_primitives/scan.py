@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ops_core._backend import AnyBackend, Size, Tensor
+from ops_core._backend import AnyBackend
 from ops_core._declaration import (
     OFF,
     SIZE,
@@ -14,7 +14,6 @@ from ops_core._declaration import (
     Spec,
     Type,
 )
-from ops_core._grouping import Grouping
 from ops_core._primitive import (
     BY_ROW,
     GROUPING,
@@ -66,18 +65,3 @@ class _SegmentRecurrence(Primitive):
 
 
 SEGMENT_CUMSUM, SEGMENT_RECURRENCE = _SegmentCumsum(), _SegmentRecurrence()
-
-
-def product_of_others(xp: AnyBackend, data: Tensor, grouping: Grouping, segments: Size) -> Tensor:
-    """For each row, the product of the other rows of its segment. Slack has 0."""
-    zeros = xp.full(data.shape, 0, data.dtype, data)
-    chain = {
-        "terms": zeros,
-        "factors": data,
-        "grouping": grouping,
-        "segments": segments,
-        "start": 1,
-    }
-    (before,) = xp.bind(SEGMENT_RECURRENCE, **chain)
-    (after,) = xp.bind(SEGMENT_RECURRENCE, **chain, reverse=True)
-    return before * after

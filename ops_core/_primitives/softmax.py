@@ -57,6 +57,7 @@ class _SoftmaxGradient(_RowShaped):
 
     name = "segment_softmax_gradient"
     operands = {"data": BY_ROW, "grouping": GROUPING, "cotangent": BY_ROW}
+    linear_in = ("cotangent",)
 
     def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
         at, gradients = _Jacobian(xp, call, call.data), {}
@@ -79,7 +80,7 @@ class _SoftmaxGradient(_RowShaped):
             else:
                 terms.append(dy * (g - at.total(y * g)) - y * at.total(dy * g))
         if "cotangent" in tangents:
-            terms.append(at.pull_back(tangents["cotangent"]))
+            terms.append(widened(xp, at.pull_back(tangents["cotangent"])))
         return [add(*terms)]
 
 
@@ -117,6 +118,19 @@ class _Jacobian:
         xp, shape = self.xp, (*[1] * (x.ndim - 2), self.segments, 1)
         is_live = reduce.gather_rows(xp, xp.full(shape, 1, "bool", x), self.grouping, x.shape[-2])
         return xp.where(is_live, widened(xp, x), 0)
+
+
+class _LogSumExp(reduce.Reduction, names=("logsumexp",)):
+    def vjp(self, cotangent: Tensor, summed: tuple[int, ...]) -> Tensor:
+        return self._times_shares(self.gather(widened(self.xp, cotangent)))
+
+    def jvp(self, tangent: Tensor) -> Tensor:
+        return self.sum(self._times_shares(widened(self.xp, tangent)))
+
+    def _times_shares(self, x: Tensor) -> Tensor:
+        shares = softmax(self.xp, widened(self.xp, self.data), self.grouping, self.segments)
+        # A result of -inf often gets an infinite cotangent, and its gradient is still 0.
+        return shares * self.xp.where(shares == 0, 0, x)
 
 
 SOFTMAX, SOFTMAX_GRADIENT = _Softmax(), _SoftmaxGradient()

@@ -44,7 +44,23 @@ def pays(
         return False
     if not all(xp.is_static(n) for n in (*batch, reads, table_rows)):
         return False
-    return table_rows >= 4096 and table_rows // 8 > math.prod(batch) * reads
+    return _are_few(math.prod(batch) * reads, table_rows)
+
+
+def _are_few(rows: int, segments: int) -> bool:
+    return segments >= 4096 and segments // 8 > rows
+
+
+def has_few_used(xp: AnyBackend, grouping: Grouping, segments: Size) -> bool:
+    rows = grouping.array.shape[-1]
+    is_known = grouping.kind != "offsets" and xp.is_static(rows) and xp.is_static(segments)
+    return is_known and _are_few(rows, segments)
+
+
+def renumbered(xp: AnyBackend, ids: Grouping, segments: Size) -> tuple[Grouping, Grouping]:
+    """The same ids among the used segments, and the list of those, which is as long."""
+    new, used = xp.bind(USED_SEGMENTS, grouping=ids, segments=segments)
+    return Grouping(new, "ids", ids.name), Grouping(used, "ids", ids.name)
 
 
 def joined(xp: AnyBackend, x: Tensor, batch: Sequence[Size]) -> Tensor:

@@ -31,6 +31,7 @@ class _ShareAmongWinners(Primitive):
     operands = {"data": BY_ROW, "amounts": BY_SEGMENT, "grouping": GROUPING}
     outputs = {"out": BY_ROW}
     params = {"largest": FLAG}
+    linear_in = ("amounts",)
 
     def results(self, call: Call) -> list[Spec]:
         return [Spec(call.data.shape[-2:], call.data.dtype)]
@@ -59,6 +60,16 @@ class _SegmentArgExtreme(Primitive):
 
     def results(self, call: Call) -> list[Spec]:
         return [Spec((call.segments, call.data.shape[-1]), call.grouping.array.dtype)]
+
+
+class _Extreme(reduce.Reduction, names=("min", "max")):
+    def vjp(self, cotangent: Tensor, summed: tuple[int, ...]) -> Tensor:
+        return share(self.xp, self.data, cotangent, self.grouping, self.name == "max", summed)
+
+    def jvp(self, tangent: Tensor) -> Tensor:
+        return average(
+            self.xp, self.data, tangent, self.grouping, self.segments, self.name == "max"
+        )
 
 
 SHARE_AMONG_WINNERS, SEGMENT_ARG_EXTREME = _ShareAmongWinners(), _SegmentArgExtreme()
@@ -100,4 +111,5 @@ def average(
     data = widened(xp, xp.stop_gradient(data))
     ones = xp.full((*[1] * (data.ndim - 2), segments, data.shape[-1]), 1, data.dtype, data)
     shares = share(xp, data, ones, grouping, largest)
-    return reduce.sum_rows(xp, xp.where(shares > 0, values, 0) * shares, grouping, segments)
+    terms = xp.where(shares > 0, widened(xp, values), 0) * shares
+    return reduce.sum_rows(xp, terms, grouping, segments)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from typing import Any
 
 import jax.numpy as jnp
@@ -33,7 +32,13 @@ def _head_width(width: Size, heads: Size) -> Size:
 def _by_column(weights: Array, width: Size) -> Array:
     count, heads = weights.shape
     repeated = jnp.broadcast_to(weights[..., None], (count, heads, _head_width(width, heads)))
-    return widened(repeated.reshape(count, width))
+    return repeated.reshape(count, width)
+
+
+def _times(x: Array, y: Array) -> Array:
+    x, y = widened(x), widened(y)
+    dtype = x.dtype if x.dtype.itemsize > y.dtype.itemsize else y.dtype
+    return x.astype(dtype) * y.astype(dtype)
 
 
 def _sum_heads(terms: Array, heads: Size) -> Array:
@@ -57,7 +62,7 @@ def _gather_reduce(
     groups = _by_target(sources, table, target, segments)
     terms = widened(take(table, sources))
     if weights is not None:
-        terms *= _by_column(weights, table.shape[1])
+        terms = _times(terms, _by_column(weights, table.shape[1]))
     return [statistic(groups, terms, reduce, fill)]
 
 
@@ -67,7 +72,7 @@ def _gather_dot(
 ) -> list[Array]:
     sources = source.array
     groups = _by_target(sources, a, target, b.shape[0])
-    terms = widened(take(a, sources)) * widened(groups.spread(b))
+    terms = _times(take(a, sources), groups.spread(b))
     return [groups.without_slack(_sum_heads(terms, heads))]
 
 
@@ -87,12 +92,12 @@ def _contract_winners(
 ) -> list[Array]:
     sources, factors = source.array, (first, second)
     groups, width = _by_target(sources, table, target, segments), table.shape[1]
-    products = widened(take(table, sources)) * _by_column(weights, width)
+    products = _times(take(table, sources), _by_column(weights, width))
     is_winner = groups.winners(products, largest)
     readers = (lambda x: take(x, sources), groups.spread, lambda x: _by_column(x, width))
-    given = [widened(read(x)) for read, x in zip(readers[:free] + readers[free + 1 :], factors)]
+    given = [read(x) for read, x in zip(readers[:free] + readers[free + 1 :], factors)]
     share = shares(groups, is_winner, jnp.ones((segments, width), products.dtype))
-    terms = jnp.where(is_winner, functools.reduce(operator.mul, given, share), 0)
+    terms = jnp.where(is_winner, functools.reduce(_times, given, share), 0)
     if free == _BY_EDGE:
         return [_sum_heads(terms, weights.shape[1])]
     return [(GroupsById(sources, table.shape[0]) if free == _BY_SOURCE else groups).sum(terms)]

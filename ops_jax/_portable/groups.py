@@ -97,9 +97,12 @@ class Groups:
     def first(self, x: Array) -> Array:
         return take(self.in_order(x), jnp.where(self.counts > 0, self.starts, -1))
 
-    def reduce(self, combine: Callable[[Array, Array], Array], x: Array, empty: float) -> Array:
-        running = self._running(combine, self.in_order(x), reverse=False)
-        return take(running, jnp.where(self.counts > 0, self.starts + self.counts - 1, -1), empty)
+    def reduce(
+        self, combine: Callable[[_State, _State], _State], state: _State, empty: Any
+    ) -> _State:
+        running = self._running(combine, jax.tree.map(self.in_order, state), reverse=False)
+        last = jnp.where(self.counts > 0, self.starts + self.counts - 1, -1)
+        return jax.tree.map(lambda x, fill: take(x, last, fill), running, empty)
 
     def sum(self, x: Array) -> Array:
         return self.reduce(lax.add, widened(x), 0)

@@ -13,6 +13,7 @@ from ops_core._primitives import center, reduce, scan, softmax, winners
 from ops_jax._portable.arrays import numbers, where_rows, widened
 from ops_jax._portable.groups import Groups, group
 from ops_jax._portable.lowering import lowers
+from ops_jax._portable.products import product
 
 
 def _counts(groups: Groups, like: Array) -> Array:
@@ -27,7 +28,7 @@ def _extreme(groups: Groups, x: Array, largest: bool) -> Array:
 
 
 def _mean(groups: Groups, x: Array) -> Array:
-    return groups.sum(x) / jnp.maximum(_counts(groups, x), 1)
+    return groups.sum(x) / jnp.maximum(groups.counts, 1)[:, None].astype(x.dtype)
 
 
 def _centered(groups: Groups, x: Array) -> Array:
@@ -55,7 +56,7 @@ def statistic(
     result = {
         "sum": lambda: groups.sum(x),
         "mean": lambda: _mean(groups, x),
-        "prod": lambda: groups.reduce(lax.mul, x, 1),
+        "prod": lambda: product(groups, x),
         "min": lambda: _extreme(groups, x, largest=False),
         "max": lambda: _extreme(groups, x, largest=True),
         "var": lambda: _variance(groups, x, correction),

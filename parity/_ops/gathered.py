@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,10 +24,13 @@ def _build_reduce(draw: Draw, route: str, reduce: str, weights: str, **options: 
     heads = (2,) if weights == "heads" else ()
     table = draw.values(draw.segments + 4, *heads, *draw.trailing)
     indices = _padded(draw, draw.picks(len(table), len(is_slack)))
+    if options.get("out_of_range") == "ignore":
+        wild = draw.rng.choice([-7, len(table), 2**30], len(indices))
+        indices = np.where(draw.rng.random(len(indices)) < 0.2, wild, indices)
     args = {"table": table, "reduce": reduce, **keys, **options}
     if weights != "none":
         scales = draw.values(len(indices), *heads)
-        args["weights"] = draw.spoil(scales, is_slack | (indices < 0))
+        args["weights"] = draw.spoil(scales, is_slack | (indices < 0) | (indices >= len(table)))
     return args | {"indices": draw.index(np.where(is_slack, 2**30, indices))}
 
 
@@ -38,8 +42,11 @@ class _Gathered:
         reduce: str,
         weights: Any = None,
         fill_value: Any = 0,
+        out_of_range: str = "raise",
         **keys: Any,
     ) -> None:
+        if out_of_range == "ignore":
+            indices = np.where((indices >= 0) & (indices < len(table)), indices, -1)
         everything = Segments(len(indices), **keys)
         self.of = Segments(
             len(indices), np.where(indices == -1, -1, everything.ids), everything.count
@@ -88,7 +95,9 @@ def _suits_embedding_bag(args: Args) -> bool:
     return plain and in_range and table.ndim == 2 and table.size > 0 and is_float(table.dtype)
 
 
-def _gather_reduce(dtypes: Any, *variants: Args) -> Op:
+def _gather_reduce(
+    dtypes: Any, *variants: Args, checked: Sequence[str] = ("offsets", "indices")
+) -> Op:
     return Op(
         "gather_reduce",
         _build_reduce,
@@ -97,7 +106,7 @@ def _gather_reduce(dtypes: Any, *variants: Args) -> Op:
         variants,
         dtypes,
         sizes=["num_segments"],
-        checked=["offsets", "indices"],
+        checked=checked,
         gradient_scale=lambda gs, **args: _Gathered(**args).gradients(gs[0], sizes=True),
         peers=[Peer("torch.embedding_bag", "torch", _embedding_bag, _suits_embedding_bag)],
     )
@@ -153,6 +162,11 @@ OPS = [
         FLOATS,
         {"route": "ids", "reduce": "mean", "weights": "rows", "fill_value": -1},
         {"route": "offsets", "reduce": "mean", "weights": "none"},
+    ),
+    _gather_reduce(
+        FLOATS,
+        {"route": "offsets", "reduce": "mean", "weights": "rows", "out_of_range": "ignore"},
+        checked=["offsets"],
     ),
     Op(
         "gather_dot",

@@ -52,10 +52,25 @@ def test_bad_index_dtypes_and_ranks(fw, example):
             _call(fw, case, _replaced(case.args, position, np.stack([x, x])))
 
 
+def _converted(op):
+    """The dtype that an op takes as another, which test_segment_inputs.py checks."""
+    if op.name.endswith("softmax"):
+        return "int32"
+    counts = (
+        "scatter",
+        "segment_sum",
+        "segment_prod",
+        "segment_m",
+        "segment_argm",
+        "segment_cumsum",
+    )
+    return "bool" if op.name.startswith(counts) and "int32" in op.dtypes else None
+
+
 @every_example(lambda op: "float32" in op.dtypes and "bool" not in op.dtypes)
 def test_bad_value_dtypes(fw, example):
     case = example.case(slack=False)
-    for dtype in {"bool", "int32"} - set(example.op.dtypes):
+    for dtype in {"bool", "int32"} - {*example.op.dtypes, _converted(example.op)}:
         arrays = [x.astype(dtype) if is_float(x.dtype) else x for x in leaves(case.args)]
         with pytest.raises(TypeError, match=_naming(case, dtype)):
             _call(fw, case, with_leaves(case.args, arrays))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from cost_checks import (
+    allocations,
     assert_a_batch_equals_a_loop,
     assert_views_give_the_same_bits,
     call_on,
@@ -57,14 +58,6 @@ def expected_gradient(name, *batch):
         return sum((lookup(TORCH, name)(table, own) ** 2).sum() for own in ids.flatten(0, -2))
 
     return TORCH.grad(loss, table).numpy()
-
-
-def allocations(step):
-    """The bytes of each tensor that torch allocates."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = profile.profiler.kineto_results.events()
-    return [event.nbytes() for event in events if event.name() == "[memory]" and event.nbytes() > 0]
 
 
 @every_example()

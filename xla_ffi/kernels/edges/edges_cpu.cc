@@ -105,4 +105,27 @@ Edges group_edges(Pool& pool, const EdgeEnds& ends) {
   return edges;
 }
 
+Lookup::Lookup(Pool& pool, const Matrix& whole, const Index& ids)
+    : table(whole.as_reals()), rows(ids) {
+  if (whole.column_stride == 1) return;
+  const int64_t size = bytes_of(whole.dtype), bytes = whole.row_bytes();
+  own_table_ = Scratch<char>(ids.size * bytes);
+  own_rows_ = ScratchIndex(ids.size, ids.size);
+  table = Matrix{own_table_.data(), ids.size, whole.width, whole.dtype}.as_reals();
+  rows = own_rows_;
+  parallel_for(pool, ids.size, grain_for(whole.width * kCacheLine),
+               [&](int64_t begin, int64_t end) {
+                 set_bytes(&own_table_[begin * bytes], 0, (end - begin) * bytes);
+                 for (int64_t i = begin; i < end; ++i) {
+                   const bool is_read = is_within(ids[i], whole.rows);
+                   rows.set(i, is_read ? i : -1);
+                   for (int64_t column = 0; is_read && column < whole.width; ++column) {
+                     const int64_t element = ids[i] * whole.stride + column * whole.column_stride;
+                     copy_bytes(&own_table_[i * bytes + column * size],
+                                whole.as<char>() + element * size, size);
+                   }
+                 }
+               });
+}
+
 }  // namespace jagged::cpu

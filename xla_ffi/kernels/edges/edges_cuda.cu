@@ -35,4 +35,24 @@ Ordering group_edges(Stream& stream, const EdgeEnds& ends) {
   return group(stream, RowSegments{live_targets(stream, ends), {}});
 }
 
+Lookup look_up(Stream& stream, const Matrix& whole, const Index& ids) {
+  const int64_t size = bytes_of(whole.dtype), width = whole.width;
+  const uintptr_t starts = reinterpret_cast<uintptr_t>(whole.data) | whole.stride_bytes();
+  if (whole.span() == 0 || (whole.column_stride == 1 && starts % word_bytes(size * width) == 0)) {
+    return {whole.as_reals(), ids};
+  }
+  char* const copy = stream.scratch<char>(ids.size * width * size);
+  const Index rows = stream.scratch_index(ids.size, ids.size);
+  for_each(stream, ids.size * width, [=] __device__(int64_t element) {
+    const int64_t i = element / width, column = element % width;
+    const bool is_read = is_within(ids[i], whole.rows);
+    if (column == 0) rows.set(i, is_read ? i : -1);
+    if (!is_read) return;
+    const char* from =
+        whole.as<char>() + (ids[i] * whole.stride + column * whole.column_stride) * size;
+    for (int64_t byte = 0; byte < size; ++byte) copy[element * size + byte] = from[byte];
+  });
+  return {Matrix{copy, ids.size, width, whole.dtype}.as_reals(), rows};
+}
+
 }  // namespace jagged::cuda

@@ -13,48 +13,122 @@ Grouping live_targets(Stream& stream, const EdgeEnds& ends);
 // `live_targets`, grouped.
 Ordering group_edges(Stream& stream, const EdgeEnds& ends);
 
+// A table whose rows are packed and aligned, and the row of it for each of some ids. Complex
+// numbers are reals.
+struct Lookup {
+  Matrix table;
+  Index rows;
+};
+
+// If the table's rows are not so, those that `ids` name are copied, and the rest of `ids` become
+// -1. So strides change no bit of a result.
+Lookup look_up(Stream& stream, const Matrix& table, const Index& ids);
+
+// `RowReader` for a table of any float dtype that is no wider than A.
+template <class A>
+struct WideningReader {
+  using Element = A;
+  const void* data;
+  int64_t stride;
+  DType dtype;
+
+  explicit WideningReader(const Matrix& matrix)
+      : data(matrix.data), stride(matrix.stride), dtype(matrix.dtype) {}
+
+  template <int kCount>
+  JO_DEVICE Pack<A, kCount> read(int64_t row, int64_t column) const {
+    const int64_t element = row * stride + column;
+    if (dtype == DType::kBFloat16) return read_as<BFloat16, kCount>(element);
+    if (dtype == DType::kFloat16) return read_as<Float16, kCount>(element);
+    if constexpr (std::is_same_v<A, double>) {
+      if (dtype == DType::kFloat32) return read_as<float, kCount>(element);
+    }
+    return read_as<A, kCount>(element);
+  }
+
+  template <class T, int kCount>
+  JO_DEVICE Pack<A, kCount> read_as(int64_t element) const {
+    const Pack<T, kCount> stored = load<kCount>(static_cast<const T*>(data) + element);
+    Pack<A, kCount> wide;
+    JO_UNROLL
+    for (int i = 0; i < kCount; ++i) wide.set(i, stored[i]);
+    return wide;
+  }
+};
+
+// Reads table[id] by edge.
+template <class Rows>
+struct EndReader {
+  Rows table;
+  Index rows;
+
+  explicit EndReader(const Lookup& lookup) : table(lookup.table), rows(lookup.rows) {}
+
+  template <int kCount>
+  JO_DEVICE Pack<typename Rows::Element, kCount> read(int64_t edge, int64_t column) const {
+    return table.template read<kCount>(rows[edge], column);
+  }
+};
+
 struct Heads {
   int64_t count, width;
 
   Heads(int64_t count, int64_t row_width)
       : count(count), width(count > 0 ? row_width / count : 0) {}
 
-  // The place of an edge's weight for `column`.
-  JO_DEVICE int64_t place(int64_t edge, int64_t column) const {
-    return count == 1 ? edge : edge * count + column / width;
+  JO_DEVICE int64_t of(int64_t column) const { return count == 1 ? 0 : column / width; }
+};
+
+// Weights of T, or of the type that T adds up in, by edge and by the column that they scale.
+template <class T>
+struct WeightReader {
+  const void* data;
+  int64_t stride;
+  bool is_wide;
+  Heads heads;
+
+  WeightReader(const Matrix& weights, const Heads& heads)
+      : data(weights.data),
+        stride(weights.stride),
+        is_wide(bytes_of(weights.dtype) > 2),
+        heads(heads) {}
+
+  JO_DEVICE Accum<T> read(int64_t edge, int64_t column) const {
+    const int64_t element = edge * stride + heads.of(column);
+    if (kIsHalf<T> && !is_wide) return widen(static_cast<const T*>(data)[element]);
+    return static_cast<const Accum<T>*>(data)[element];
   }
 };
 
 // Reads weight * table[source] by edge, and `absent` where the source is out of range.
-template <class T>
+template <class Rows>
 struct ProductReader {
-  using Element = T;
-  RowReader<T> table;
-  Index sources;
+  using Element = typename Rows::Element;
+  using V = Accum<Element>;
+  EndReader<Rows> sources;
   int64_t source_count;
-  const T* weights;  // Or null, for weights of 1.
-  Heads heads;
-  T absent{};
-  Accum<T> sign = 1;
+  WeightReader<Element> weights;  // Without data, they are 1.
+  Element absent{};
+  V sign = 1;
 
   template <int kCount>
   struct Values {
-    Pack<T, kCount> pack;
-    Accum<T> weight;
-    JO_DEVICE Accum<T> operator[](int i) const { return wrapping_multiply(pack[i], weight); }
+    Pack<Element, kCount> pack;
+    V weight;
+    JO_DEVICE V operator[](int i) const { return wrapping_multiply(pack[i], weight); }
   };
 
   template <int kCount>
   JO_DEVICE Values<kCount> read(int64_t edge, int64_t column) const {
-    const int64_t source = sources[edge];
+    const int64_t source = sources.rows[edge];
     Values<kCount> values{{}, 1};
     if (!is_within(source, source_count)) {
       JO_UNROLL
       for (int i = 0; i < kCount; ++i) values.pack.elements[i] = absent;
       return values;
     }
-    values.pack = table.template read<kCount>(source, column);
-    if (weights) values.weight = widen(weights[heads.place(edge, column)]) * sign;
+    values.pack = sources.table.template read<kCount>(source, column);
+    if (weights.data) values.weight = weights.read(edge, column) * sign;
     return values;
   }
 };

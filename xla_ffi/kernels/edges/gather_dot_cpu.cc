@@ -1,4 +1,4 @@
-#include "kernels/edges/edges_cpu.h"
+#include "kernels/edges/readers_cpu.h"
 
 namespace jagged::cpu {
 namespace {
@@ -21,72 +21,90 @@ JO_SHARED Vec<T, kCount> sums_of_lanes(Vec<T, kCount>* vectors) {
   }
 }
 
-// Calls `take(left, right)` with each head of the edges begin:end, and with nulls for slack.
-template <class T, class Take>
-JO_SHARED void for_each_head(const GatherDot args, int64_t begin, int64_t end, const Take& take) {
-  const Index sources = args.edges.source.array, targets = args.edges.target.array;
-  const RowReader<T> a(args.a, sources), b(args.b, targets);
-  const int64_t heads = args.out.width, width = a.width / heads;
-  const int64_t prefetched = lesser<int64_t>(a.width, 8 * kCacheLine / sizeof(T));
-  for (int64_t edge = begin; edge < end; ++edge) {
-    const int64_t source = sources[edge], target = targets[edge];
-    if (!is_within(source, args.a.rows) || !is_within(target, args.b.rows) || width == 0) {
-      for (int64_t head = 0; head < heads; ++head) take(nullptr, nullptr);
-      continue;
-    }
-    if (a.width > 4) {
-      a.prefetch(edge, 0, prefetched);
-      b.prefetch(edge, 0, prefetched);
-    }
-    const T *left = a.data + source * a.width, *right = b.data + target * a.width;
-    for (int64_t head = 0; head < heads; ++head) take(left + head * width, right + head * width);
+// The two rows of each edge, and where their products go.
+template <class Rows>
+struct Pairs {
+  using T = typename Rows::Element;
+  using Row = decltype(std::declval<Rows>().at(0));
+  Rows a, b;
+  int64_t a_rows, b_rows, heads, width;  // `width` is a head's.
+  T* out;
+
+  JO_SHARED bool is_live(int64_t source, int64_t target) const {
+    return is_within(source, a_rows) && is_within(target, b_rows);
   }
-}
+
+  template <bool kMayPassEnd, int kCount>
+  JO_SHARED auto products(Row left, Row right, int64_t column) const {
+    return a.template read<kMayPassEnd, kCount>(left, column) *
+           b.template read<kMayPassEnd, kCount>(right, column);
+  }
+
+  // Calls `take(left, right)` with each head of the edges begin:end, and with nulls for slack.
+  template <class Take>
+  JO_SHARED void for_each_head(int64_t begin, int64_t end, const Take& take) const {
+    const int64_t prefetched = lesser<int64_t>(a.width, 8 * kCacheLine / sizeof(T));
+    for (int64_t edge = begin; edge < end; ++edge) {
+      const int64_t source = a.order[edge], target = b.order[edge];
+      if (!is_live(source, target) || width == 0) {
+        for (int64_t head = 0; head < heads; ++head) take(nullptr, nullptr);
+        continue;
+      }
+      if (a.width > 4) {
+        a.prefetch(edge, 0, prefetched);
+        b.prefetch(edge, 0, prefetched);
+      }
+      for (int64_t head = 0; head < heads; ++head) {
+        take(a.at(source, head * width), b.at(target, head * width));
+      }
+    }
+  }
+};
 
 // Rows of one number.
-template <class T>
-void multiply_numbers(const GatherDot& args, int64_t begin, int64_t end) {
-  const Index sources = args.edges.source.array, targets = args.edges.target.array;
-  const Matrix a = args.a, b = args.b;
-  T* const out = args.out.as<T>();
+template <class Rows, class T = typename Rows::Element>
+void multiply_numbers(const Pairs<Rows> pairs, int64_t begin, int64_t end) {
   for (int64_t edge = begin; edge < end; ++edge) {
-    const int64_t source = sources[edge], target = targets[edge];
-    const bool is_live = is_within(source, a.rows) && is_within(target, b.rows);
-    out[edge] = is_live ? narrow<T>(widen(a.as<T>()[source]) * widen(b.as<T>()[target])) : T{};
+    const int64_t source = pairs.a.order[edge], target = pairs.b.order[edge];
+    pairs.out[edge] = pairs.is_live(source, target)
+                          ? narrow<T>(pairs.template products<false, 1>(pairs.a.at(source),
+                                                                        pairs.b.at(target), 0))
+                          : T{};
   }
 }
 
 // Heads of one column, or of more than float32 lanes add up accurately.
-template <class T>
-void dot_one_by_one(const GatherDot& args, int64_t begin, int64_t end) {
-  const RowReader<T> a(args.a, {}), b(args.b, {});
-  const int64_t width = a.width / args.out.width;
-  T* to = args.out.as<T>() + begin * args.out.width;
-  for_each_head<T>(args, begin, end, [&](const T* left, const T* right) JO_INLINE {
-    const auto products = [&](int64_t at)
-                              JO_INLINE { return a.read(left, at) * b.read(right, at); };
-    *to++ = !left        ? T{}
-            : width == 1 ? narrow<T>(widen(*left) * widen(*right))
-                         : narrow<T>(sum_columns<T>(width, products));
+template <class Rows, class T = typename Rows::Element>
+void dot_one_by_one(const Pairs<Rows> pairs, int64_t begin, int64_t end) {
+  using Row = typename Pairs<Rows>::Row;
+  T* to = pairs.out + begin * pairs.heads;
+  pairs.for_each_head(begin, end, [&](Row left, Row right) JO_INLINE {
+    const auto products = [&](int64_t at) JO_INLINE {
+      return pairs.template products<true, kLanes<T>>(left, right, at);
+    };
+    *to++ = !left              ? T{}
+            : pairs.width == 1 ? narrow<T>(pairs.template products<false, 1>(left, right, 0))
+                               : narrow<T>(sum_columns<T>(pairs.width, products));
   });
 }
 
-template <class T, int kCount>
-void dot_in_batches(const GatherDot& args, int64_t begin, int64_t end) {
+template <int kCount, class Rows, class T = typename Rows::Element>
+void dot_in_batches(const Pairs<Rows> shared_pairs, int64_t begin, int64_t end) {
   using V = Vec<T, kCount>;
-  const T *a_end = RowReader<T>(args.a, {}).end, *b_end = RowReader<T>(args.b, {}).end;
-  const int64_t width = args.a.width / args.out.width, last = (width - 1) / kCount * kCount;
-  const auto is_inside = lane_numbers<T, kCount>() < static_cast<Accum<T>>(width - last);
-  T* to = args.out.as<T>() + begin * args.out.width;
+  using Row = typename Pairs<Rows>::Row;
+  const Pairs<Rows> pairs = shared_pairs;
+  const int64_t last = (pairs.width - 1) / kCount * kCount;
+  const auto is_inside = lane_numbers<T, kCount>() < static_cast<Accum<T>>(pairs.width - last);
+  T* to = pairs.out + begin * pairs.heads;
   V held[kCount] = {};
   int count = 0;
-  for_each_head<T>(args, begin, end, [&](const T* left, const T* right) JO_INLINE {
+  pairs.for_each_head(begin, end, [&](Row left, Row right) JO_INLINE {
     V sums{};
     if (left) {
-      sums = load_before<kCount>(left + last, a_end) * load_before<kCount>(right + last, b_end);
+      sums = pairs.template products<true, kCount>(left, right, last);
       sums = is_inside ? sums : V{};
       for (int64_t at = 0; kCount == kLanes<T> && at < last; at += kCount) {
-        sums += load<kCount>(left + at) * load<kCount>(right + at);
+        sums += pairs.template products<false, kCount>(left, right, at);
       }
     }
     held[count++] = sums;
@@ -104,15 +122,21 @@ JO_CPU_KERNEL(gather_dot_v1) {
   validate_edges(pool, args.edges);
   if (args.out.width == 0) return;
   const int64_t width = args.a.width / args.out.width;
-  dispatch_float(args.a.dtype, [&]<class T>(T) {
-    auto run = args.a.width == 1 ? multiply_numbers<T> : dot_one_by_one<T>;
-    if (width > 1 && width <= kMostColumnsInLanes<T>) {
-      with_narrow_lanes<T, kVectorBytes>(width,
-                                         [&]<int kCount>() { run = dot_in_batches<T, kCount>; });
-    }
-    parallel_for(pool, args.edges.count(), grain_for(2 * args.a.row_bytes() + 16),
-                 [&](int64_t begin, int64_t end) { run(args, begin, end); });
-  });
+  const Lookup a(pool, args.a, args.edges.source.array), b(pool, args.b, args.edges.target.array);
+  dispatch_reader<RowReader, WideningReader>(
+      args.out.dtype, args.is_mixed(), [&]<class Rows>(std::type_identity<Rows>) {
+        using T = typename Rows::Element;
+        const Pairs<Rows> pairs{{a.table, a.rows}, {b.table, b.rows}, a.table.rows,
+                                b.table.rows,      args.out.width,    width,
+                                args.out.as<T>()};
+        auto run = args.a.width == 1 ? &multiply_numbers<Rows, T> : &dot_one_by_one<Rows, T>;
+        if (width > 1 && width <= kMostColumnsInLanes<T>) {
+          with_narrow_lanes<T, kVectorBytes>(
+              width, [&]<int kCount>() { run = dot_in_batches<kCount, Rows>; });
+        }
+        parallel_for(pool, args.edges.count(), grain_for(2 * args.a.row_bytes() + 16),
+                     [&](int64_t begin, int64_t end) { run(pairs, begin, end); });
+      });
 }
 
 }  // namespace jagged::cpu

@@ -1,14 +1,15 @@
-#include "kernels/edges/edges_cpu.h"
-#include "kernels/segment/reduce_cpu.h"
+#include "kernels/edges/readers_cpu.h"
+#include "kernels/segment/direct_cpu.h"
 #include "kernels/segment/reduce_unsorted_cpu.h"
 
 namespace jagged::cpu {
 namespace {
 
-template <class T, class R>
+template <class Rows, class R>
 struct WeightedReduction {
+  using T = typename Rows::Element;
   using State = R;
-  WeightedReader<T> reader;
+  WeightedReader<Rows> reader;
   Statistic statistic;
   Columns<T> columns = reader.head_columns();
 
@@ -17,14 +18,38 @@ struct WeightedReduction {
   JO_SHARED void fold(int64_t begin, int64_t end, State* states) const {
     if constexpr (std::is_same_v<State, Sum<Vec<T>>> && std::is_same_v<Accum<T>, float>) {
       if (reader.heads() > 1 && columns.vectors() <= 2) return fold_across(begin, end, states);
+      if (reader.table.width <= 4) return sum_narrow(begin, end, states);
     }
     fold_heads(reader, columns, begin, end, states);
+  }
+
+  // One head, in short vectors, which touch fewer cache lines.
+  JO_SHARED void sum_narrow(int64_t begin, int64_t end, State* states) const {
+    const Rows& table = reader.table;
+    Vec<T, 4> sum{};
+    table.order.visit([&](const auto* sources) JO_INLINE {
+      for (int64_t position = begin; position < end; ++position) {
+        const int64_t coming = sources[lesser(position + 32, table.order.size - 1)];
+        prefetch_element<kFar>(table.data, coming * table.stride, 1);
+        reader.weights.prefetch(position, 0);
+        sum += table.template read<true, 4>(table.at(sources[position]), 0) *
+               reader.weights.read(reader.weights.row(position), 0);
+      }
+    });
+    *states = {};
+    memcpy(&states->value, &sum, sizeof sum);
+  }
+
+  int64_t run_tiny(const Index& offsets, int64_t segment, int64_t last) const {
+    if (reader.heads() > 1) return segment;
+    return reduce_tiny<T, State>(reader, statistic, offsets, segment, last);
   }
 
   // Heads of one or two vectors go through the edges together, four vectors at a time.
   __attribute__((noinline)) void fold_across(int64_t begin, int64_t end, State* states) const {
     constexpr int kBlock = 4;
-    const RowReader<T> table = reader.table, weights = reader.weights;
+    const Rows table = reader.table;
+    const WeightReader<T> weights = reader.weights;
     const int64_t count = vectors(), shift = columns.vectors() - 1;
     for (int64_t first = 0; first < count; first += kBlock) {
       State held[kBlock];
@@ -38,11 +63,12 @@ struct WeightedReduction {
       const int64_t span = (heads[kBlock - 1] + 1) * columns.width - starts[0];
       for (int64_t position = begin; position < end; ++position) {
         table.prefetch(position, starts[0], span);
-        weights.prefetch(position, heads[0], 1);
-        const T *row = table.row(position), *factors = weights.row(position);
+        weights.prefetch(position, heads[0]);
+        const T* row = table.row(position);
+        const char* factors = weights.row(position);
 #pragma GCC unroll 4
         for (int i = 0; i < kBlock; ++i) {
-          held[i].push(table.read(row, starts[i]) * widen(factors[heads[i]]));
+          held[i].push(table.read(row, starts[i]) * weights.read(factors, heads[i]));
         }
       }
 #pragma GCC unroll 4
@@ -51,65 +77,107 @@ struct WeightedReduction {
   }
 
   JO_SHARED void finish(int64_t segment, int64_t count, const State* states) const {
-    T* to = statistic.out.as<T>() + segment * statistic.out.width;
+    const int64_t first = segment * statistic.out.width;
     for (int64_t head = 0; head < reader.heads(); ++head) {
-      write_statistic(statistic, columns, to + head * columns.width, count,
+      write_statistic(statistic, columns, first + head * columns.width, count,
                       states + head * columns.vectors());
     }
   }
 };
 
-std::unique_ptr<Pass> weighted_pass(const GatherReduce& args, const Edges& edges) {
+std::unique_ptr<Pass> weighted_pass(const GatherReduce& args, const Lookup& by_position,
+                                    const Ordering& ordering) {
   return args.statistic.dispatch_plain([&]<class T, class R>(T, R) -> std::unique_ptr<Pass> {
+    const auto pass = [&]<class Rows>() {
+      using Body = WeightedReduction<Rows, typename R::template Of<Vec<T>>>;
+      return fold_pass(ordering, Body{{by_position, args.weights, ordering}, args.statistic});
+    };
     if constexpr (std::is_same_v<R, Reducer<Prod>>) {
       return nullptr;  // The signature refuses it.
     } else {
-      using Body = WeightedReduction<T, typename R::template Of<Vec<T>>>;
-      return fold_pass(edges.ordering, Body{{args.table, args.weights, edges}, args.statistic});
+      if constexpr (std::is_same_v<T, double>) {
+        if (args.is_mixed()) return pass.template operator()<WideningReader<T>>();
+      }
+      return pass.template operator()<RowReader<T>>();
     }
   });
 }
 
 bool is_better_unsorted(Pool& pool, const GatherReduce& args) {
   const Grouping& target = args.edges.target;
-  const DType dtype = args.table.dtype;
   return args.statistic.reduce <= Reduce::kMean && (!args.weighted || args.weights.width == 1) &&
-         dtype != DType::kInt32 && dtype != DType::kInt64 && is_worth_a_table(target, args.table) &&
+         is_float(args.table.dtype) && !args.is_mixed() && is_worth_a_table(target, args.table) &&
          widened_row_bytes(args.table) <= kVectorBytes && !is_sorted(pool, target);
 }
 
 template <class T, int kCount>
-void sum_unsorted(Pool& pool, const GatherReduce& args) {
-  const T* weights = args.weighted ? args.weights.as<T>() : nullptr;
+void sum_unsorted(Pool& pool, const GatherReduce& args, const Lookup& by_edge) {
   reduce_narrow<T, Reducer<Sum>, kCount>(
       pool, args.edges.target, args.statistic,
-      [weights, table = NarrowRows<kCount, T>(args.table), rows = args.table.rows,
-       sources = args.edges.source.array](auto& state, int64_t edge) JO_INLINE {
+      [weights = WeightReader<T>(args.weights, {}), table = NarrowRows<kCount, T>(by_edge.table),
+       rows = by_edge.table.rows, sources = by_edge.rows](auto& state, int64_t edge) JO_INLINE {
         const int64_t source = sources[edge];
         if (!is_within(source, rows)) return false;
-        state.push(weights ? table[source] * widen(weights[edge]) : table[source]);
+        state.push(weights.bytes.data ? table[source] * weights.read(weights.bytes.at(edge), 0)
+                                      : table[source]);
         return true;
       });
+}
+
+struct EdgeRows {
+  RowReader<float> table, weights;
+  int64_t sources;
+
+  JO_SHARED bool has(int64_t edge) const { return is_within(table.order[edge], sources); }
+  template <int kWidth>
+  JO_SHARED Vec<float, 4> read(int64_t edge, int64_t column) const {
+    const auto row = load_exactly<kWidth>(table.at(table.order[edge], column));
+    return weights.data ? row * *weights.at(edge) : row;
+  }
+};
+
+bool sum_directly(Pool& pool, const GatherReduce& args) {
+  const Statistic& statistic = args.statistic;
+  if (statistic.reduce > Reduce::kMean || args.table.dtype != DType::kFloat32 ||
+      args.weights.width > 1 || args.is_mixed() ||
+      !suits_direct(pool, args.edges.target, statistic)) {
+    return false;
+  }
+  validate_edges(pool, args.edges);
+  const Lookup by_edge(pool, args.stored, args.edges.source.array);
+  const EdgeRows rows{{by_edge.table, by_edge.rows}, {args.weights, {}}, by_edge.table.rows};
+  return reduce_directly<float, Reducer<Sum>>(pool, args.edges.target, statistic, rows);
 }
 
 }  // namespace
 
 JO_CPU_KERNEL(gather_reduce_v2) {
   const GatherReduce args(call);
+  const Index& sources = args.edges.source.array;
+  if (sum_directly(pool, args)) return;
   if (is_better_unsorted(pool, args)) {
     validate_edges(pool, args.edges);
+    const Lookup by_edge(pool, args.stored, sources);
     return dispatch_float(args.table.dtype, [&]<class T>(T) {
-      if (args.table.width == 1) return sum_unsorted<T, 1>(pool, args);
+      if (args.table.width == 1) return sum_unsorted<T, 1>(pool, args, by_edge);
       with_narrow_lanes<T, kVectorBytes>(
-          args.table.width, [&]<int kCount>() { sum_unsorted<T, kCount>(pool, args); });
+          args.table.width, [&]<int kCount>() { sum_unsorted<T, kCount>(pool, args, by_edge); });
     });
+  }
+  if (suits_sum_in_place(pool, args.edges.target, args.table, args.weights, args.statistic)) {
+    validate_edges(pool, args.edges);
+    const Lookup by_edge(pool, args.stored, sources);
+    return sum_in_place(args.edges.target, by_edge.table, by_edge.rows, args.weights,
+                        args.statistic.out);
   }
   const Edges edges = group_edges(pool, args.edges);
   if (args.table.width == 0) return;
-  const Ordering by_source{edges.ordering.offsets, edges.sources, edges.ordering.positions, {}, {}};
-  run_pass(pool, edges.ordering, args.table.row_bytes(),
-           args.weighted ? weighted_pass(args, edges)
-                         : reduction_pass(by_source, args.table, args.statistic));
+  const Ordering& ordering = edges.ordering;
+  const Lookup by_position(pool, args.stored, edges.sources);
+  const Ordering by_source{ordering.offsets, by_position.rows, ordering.positions, {}, {}};
+  run_pass(pool, ordering, args.table.row_bytes(),
+           args.weighted ? weighted_pass(args, by_position, ordering)
+                         : reduction_pass(by_source, by_position.table, args.statistic));
 }
 
 }  // namespace jagged::cpu

@@ -20,7 +20,7 @@ Index count_sourced(Stream& stream, const Grouping& source) {
 // Padding inside offsets reads as the reducer's identity, and is taken off the count here.
 template <class T>
 struct PaddedWriter {
-  StatisticWriter<T> writer;
+  ConvertingWriter<T> writer;
   Index offsets, sourced_before;
 
   template <int kCount, class State>
@@ -32,10 +32,10 @@ struct PaddedWriter {
   }
 };
 
-template <class T>
+template <class Rows>
 struct PairProducts {
-  RowReader<T> a, b;
-  Index sources, targets;
+  using T = typename Rows::Element;
+  EndReader<Rows> a, b;
 
   template <int kCount>
   struct Values {
@@ -45,8 +45,7 @@ struct PairProducts {
 
   template <int kCount>
   JO_DEVICE Values<kCount> read(int64_t edge, int64_t column) const {
-    return {a.template read<kCount>(sources[edge], column),
-            b.template read<kCount>(targets[edge], column)};
+    return {a.template read<kCount>(edge, column), b.template read<kCount>(edge, column)};
   }
 };
 
@@ -63,13 +62,20 @@ JO_CUDA_KERNEL(gather_reduce_v2) {
   const Index sourced =
       needs_counts && args.edges.target.is_offsets() ? count_sourced(stream, source) : Index{};
   const Heads heads(args.weighted ? args.weights.width : 1, args.table.width);
+  const Lookup table = look_up(stream, args.stored, source.array);
   statistic.dispatch_plain([&]<class T, class R>(T, R) {
     if constexpr (!std::is_same_v<R, Reducer<Prod>>) {
-      const ProductReader<T> reader{RowReader<T>(args.table), source.array, source.segments,
-                                    args.weights.as<T>(),     heads,        identity.as<T>()};
-      const PaddedWriter<T> writer{{statistic}, ordering.offsets, sourced};
-      reduce_segments<typename R::template Of<Accum<T>>>(stream, ordering, reader, writer,
-                                                         args.table.width, heads.width);
+      using State = typename R::template Of<Accum<T>>;
+      const auto run = [&]<class Rows>(EndReader<Rows> sources) {
+        const ProductReader<Rows> reader{
+            sources, table.table.rows, {args.weights, heads}, narrow<T>(State{}.value)};
+        const PaddedWriter<T> writer{{statistic}, ordering.offsets, sourced};
+        reduce_segments<State>(stream, ordering, reader, writer, args.table.width, heads.width);
+      };
+      if constexpr (std::is_same_v<T, double>) {
+        if (args.is_mixed()) return run(EndReader<WideningReader<T>>(table));
+      }
+      run(EndReader<RowReader<T>>(table));
     }
   });
 }
@@ -77,11 +83,14 @@ JO_CUDA_KERNEL(gather_reduce_v2) {
 JO_CUDA_KERNEL(gather_dot_v1) {
   const GatherDot args(call);
   const Grouping targets = live_targets(stream, args.edges);
-  dispatch_float(args.a.dtype, [&]<class T>(T) {
-    const PairProducts<T> reader{RowReader<T>(args.a), RowReader<T>(args.b),
-                                 args.edges.source.array, targets.array};
-    sum_heads(stream, reader, targets, Heads(args.out.width, args.a.width), args.out.as<T>());
-  });
+  const Lookup a = look_up(stream, args.a, args.edges.source.array),
+               b = look_up(stream, args.b, targets.array);
+  dispatch_reader<RowReader, WideningReader>(
+      args.out.dtype, args.is_mixed(), [&]<class Rows>(std::type_identity<Rows>) {
+        const PairProducts<Rows> reader{EndReader<Rows>(a), EndReader<Rows>(b)};
+        sum_heads(stream, reader, targets, Heads(args.out.width, args.a.width),
+                  args.out.as<typename Rows::Element>());
+      });
 }
 
 }  // namespace jagged::cuda

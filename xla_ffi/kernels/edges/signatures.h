@@ -32,31 +32,64 @@ struct EdgeEnds {
   }
 };
 
+inline bool is_float(DType dtype) { return dtype >= DType::kFloat16 && dtype <= DType::kFloat64; }
+
+// The narrowest dtype that holds both, as the ops promote them.
+inline DType promoted(DType a, DType b) {
+  if (a == b) return a;
+  expect(is_float(a) && is_float(b), "arrays of one dtype, or all floats");
+  return a == DType::kFloat64 || b == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+}
+
+// Calls `body(std::type_identity<Reader>{})` with a back end's reader for tables of `dtype`, or if
+// they are `mixed`, for any that add up in `dtype`.
+template <template <class> class Plain, template <class> class Widening, class Body>
+void dispatch_reader(DType dtype, bool mixed, const Body& body) {
+  if (!mixed) {
+    return dispatch_float(dtype, [&]<class T>(T) { body(std::type_identity<Plain<T>>{}); });
+  }
+  dtype == DType::kFloat64 ? body(std::type_identity<Widening<double>>{})
+                           : body(std::type_identity<Widening<float>>{});
+}
+
 inline void expect_weights(const Matrix& weights, const EdgeEnds& edges, const Matrix& table) {
-  expect(weights.rows == edges.count() && weights.dtype == table.dtype &&
+  expect(weights.rows == edges.count() && weights.dtype == promoted(table.dtype, weights.dtype) &&
              (weights.width > 0 ? table.width % weights.width == 0 : table.width == 0),
-         "a weight for each edge and head, of the table's dtype");
+         "a weight for each edge and head, of the table's dtype or a wider one");
 }
 
 // (table [V, D], source, target[, weights [N, heads]]) -> [S, D]: `reduce` over each target's
-// edges of weight * table[source].
+// edges of weight * table[source]. Floats are widened as they are read, and rounded once to the
+// result's dtype.
 struct GatherReduce {
-  Matrix table, weights;
+  Matrix stored, table, weights;  // `table` sees complex numbers as reals, and is read by `Lookup`.
   Statistic statistic;
   EdgeEnds edges;
   bool weighted;
 
   explicit GatherReduce(const declared::gather_reduce_v2& call)
-      : table(call.table.matrix()),
+      : stored(call.table.matrix()),
+        table(stored.as_reals()),
         statistic(Statistic::read(call.reduce, call.fill, call.out.matrix())),
         edges(EdgeEnds::read(call, table.rows, statistic.out.rows)),
         weighted(call.weights != nullptr) {
-    expect(statistic.out.has_rows_like(table), "rows of one width and dtype");
+    expect(statistic.out.width == table.width && call.out.shape[1] == stored.width,
+           "rows of one width");
     expect(statistic.is_plain() && statistic.reduce != Reduce::kProd, "sum, mean, min or max");
-    if (!weighted) return;
-    weights = call.weights->matrix();
-    expect_weights(weights, edges, table);
+    statistic.terms = table.dtype;
+    if (weighted) {
+      weights = call.weights->matrix();
+      expect_weights(weights, edges, stored);
+      expect(stored.dtype == table.dtype, "no weights for complex numbers");
+      if (weights.dtype == DType::kFloat64) statistic.terms = DType::kFloat64;
+    }
+    expect(promoted(statistic.terms, statistic.out.dtype) != DType::kFloat64 ||
+               statistic.terms == DType::kFloat64,
+           "a result no wider than the sums");
   }
+
+  // Whether a narrower table adds up in float64.
+  bool is_mixed() const { return table.dtype != statistic.terms; }
 };
 
 // (a [V, D], source, target, b [S, D]) -> [N, heads]: a[source] . b[target], head by head.
@@ -69,10 +102,13 @@ struct GatherDot {
         b(call.b.matrix()),
         out(call.out.matrix()),
         edges(EdgeEnds::read(call, a.rows, b.rows)) {
-    expect(a.has_rows_like(b), "rows of one width and dtype");
+    expect(a.width == b.width && out.dtype == promoted(a.dtype, b.dtype),
+           "rows of one width, and a result of their common dtype");
     expect(!edges.target.is_offsets(), "targets given by ids");
     expect_weights(out, edges, a);
   }
+
+  bool is_mixed() const { return a.dtype != b.dtype; }
 };
 
 // The derivatives of gather_reduce's min and max, of every order.
@@ -100,12 +136,14 @@ struct ContractWinners {
     edges = EdgeEnds::read(call, table.rows, factors[kByTarget].rows);
     expect(!edges.target.is_offsets(), "targets given by ids");
     expect_weights(weights, edges, table);
-    expect(factors[kBySource].is_like(table) && factors[kByTarget].has_rows_like(table) &&
-               factors[kByEdge].is_like(weights),
+    expect(factors[kBySource].is_like(table) && factors[kByTarget].width == table.width &&
+               factors[kByTarget].dtype == weights.dtype && factors[kByEdge].is_like(weights),
            "factors like the table, the result and the weights");
   }
 
   const Matrix& out() const { return factors[free]; }
+  Statistic sum() const { return {Reduce::kSum, out(), {}, 0, weights.dtype}; }
+  bool is_mixed() const { return table.dtype != weights.dtype; }
 };
 
 }  // namespace jagged

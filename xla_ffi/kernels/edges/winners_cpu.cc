@@ -1,5 +1,5 @@
-#include "kernels/edges/edges_cpu.h"
-#include "kernels/segment/passes_cpu.h"
+#include "kernels/edges/readers_cpu.h"
+#include "kernels/segment/reduce_cpu.h"
 
 namespace jagged::cpu {
 namespace {
@@ -7,22 +7,23 @@ namespace {
 using Factor = ContractWinners::Factor;
 
 // Negates the products when the smallest wins.
-template <class T>
-struct RankedProducts : WeightedReader<T> {
-  Accum<T> sign;
+template <class Rows>
+struct RankedProducts : WeightedReader<Rows> {
+  Accum<typename Rows::Element> sign;
 
   JO_SHARED auto row(int64_t position) const {
-    auto row = WeightedReader<T>::row(position);
+    auto row = WeightedReader<Rows>::row(position);
     row.weight *= sign;
     return row;
   }
 };
 
 // Writes each target's best product, and each winner's share, as two matrices like the result.
-template <class T>
+template <class Rows>
 struct Tally {
+  using T = typename Rows::Element;
   using State = Ties<Vec<T>>;
-  RankedProducts<T> reader;
+  RankedProducts<Rows> reader;
   Accum<T>*best, *shares;
   Columns<T> columns = reader.head_columns();
 
@@ -45,15 +46,20 @@ struct Tally {
 };
 
 // Reads one head of an edge's share times its two given factors.
-template <class T>
+template <class Rows>
 struct TermReader {
+  using T = typename Rows::Element;
+  // Each pointer is to the start of the head, and that of the free factor is null.
   struct Row {
-    int64_t source, target;  // Elements, at the start of the head.
+    decltype(std::declval<Rows>().at(0)) table, by_source;
+    const T* by_target;
+    int64_t target;  // An element of `best` and `shares`.
     Accum<T> weight, factor;
   };
-  RowReader<T> table, weights, by_source, by_target, by_edge;
+  Rows table, by_source;  // These and the next three are read by edge.
+  RowReader<T> by_target, weights, by_edge;
   RowReader<Accum<T>> best, shares;
-  Index sources, targets, order;
+  Index targets, order;
   Factor free;
   Accum<T> sign;
   int64_t head = 0, first_column = 0;
@@ -62,30 +68,35 @@ struct TermReader {
 
   JO_SHARED Row row(int64_t position) const {
     const int64_t edge = order.data ? order[position] : position;
-    return {sources[edge] * table.width + first_column, targets[edge] * table.width + first_column,
-            widen(weights.row(edge)[head]) * sign,
-            free == Factor::kByEdge ? 1 : widen(by_edge.row(edge)[head])};
+    const auto of = [&](const auto& rows)
+                        JO_INLINE { return rows.at(rows.order[edge], first_column); };
+    return {of(table),
+            free == Factor::kBySource ? nullptr : of(by_source),
+            free == Factor::kByTarget ? nullptr : of(by_target),
+            targets[edge] * table.width + first_column,
+            widen(*weights.at(edge, head)) * sign,
+            free == Factor::kByEdge ? 1 : widen(*by_edge.at(edge, head))};
   }
 
   template <bool = true>
   JO_SHARED Vec<T> read(const Row& row, int64_t column) const {
-    const auto at = [&](const auto& matrix, int64_t element)
-                        JO_INLINE { return matrix.read(matrix.data + element, column); };
-    Vec<T> term = at(shares, row.target) * row.factor;
-    if (free != Factor::kBySource) term *= at(by_source, row.source);
-    if (free != Factor::kByTarget) term *= at(by_target, row.target);
-    return where_winner(at(table, row.source) * row.weight, at(best, row.target), term);
+    Vec<T> term = shares.read(shares.data + row.target, column) * row.factor;
+    if (free != Factor::kBySource) term *= by_source.read(row.by_source, column);
+    if (free != Factor::kByTarget) term *= by_target.read(row.by_target, column);
+    return where_winner(table.read(row.table, column) * row.weight,
+                        best.read(best.data + row.target, column), term);
   }
 
   JO_SHARED void prefetch(int64_t, int64_t, int64_t) const {}
 };
 
-template <class T>
+template <class Rows>
 struct TermSums {
+  using T = typename Rows::Element;
   using State = Sum<Vec<T>>;
-  TermReader<T> reader;
+  TermReader<Rows> reader;
   Columns<T> columns;
-  T* out;
+  Statistic sum;
 
   int64_t vectors() const { return reader.heads() * columns.vectors(); }
 
@@ -95,14 +106,14 @@ struct TermSums {
 
   JO_SHARED void finish(int64_t segment, int64_t count, const State* states) const {
     for (int64_t head = 0; head < reader.heads(); ++head, states += columns.vectors()) {
-      columns.write(out + segment * reader.table.width + head * columns.width,
-                    [&](int64_t i, int64_t) { return count ? states[i].value : Vec<T>{}; });
+      write_statistic(sum, columns, segment * sum.out.width + head * columns.width, count, states);
     }
   }
 };
 
-template <class T>
-void sum_each_edge(const ContractWinners& args, TermReader<T> reader, int64_t begin, int64_t end) {
+template <class Rows, class T = typename Rows::Element>
+void sum_each_edge(const ContractWinners& args, TermReader<Rows> reader, int64_t begin,
+                   int64_t end) {
   const int64_t width = reader.table.width / reader.heads();
   for (int64_t edge = begin; edge < end; ++edge) {
     const bool is_slack = args.edges.is_slack(edge);
@@ -118,34 +129,39 @@ void sum_each_edge(const ContractWinners& args, TermReader<T> reader, int64_t be
   }
 }
 
-template <class T>
+template <class Rows, class T = typename Rows::Element>
 void contract(Pool& pool, const ContractWinners& args, Edges edges) {
-  const Matrix& table = args.table;
-  const int64_t targets = args.edges.target.segments, cost = 4 * table.row_bytes();
-  const Scratch<Accum<T>> best(targets * table.width), shares(targets * table.width);
+  const Index &sources = args.edges.source.array, &targets = args.edges.target.array;
+  const int64_t count = args.edges.target.segments, width = args.table.width;
+  const int64_t cost = 4 * args.table.row_bytes();
+  const Scratch<Accum<T>> best(count * width), shares(count * width);
   const Accum<T> sign = args.largest ? 1 : -1;
-  const Tally<T> tally{{{table, args.weights, edges}, sign}, best.data(), shares.data()};
-  run_pass(pool, edges.ordering, table.row_bytes(), fold_pass(edges.ordering, tally));
+  const Lookup by_position(pool, args.table, edges.sources);
+  const Tally<Rows> tally{
+      {{by_position, args.weights, edges.ordering}, sign}, best.data(), shares.data()};
+  run_pass(pool, edges.ordering, args.table.row_bytes(), fold_pass(edges.ordering, tally));
 
   if (args.free == Factor::kBySource)
     edges = group_edges(pool, {args.edges.target, args.edges.source});
-  const TermReader<T> reader{{table, {}},
-                             {args.weights, {}},
-                             {args.factors[Factor::kBySource], {}},
-                             {args.factors[Factor::kByTarget], {}},
-                             {args.factors[Factor::kByEdge], {}},
-                             {{best.data(), targets, table.width}, {}},
-                             {{shares.data(), targets, table.width}, {}},
-                             args.edges.source.array,
-                             args.edges.target.array,
-                             args.free == Factor::kByEdge ? Index{} : edges.ordering.order,
-                             args.free,
-                             sign};
+  const Lookup table(pool, args.table, sources),
+      by_source(pool, args.factors[Factor::kBySource], sources),
+      by_target(pool, args.factors[Factor::kByTarget], targets);
+  const TermReader<Rows> reader{{table.table, table.rows},
+                                {by_source.table, by_source.rows},
+                                {by_target.table, by_target.rows},
+                                {args.weights, {}},
+                                {args.factors[Factor::kByEdge], {}},
+                                {{best.data(), count, width}, {}},
+                                {{shares.data(), count, width}, {}},
+                                targets,
+                                args.free == Factor::kByEdge ? Index{} : edges.ordering.order,
+                                args.free,
+                                sign};
   if (args.free == Factor::kByEdge) {
     parallel_for(pool, args.edges.count(), grain_for(cost),
                  [&](int64_t begin, int64_t end) { sum_each_edge(args, reader, begin, end); });
   } else {
-    const TermSums<T> sums{reader, tally.columns, args.out().as<T>()};
+    const TermSums<Rows> sums{reader, tally.columns, args.sum()};
     run_pass(pool, edges.ordering, cost, fold_pass(edges.ordering, sums));
   }
 }
@@ -156,7 +172,9 @@ JO_CPU_KERNEL(contract_winners_v1) {
   const ContractWinners args(call);
   Edges edges = group_edges(pool, args.edges);
   if (args.table.width == 0) return fill_rows(pool, args.out(), 0, args.out().rows, {});
-  dispatch_float(args.table.dtype, [&]<class T>(T) { contract<T>(pool, args, std::move(edges)); });
+  dispatch_reader<RowReader, WideningReader>(
+      args.weights.dtype, args.is_mixed(),
+      [&]<class Rows>(std::type_identity<Rows>) { contract<Rows>(pool, args, std::move(edges)); });
 }
 
 }  // namespace jagged::cpu

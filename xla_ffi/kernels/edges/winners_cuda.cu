@@ -19,58 +19,72 @@ struct Tally {
   }
 };
 
-// Reads a live edge's share times its two given factors. The free factor is null.
-template <class T>
+// Reads a live edge's share times its two given factors.
+template <class Rows>
 struct TermReader {
-  using Element = T;
-  using V = Accum<T>;
-  ProductReader<T> products;
+  using Element = typename Rows::Element;
+  using V = Accum<Element>;
+  using Factor = ContractWinners::Factor;
+  ProductReader<Rows> products;
   Tally<V> tally;
   Index targets;
-  const T *by_source, *by_target, *by_edge;
+  EndReader<Rows> by_source;
+  EndReader<RowReader<Element>> by_target;
+  WeightReader<Element> by_edge;
+  Factor free;
 
   template <int kCount>
   JO_DEVICE Pack<V, kCount> read(int64_t edge, int64_t column) const {
-    const int64_t source = products.sources[edge] * tally.width + column;
     const int64_t target = targets[edge] * tally.width + column;
     const auto values = products.template read<kCount>(edge, column);
-    const V factor = by_edge ? widen(by_edge[products.heads.place(edge, column)]) : 1;
-    Pack<T, kCount> left{}, right{};
-    if (by_source) left = load<kCount>(by_source + source);
-    if (by_target) right = load<kCount>(by_target + target);
+    const V factor = free == Factor::kByEdge ? 1 : by_edge.read(edge, column);
+    const bool has_left = free != Factor::kBySource, has_right = free != Factor::kByTarget;
+    Pack<Element, kCount> left{}, right{};
+    if (has_left) left = by_source.template read<kCount>(edge, column);
+    if (has_right) right = by_target.template read<kCount>(edge, column);
     Pack<V, kCount> terms;
     JO_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const Ties<V> ties = tally.kept[target + i];
-      const V term = ties.count * factor * (by_source ? left[i] : 1) * (by_target ? right[i] : 1);
+      const V term = ties.count * factor * (has_left ? left[i] : 1) * (has_right ? right[i] : 1);
       terms.set(i, where_winner(values[i], ties.best.value, term));
     }
     return terms;
   }
 };
 
-template <class T>
+template <class Rows>
 void contract(Stream& stream, const ContractWinners& args) {
+  using T = typename Rows::Element;
   using V = Accum<T>;
   const Grouping &source = args.edges.source, targets = live_targets(stream, args.edges);
   const Ordering by_target = group(stream, RowSegments{targets, {}});
   const int64_t width = args.table.width;
   const Heads heads(args.weights.width, width);
-  const ProductReader<T> products{RowReader<T>(args.table), source.array, source.segments,
-                                  args.weights.as<T>(),     heads,        T{},
-                                  V(args.largest ? 1 : -1)};
+  const Lookup table = look_up(stream, args.table, source.array);
+  const ProductReader<Rows> products{EndReader<Rows>(table),
+                                     table.table.rows,
+                                     {args.weights, heads},
+                                     T{},
+                                     V(args.largest ? 1 : -1)};
   const Tally<V> tally{stream.scratch<Ties<V>>(targets.segments * width), width};
   reduce_segments<Ties<V>>(stream, by_target, products, tally, width, heads.width);
 
-  const auto given = [&](int factor) {
-    return factor == args.free ? nullptr : args.factors[factor].as<T>();
-  };
-  const TermReader<T> terms{products, tally, targets.array, given(0), given(1), given(2)};
+  const TermReader<Rows> terms{
+      products,
+      tally,
+      targets.array,
+      EndReader<Rows>(look_up(stream, args.factors[args.kBySource], source.array)),
+      EndReader<RowReader<T>>(look_up(stream, args.factors[args.kByTarget], targets.array)),
+      {args.factors[args.kByEdge], heads},
+      args.free};
   if (args.free == args.kByEdge)
     return sum_heads(stream, terms, targets, heads, args.out().as<T>());
   const Ordering ordering =
       args.free == args.kByTarget ? by_target : group_edges(stream, {targets, source});
-  const StatisticWriter<T> writer{{Reduce::kSum, args.out(), {}}};
+  using Writer = std::conditional_t<std::is_same_v<Rows, RowReader<T>>, StatisticWriter<T>,
+                                    ConvertingWriter<T>>;
+  const Writer writer{args.sum()};
   reduce_segments<Sum<V>>(stream, ordering, terms, writer, width, heads.width);
 }
 
@@ -78,7 +92,9 @@ void contract(Stream& stream, const ContractWinners& args) {
 
 JO_CUDA_KERNEL(contract_winners_v1) {
   const ContractWinners args(call);
-  dispatch_float(args.table.dtype, [&]<class T>(T) { contract<T>(stream, args); });
+  dispatch_reader<RowReader, WideningReader>(
+      args.weights.dtype, args.is_mixed(),
+      [&]<class Rows>(std::type_identity<Rows>) { contract<Rows>(stream, args); });
 }
 
 }  // namespace jagged::cuda

@@ -1,5 +1,4 @@
-#include "kernels/segment/fold_cpu.h"
-#include "kernels/segment/passes_cpu.h"
+#include "kernels/segment/packed_cpu.h"
 #include "kernels/segment/signatures.h"
 
 namespace jagged::cpu {
@@ -11,12 +10,18 @@ struct Centering {
   RowReader<T> reader;
   RowReader<Accum<T>> scales;
   T* out;
+  Packing<T> packing{reader};
 
   Columns<T> columns() const { return {reader.width}; }
   int64_t vectors() const { return columns().vectors(); }
+  bool packs(int64_t begin, int64_t end) const {
+    return packing && end - begin >= kLeastCountedPackedRows;
+  }
 
   JO_SHARED void fold(int64_t begin, int64_t end, State* states) const {
-    fold_rows(reader, columns(), begin, end, states);
+    if (!packs(begin, end)) return fold_rows(reader, columns(), begin, end, states);
+    PieceBuffer<T> buffer;
+    *states = fold_packed_moments(packing, end - begin, adjacent_rows(reader, begin, end, buffer));
   }
 
   JO_SHARED void finish(int64_t segment, int64_t, State* states) const {
@@ -26,9 +31,27 @@ struct Centering {
   }
 
   JO_SHARED void spread(int64_t begin, int64_t end, const State* states) const {
+    if (packs(begin, end)) {
+      const auto repeated = [&](Vec<T> x) { return permuted(x, packing.columns); };
+      const State state{repeated(states->origin), repeated(states->mean),
+                        repeated(states->squares)};
+      PieceBuffer<T> buffer;
+      const auto rows = adjacent_rows(reader, begin, end, buffer);
+      return write_packed(packing, out + begin * reader.width, end - begin,
+                          [&](int64_t at)
+                              JO_INLINE { return CenterAndScale::apply(state, rows(at)); });
+    }
     write_rows(reader, out, begin, end, [&](const T* row, int64_t i, int64_t column) JO_INLINE {
       return CenterAndScale::apply(states[i], reader.read(row, column));
     });
+  }
+
+  JO_SHARED void across(const TinySegments<T>& tiny) const {
+    const Vec<T> scale = tiny.read_by_segment(scales);
+    tiny.template fold_and_write<State>(
+        out, [&](int nth) JO_INLINE { return tiny.read(reader, nth); },
+        [&](State& state) { CenterAndScale::prepare(state, scale); },
+        [](const State& state, Vec<T> x) { return CenterAndScale::apply(state, x); });
   }
 };
 

@@ -6,10 +6,10 @@ namespace {
 
 template <class V>
 struct Centering {
-  const V* scales;
+  RowReader<V> scales;
 
-  JO_DEVICE void prepare(Moments<V>& state, int64_t element) const {
-    CenterAndScale::prepare(state, scales[element]);
+  JO_DEVICE void prepare(Moments<V>& state, int64_t segment, int64_t column) const {
+    CenterAndScale::prepare(state, scales.template read<1>(segment, column)[0]);
   }
   JO_DEVICE V apply(const Moments<V>& state, V x) const { return CenterAndScale::apply(state, x); }
 };
@@ -21,7 +21,7 @@ JO_CUDA_KERNEL(center_and_scale_v1) {
   dispatch_float(args.data.dtype, [&]<class T>(T) {
     using V = Accum<T>;
     fold_and_map<T, Moments<V>>(stream, args.grouping, RowReader<T>(args.data),
-                                Centering<V>{args.scales.as<V>()}, args.out);
+                                Centering<V>{RowReader<V>(args.scales)}, args.out);
   });
 }
 

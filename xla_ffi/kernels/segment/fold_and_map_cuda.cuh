@@ -1,7 +1,6 @@
 // Reduces each segment, keeps the states, and applies them to the segment's rows.
 //
-// A `Rule` has `prepare(state, element)`, where `element` is the state's place in an [S, D] array,
-// and `apply(state, value)`.
+// A `Rule` has `prepare(state, segment, column)` and `apply(state, value)`.
 #pragma once
 
 #include "kernels/segment/fold_cuda.cuh"
@@ -21,10 +20,9 @@ struct KeptStates {
     if (count == 0) return;
     JO_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const int64_t element = segment * width + column + i;
       State state = folded[i];
-      rule.prepare(state, element);
-      states[element] = state;
+      rule.prepare(state, segment, column + i);
+      states[segment * width + column + i] = state;
     }
   }
 

@@ -93,6 +93,23 @@ void binned_sort(Pool& pool, const I* ids, int64_t rows, int64_t segments, const
   });
 }
 
+// For short segments. Each row marks its segment's end, with no branch to mispredict.
+void mark_boundaries(Pool& pool, const Grouping& grouping, int32_t* offsets) {
+  offsets[0] = 0;
+  parallel_for(pool, grouping.segments, grain_for(32),
+               [&, ends = offsets + 1](int64_t first, int64_t last) {
+                 const auto begin = static_cast<int32_t>(first_row_from(grouping, first)),
+                            end = static_cast<int32_t>(first_row_from(grouping, last));
+                 std::fill(ends + first, ends + last, begin);
+                 grouping.array.visit([&](const auto* ids) {
+                   for (int32_t row = begin; row < end; ++row) ends[ids[row]] = row + 1;
+                 });
+                 int32_t reached = begin;
+                 for (int64_t i = first; i < last; ++i)
+                   ends[i] = reached = greater(reached, ends[i]);
+               });
+}
+
 // Gallops from each boundary to the next, so long segments are not read through.
 template <class I>
 void find_boundaries(Pool& pool, const I* ids, int64_t rows, int64_t segments,
@@ -145,6 +162,13 @@ bool is_sorted(Pool& pool, const Grouping& grouping) {
   return sorted;
 }
 
+int64_t first_row_from(const Grouping& grouping, int64_t segment) {
+  return grouping.array.visit([&](const auto* ids) -> int64_t {
+    const auto is_before = [&](int64_t id) { return is_within(id, segment); };
+    return std::partition_point(ids, ids + grouping.rows, is_before) - ids;
+  });
+}
+
 void sort_by_id(Pool& pool, const Grouping& grouping, const Index& order, const Index& offsets) {
   grouping.array.visit([&]<class I>(const I* ids) {
     constexpr int64_t kMostCounted = 32768;
@@ -162,14 +186,16 @@ Ordering group(Pool& pool, const Grouping& grouping) {
   if (grouping.is_offsets()) return ordering;
   ordering.own_offsets = ScratchIndex(grouping.segments + 1, grouping.rows);
   ordering.offsets = ordering.own_offsets;
-  if (is_sorted(pool, grouping)) {
-    grouping.array.visit([&](const auto* ids) {
-      find_boundaries(pool, ids, grouping.rows, grouping.segments, ordering.offsets);
-    });
-  } else {
+  if (!is_sorted(pool, grouping)) {
     ordering.own_order = ScratchIndex(grouping.rows, grouping.rows);
     ordering.order = ordering.own_order;
     sort_by_id(pool, grouping, ordering.order, ordering.offsets);
+  } else if (!ordering.offsets.wide && grouping.rows / 16 < grouping.segments) {
+    mark_boundaries(pool, grouping, static_cast<int32_t*>(ordering.offsets.data));
+  } else {
+    grouping.array.visit([&](const auto* ids) {
+      find_boundaries(pool, ids, grouping.rows, grouping.segments, ordering.offsets);
+    });
   }
   return ordering;
 }

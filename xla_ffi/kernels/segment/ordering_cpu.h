@@ -24,6 +24,9 @@ Ordering group(Pool& pool, const Grouping& grouping);
 // Whether ids never decrease, with all slack at the end.
 bool is_sorted(Pool& pool, const Grouping& ids);
 
+// For ids that `is_sorted`: the number of rows before those of `segment`.
+int64_t first_row_from(const Grouping& ids, int64_t segment);
+
 // A stable counting sort of valid ids. Slack goes last, so `order` is a whole permutation.
 void sort_by_id(Pool& pool, const Grouping& ids, const Index& order, const Index& offsets);
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <bit>
 
-#include "kernels/segment/fold_cpu.h"
+#include "kernels/segment/passes_cpu.h"
 
 namespace jagged::cpu {
 
@@ -31,10 +31,38 @@ struct Packing {
   explicit operator bool() const { return step > 0; }
 };
 
-// Reducers whose lanes can have seen different rows: those that keep no count of them.
+// Room for the rows of a piece that pack, and for the vector that runs past them.
+template <class T>
+using PieceBuffer = T[(kPieceRows / 2 + 1) * kLanes<T>];
+
+template <class T>
+__attribute__((noinline)) void copy_piece(const T* from, int64_t stride, int64_t rows,
+                                          int64_t width, T* to) {
+  for (int64_t column = 0; column < width; ++column) {
+    for (int64_t row = 0; row < rows; ++row) to[row * width + column] = from[row * stride + column];
+  }
+  set_bytes(to + rows * width, 0, kLanes<T> * sizeof(T));
+}
+
+// Reads rows begin:end, which pack, as a function of an element's number among them. Rows that are
+// not adjacent are copied, so that a stride changes no bit of a result.
+template <class T>
+JO_SHARED auto adjacent_rows(const RowReader<T>& reader, int64_t begin, int64_t end,
+                             PieceBuffer<T>& buffer) {
+  const T *first = reader.at(begin), *stop = reader.end;
+  if (__builtin_expect(reader.stride != reader.width, 0)) {
+    copy_piece(first, reader.stride, end - begin, reader.width, buffer);
+    first = buffer, stop = std::end(buffer);
+  }
+  return [first, stop](int64_t at) JO_INLINE { return load_before(first + at, stop); };
+}
+
+// Reducers whose lanes can have seen different rows: those that keep no count of them, and no
+// wider lanes.
 template <class State>
-concept Packable =
-    !requires(State state) { state.origin; } && !requires(State state) { state.place; };
+concept Packable = !requires(State state) { state.origin; } && !requires(State state) {
+  state.place;
+} && !requires(State state) { state.parts; };
 
 // A state with `change` applied to each of its vectors, and to the same vectors of `others`.
 template <class T, class State, class Change, class... Others>
@@ -46,6 +74,12 @@ JO_SHARED State map_vectors(const Change& change, const State& state, const Othe
     vectors[i] = change(vectors[i], bit_cast<Vectors>(others)[i]...);
   }
   return bit_cast<State>(vectors);
+}
+
+// Gives each lane the state of its column, which is in the first lanes.
+template <class T, class State>
+JO_SHARED State in_all_lanes(const Packing<T>& packing, const State& state) {
+  return map_vectors<T>([&](Vec<T> x) { return permuted(x, packing.columns); }, state);
 }
 
 // Merges lanes that hold the same column, so that each has that column's state over all rows.
@@ -86,6 +120,30 @@ JO_SHARED State fold_packed(const Packing<T>& packing, int64_t rows, const Load&
   for (int64_t distance = packing.step / 2; distance >= packing.width; distance /= 2) {
     state.merge(moved(lane_numbers<Number>() + static_cast<Number>(distance)));
   }
+  return in_all_lanes(packing, state);
+}
+
+// Moments and places are worth packing only in longer runs.
+inline constexpr int64_t kLeastCountedPackedRows = 64;
+
+// `fold_packed` for moments, whose lanes share a count: the rows that do not fill a last vector are
+// pushed one by one.
+template <class T, class Load>
+__attribute__((noinline)) Moments<Vec<T>> fold_packed_moments(const Packing<T>& packing,
+                                                              int64_t rows, const Load load_at) {
+  using Number = Lane<typename Packing<T>::Lanes>;
+  const int64_t size = rows * packing.width;
+  Moments<Vec<T>> state;
+  const auto moved = [&](auto lanes) JO_INLINE {
+    return Moments<Vec<T>>{permuted(state.origin, lanes), permuted(state.mean, lanes),
+                           permuted(state.squares, lanes), state.count};
+  };
+  int64_t at = 0;
+  for (; at + packing.step <= size; at += packing.step) state.push(load_at(at));
+  for (int64_t distance = packing.step / 2; distance >= packing.width; distance /= 2) {
+    state.merge(moved(lane_numbers<Number>() + static_cast<Number>(distance)));
+  }
+  for (; at < size; at += packing.width) state.push(load_at(at));
   return moved(packing.columns);
 }
 

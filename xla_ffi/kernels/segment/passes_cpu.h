@@ -5,8 +5,7 @@
 // with the logarithm of its length, and no result depends on the number of threads.
 #pragma once
 
-#include "kernels/segment/ordering_cpu.h"
-#include "runtime/cpu/kernel.h"
+#include "kernels/segment/tiny_cpu.h"
 
 namespace jagged::cpu {
 
@@ -51,9 +50,9 @@ inline void run_pass(Pool& pool, const Ordering& ordering, int64_t row_bytes,
 //   fold(begin, end, states)        sets the states from those positions;
 //   finish(segment, count, states)  writes the segment's result, or readies the states for
 //   spread(begin, end, states)      which, if there is one, writes the rows of a row-shaped result.
-// It may also have a quicker way to the same bits for tiny segments, which returns where it
-// stopped:
-//   run_tiny(offsets, first, last)
+// It may also have quicker ways to the same bits for tiny segments:
+//   run_tiny(offsets, first, last)  returns where it stopped;
+//   across(tiny segments)           is for a `reader` of one column, unless not `goes_across()`.
 template <class Body>
 class FoldPass final : public Pass {
   using State = typename Body::State;
@@ -67,19 +66,16 @@ class FoldPass final : public Pass {
 
   void run_short(int64_t first, int64_t last) override {
     const Scratch<State> states(vectors_);
-    const Body body = body_;  // Local copies, which the compiler knows that no store can change.
-    const Index offsets = offsets_;
-    [[maybe_unused]] const bool mostly_tiny = offsets[last] - offsets[first] <= 2 * (last - first);
-    for (int64_t segment = first; segment < last; ++segment) {
-      if constexpr (requires { &Body::run_tiny; }) {
-        if (mostly_tiny && (segment = body.run_tiny(offsets, segment, last)) == last) break;
+    if constexpr (requires { &Body::across; }) {
+      bool is_offered = true;
+      if constexpr (requires { &Body::goes_across; }) is_offered = body_.goes_across();
+      if (is_offered) {
+        first = run_across(
+            offsets_, body_.reader, first, last, [&](const auto& tiny) { body_.across(tiny); },
+            [&](int64_t segment) { run_each(segment, segment + 1, states.data(), false); });
       }
-      const int64_t begin = offsets[segment], end = offsets[segment + 1];
-      if (end - begin > kPieceRows) continue;
-      if (begin < end) body.fold(begin, end, states.data());
-      body.finish(segment, end - begin, states.data());
-      if constexpr (kWritesRows) body.spread(begin, end, states.data());
     }
+    run_each(first, last, states.data(), are_mostly_tiny(offsets_, first, last));
   }
 
   void fold(const Piece& piece) override { body_.fold(piece.begin, piece.end, slot(piece.slot)); }
@@ -101,6 +97,22 @@ class FoldPass final : public Pass {
   }
 
  private:
+  __attribute__((noinline)) void run_each(int64_t first, int64_t last, State* states,
+                                          [[maybe_unused]] bool mostly_tiny) const {
+    const Body body = body_;  // Local copies, which the compiler knows that no store can change.
+    const Index offsets = offsets_;
+    for (int64_t segment = first; segment < last; ++segment) {
+      if constexpr (requires { &Body::run_tiny; }) {
+        if (mostly_tiny && (segment = body.run_tiny(offsets, segment, last)) == last) break;
+      }
+      const int64_t begin = offsets[segment], end = offsets[segment + 1];
+      if (end - begin > kPieceRows) continue;
+      if (begin < end) body.fold(begin, end, states);
+      body.finish(segment, end - begin, states);
+      if constexpr (kWritesRows) body.spread(begin, end, states);
+    }
+  }
+
   State* slot(int64_t number) const { return &slots_[number * vectors_]; }
 
   const Index offsets_;

@@ -13,15 +13,15 @@ struct GatheringReader {
   static constexpr int64_t kRowsAhead = 32;
   const T* data;
   const I* order;
-  int64_t width;
+  int64_t stride;
 
-  JO_SHARED const T* row(int64_t position) const { return data + order[position] * width; }
+  JO_SHARED const T* row(int64_t position) const { return data + order[position] * stride; }
   template <bool>
   JO_SHARED Vec<T> read(const T* row, int64_t column) const {
     return load(row + column);
   }
   JO_SHARED void prefetch(int64_t position, int64_t column, int64_t columns) const {
-    prefetch_element<kFar>(data, order[position + kRowsAhead] * width + column,
+    prefetch_element<kFar>(data, order[position + kRowsAhead] * stride + column,
                            columns * sizeof(T));
   }
 
@@ -47,12 +47,18 @@ struct Reduction {
   int64_t vectors() const { return columns().vectors(); }
 
   JO_SHARED void fold(int64_t begin, int64_t end, State* states) const {
-    // Every other factor of a product may overflow where all of them, in order, do not.
-    if constexpr (Packable<State> && !std::is_same_v<State, Prod<Vec<T>>>) {
+    if constexpr (Packable<State>) {
       if (packing && end - begin >= kLeastPackedRows) {
-        const T* rows = reader.row(begin);
-        *states = fold_packed<State>(packing, end - begin,
-                                     [&](int64_t at) { return reader.read(rows, at); });
+        PieceBuffer<T> buffer;
+        *states =
+            fold_packed<State>(packing, end - begin, adjacent_rows(reader, begin, end, buffer));
+        return;
+      }
+    } else if constexpr (std::is_same_v<State, Moments<Vec<T>>>) {
+      if (packing && end - begin >= kLeastCountedPackedRows) {
+        PieceBuffer<T> buffer;
+        *states =
+            fold_packed_moments(packing, end - begin, adjacent_rows(reader, begin, end, buffer));
         return;
       }
     }
@@ -61,10 +67,10 @@ struct Reduction {
           end + GatheringReader<T, int32_t>::kRowsAhead <= reader.order.size;
       if (has_rows_ahead) {
         return reader.order.visit([&]<class I>(const I* order) JO_INLINE {
-          const GatheringReader<T, I> rows{reader.data, order, reader.width};
-          if (rows.width > kLanes<T>) return fold_wide(rows, columns(), begin, end, states);
+          const GatheringReader<T, I> rows{reader.data, order, reader.stride};
+          if (reader.width > kLanes<T>) return fold_wide(rows, columns(), begin, end, states);
           *states = {};
-          with_narrow_lanes<T, kVectorBytes>(rows.width, [&]<int kCount>() JO_INLINE {
+          with_narrow_lanes<T, kVectorBytes>(reader.width, [&]<int kCount>() JO_INLINE {
             rows.template sum_narrow<kCount>(begin, end, reader.end, states);
           });
         });
@@ -73,42 +79,58 @@ struct Reduction {
     fold_rows(reader, columns(), begin, end, states);
   }
 
-  // Lengths of 0 to 2 cannot be predicted, so this loop has no branch on them: it reads two rows
-  // and masks them. It stores whole vectors too, and the segments after write over the excess.
-  __attribute__((noinline)) int64_t run_tiny(const Index offsets, int64_t segment,
-                                             int64_t last) const {
+  int64_t run_tiny(const Index& offsets, int64_t segment, int64_t last) const {
     if constexpr (sizeof(State) == kVectorBytes) {
-      const RowReader<T> rows = reader;
-      if (rows.width > kLanes<T>) return segment;
-      const int64_t stop = last - ceil_div<int64_t>(kLanes<T>, rows.width),
-                    end = offsets[offsets.size - 1];
-      const Vec<T> fill = splat<T>(widen(statistic.fill.as<T>())), none = State{}.value;
-      [[maybe_unused]] const bool is_mean = statistic.reduce == Reduce::kMean;
-      T* const out = statistic.out.as<T>();
-      for (; segment < stop; ++segment) {
-        const int64_t begin = offsets[segment], count = offsets[segment + 1] - begin;
-        if (count > 2 || begin + 2 > end) break;
-        if (rows.order.data) rows.prefetch(begin, 0, 1);
-        const Vec<T> counts = constant<Vec<T>>(static_cast<int>(count));
-        State state;
-        state.push(rows.read(rows.row(begin), 0));
-        state.push(counts > 1 ? rows.read(rows.row(begin + 1), 0) : none);
-        if constexpr (std::is_floating_point_v<Accum<T>>) {
-          if (is_mean) state.value /= counts;
-        }
-        store(out + segment * rows.width, counts > 0 ? state.value : fill);
-      }
+      return reduce_tiny<T, State>(reader, statistic, offsets, segment, last);
     }
     return segment;
   }
 
+  JO_SHARED void across(const TinySegments<T>& tiny) const {
+    Vec<T> results = splat<T>(widen(statistic.fill.as<T>()));
+    State state;
+    for (int count = 1; count <= kMostTinyRows; ++count) {
+      state.push(tiny.read(reader, count - 1));
+      results = tiny.have(count) ? state.finish(statistic.totals(count)) : results;
+    }
+    store(statistic.out.as<T>() + tiny.first(), results);
+  }
+
+  bool goes_across() const { return statistic.out.dtype == statistic.terms; }
+
   JO_SHARED void finish(int64_t segment, int64_t count, const State* states) const {
-    T* to = statistic.out.as<T>() + segment * reader.width;
-    write_statistic(statistic, columns(), to, count, states);
+    write_statistic(statistic, columns(), segment * reader.width, count, states);
   }
 };
 
 }  // namespace
+
+template <class A>
+void write_converted(const Statistic& statistic, int64_t width, int64_t element, int64_t count,
+                     const Vec<A>* values) {
+  // A sum's `finish` divides for a mean, and leaves any other value as it is.
+  const auto* states = reinterpret_cast<const Sum<Vec<A>>*>(values);
+  dispatch_float(statistic.out.dtype, [&]<class T>(T) {
+    if constexpr (std::is_same_v<Accum<T>, A>) {
+      write_states(statistic, Columns<T>{width}, element, count, states);
+    } else {
+      const Columns<A> columns{width};
+      T* const to = statistic.out.as<T>() + element;
+      if (count == 0) std::fill_n(to, width, statistic.fill.as<T>());
+      for (int64_t i = 0; count > 0 && i < columns.vectors(); ++i) {
+        const Vec<A> value = states[i].finish(statistic.totals(count));
+        for (int lane = 0; lane < kLanes<A> && lane < width; ++lane) {
+          to[columns.start(i) + lane] = narrow<T>(static_cast<Accum<T>>(value[lane]));
+        }
+      }
+    }
+  });
+}
+
+template void write_converted<float>(const Statistic&, int64_t, int64_t, int64_t,
+                                     const Vec<float>*);
+template void write_converted<double>(const Statistic&, int64_t, int64_t, int64_t,
+                                      const Vec<double>*);
 
 std::unique_ptr<Pass> reduction_pass(const Ordering& ordering, const Matrix& data,
                                      const Statistic& statistic) {

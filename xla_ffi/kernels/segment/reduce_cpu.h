@@ -1,8 +1,6 @@
 #pragma once
 
-#include "kernels/segment/fold_cpu.h"
 #include "kernels/segment/packed_cpu.h"
-#include "kernels/segment/passes_cpu.h"
 #include "kernels/segment/signatures.h"
 
 namespace jagged::cpu {
@@ -11,10 +9,10 @@ namespace jagged::cpu {
 std::unique_ptr<Pass> reduction_pass(const Ordering& ordering, const Matrix& data,
                                      const Statistic& statistic);
 
-// Writes `columns` of a statistic's row at `to`.
 template <class T, class State>
-JO_SHARED void write_statistic(const Statistic& statistic, Columns<T> columns, T* to, int64_t count,
-                               const State* states) {
+JO_SHARED void write_states(const Statistic& statistic, Columns<T> columns, int64_t element,
+                            int64_t count, const State* states) {
+  T* const to = statistic.out.as<T>() + element;
   if (count == 0) {
     const Vec<T> fill = splat<T>(widen(statistic.fill.as<T>()));
     columns.write(to, [&](int64_t, int64_t) { return fill; });
@@ -23,6 +21,57 @@ JO_SHARED void write_statistic(const Statistic& statistic, Columns<T> columns, T
     columns.write(to,
                   [&](int64_t vector, int64_t) JO_INLINE { return states[vector].finish(totals); });
   }
+}
+
+// `write_statistic` for a result of another dtype than its terms. `values` are plain reducers'.
+template <class A>
+void write_converted(const Statistic& statistic, int64_t width, int64_t element, int64_t count,
+                     const Vec<A>* values);
+
+// Writes `columns` of a statistic's result, from its element number `element` on.
+template <class T, class State>
+JO_SHARED void write_statistic(const Statistic& statistic, Columns<T> columns, int64_t element,
+                               int64_t count, const State* states) {
+  if constexpr (std::is_floating_point_v<Accum<T>> && sizeof(State) == kVectorBytes) {
+    if (__builtin_expect(statistic.out.dtype != statistic.terms, 0)) {
+      return write_converted<Accum<T>>(statistic, columns.width, element, count, &states->value);
+    }
+  }
+  write_states(statistic, columns, element, count, states);
+}
+
+// A plain reduction of rows no wider than a vector, from `segment` on until one is not tiny. Such
+// lengths cannot be predicted, so this loop has no branch on them: it reads the most rows and masks
+// them. It stores whole vectors too, and the segments after write over the excess.
+template <class T, class State, class Reader>
+__attribute__((noinline)) int64_t reduce_tiny(const Reader& shared_reader,
+                                              const Statistic& statistic, const Index offsets,
+                                              int64_t segment, int64_t last) {
+  const int64_t width = statistic.out.width;
+  if (width > kLanes<T> || statistic.out.dtype != statistic.terms) return segment;
+  const Reader rows = shared_reader;
+  const int64_t stop = last - ceil_div<int64_t>(kLanes<T>, width), end = offsets[offsets.size - 1];
+  const Vec<T> fill = splat<T>(widen(statistic.fill.as<T>()));
+  [[maybe_unused]] const bool is_mean = statistic.reduce == Reduce::kMean;
+  T* const out = statistic.out.as<T>();
+  for (; segment < stop; ++segment) {
+    const int64_t begin = offsets[segment], count = offsets[segment + 1] - begin;
+    if (count > kMostTinyRows || begin + kMostTinyRows > end) break;
+    rows.prefetch(begin, 0, 1);
+    const Vec<T> counts = constant<Vec<T>>(static_cast<int>(count));
+    State state;
+    Vec<T> result{};
+#pragma GCC unroll 4
+    for (int nth = 0; nth < kMostTinyRows; ++nth) {
+      state.push(rows.read(rows.row(begin + nth), 0));
+      result = counts > constant<Vec<T>>(nth) ? state.value : result;
+    }
+    if constexpr (std::is_floating_point_v<Accum<T>>) {
+      if (is_mean) result /= counts;
+    }
+    store(out + segment * width, counts > 0 ? result : fill);
+  }
+  return segment;
 }
 
 }  // namespace jagged::cpu

@@ -3,23 +3,20 @@
 namespace jagged::cuda {
 namespace {
 
-// Every reducer at once, so that a tuple of reductions reads the data once.
+// Every reducer but the product at once, so that a tuple of reductions reads the data once.
 template <class V, bool = std::is_floating_point_v<V>>
 struct Everything {
   Sum<V> sum;
-  Prod<V> prod;
   Min<V> min;
   Max<V> max;
 
-  JO_DEVICE void push(V x) { merge({{x}, {x}, {x}, {x}}); }
+  JO_DEVICE void push(V x) { merge({{x}, {x}, {x}}); }
   JO_DEVICE void merge(const Everything& later) {
     sum.merge(later.sum);
-    prod.merge(later.prod);
     min.merge(later.min);
     max.merge(later.max);
   }
   JO_DEVICE V finish(const Totals& totals) const {
-    if (totals.reduce == Reduce::kProd) return prod.value;
     if (totals.reduce == Reduce::kMin) return min.value;
     return totals.reduce == Reduce::kMax ? max.value : sum.finish(totals);
   }
@@ -62,13 +59,13 @@ struct TupleWriter {
 };
 
 template <class T>
-void reduce_tuple(Stream& stream, const Ordering& ordering, const SegmentReduce& args) {
+void reduce_tuple(Stream& stream, const Ordering& ordering, const Matrix& data,
+                  const std::vector<Statistic>& statistics) {
   TupleWriter<T> writer{};
-  for (const Statistic& statistic : args.statistics) {
+  for (const Statistic& statistic : statistics) {
     writer.writers[writer.size++] = {statistic};
-    if (writer.size < writer.kMost && &statistic != &args.statistics.back()) continue;
-    reduce_segments<Everything<Accum<T>>>(stream, ordering, RowReader<T>(args.data), writer,
-                                          args.data.width);
+    if (writer.size < writer.kMost && &statistic != &statistics.back()) continue;
+    reduce_segments<Everything<Accum<T>>>(stream, ordering, RowReader<T>(data), writer, data.width);
     writer.size = 0;
   }
 }
@@ -78,16 +75,20 @@ void reduce_tuple(Stream& stream, const Ordering& ordering, const SegmentReduce&
 JO_CUDA_KERNEL(segment_reduce_v1) {
   const SegmentReduce args(call);
   const Ordering ordering = group(stream, args.grouping);
-  if (args.statistics.size() > 1) {
-    return dispatch_number(args.data.dtype,
-                           [&]<class T>(T) { reduce_tuple<T>(stream, ordering, args); });
+  std::vector<Statistic> together;
+  for (const Statistic& statistic : args.statistics) {
+    if (args.statistics.size() > 1 && statistic.reduce != Reduce::kProd) {
+      together.push_back(statistic);
+      continue;
+    }
+    statistic.dispatch([&]<class T, class R>(T, R) {
+      using State = typename R::template Of<Accum<T>>;
+      reduce_segments<State>(stream, ordering, RowReader<T>(args.data),
+                             StatisticWriter<T>{statistic}, args.data.width);
+    });
   }
-  const Statistic& statistic = args.statistics[0];
-  statistic.dispatch([&]<class T, class R>(T, R) {
-    using State = typename R::template Of<Accum<T>>;
-    reduce_segments<State>(stream, ordering, RowReader<T>(args.data), StatisticWriter<T>{statistic},
-                           args.data.width);
-  });
+  dispatch_number(args.data.dtype,
+                  [&]<class T>(T) { reduce_tuple<T>(stream, ordering, args.data, together); });
 }
 
 }  // namespace jagged::cuda

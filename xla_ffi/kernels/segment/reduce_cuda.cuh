@@ -23,4 +23,27 @@ struct StatisticWriter {
   }
 };
 
+// For a result that may have another float dtype than its terms, which are of T.
+template <class T>
+struct ConvertingWriter {
+  Statistic statistic;
+
+  template <int kCount, class State>
+  JO_DEVICE void write(int64_t segment, int64_t column, int64_t count,
+                       const States<State, kCount>& states) const {
+    [[maybe_unused]] const DType dtype = statistic.out.dtype;
+    if constexpr (std::is_floating_point_v<Accum<T>>) {
+      if (dtype == DType::kFloat16)
+        return StatisticWriter<Float16>{statistic}.write(segment, column, count, states);
+      if (dtype == DType::kBFloat16)
+        return StatisticWriter<BFloat16>{statistic}.write(segment, column, count, states);
+    }
+    if constexpr (std::is_same_v<T, double>) {
+      if (dtype == DType::kFloat32)
+        return StatisticWriter<float>{statistic}.write(segment, column, count, states);
+    }
+    StatisticWriter<Accum<T>>{statistic}.write(segment, column, count, states);
+  }
+};
+
 }  // namespace jagged::cuda

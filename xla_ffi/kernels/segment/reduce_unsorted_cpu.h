@@ -1,13 +1,22 @@
-// Plain reductions of narrow rows with unsorted ids, through a table.
+// Plain reductions of rows with unsorted ids, without sorting them.
 #pragma once
 
-#include "kernels/segment/signatures.h"
+#include "kernels/segment/reduce_cpu.h"
 #include "kernels/segment/table_cpu.h"
 
 namespace jagged::cpu {
 
-// Returns false, having done nothing, where sorting the ids is better.
+// Returns false, with the result still to be written, where sorting the ids is better.
 bool reduce_unsorted(Pool& pool, const SegmentReduce& args);
+
+// Adds each row, `weights[row] * data[sources[row]]`, straight to the result. Either of those two
+// may be without data, and ids out of range are slack.
+void sum_in_place(const Grouping& grouping, const Matrix& data, const Index& sources,
+                  const Matrix& weights, const Matrix& out);
+
+// Whether the call is small enough for that to beat a sort, and it would give the same bits.
+bool suits_sum_in_place(Pool& pool, const Grouping& grouping, const Matrix& data,
+                        const Matrix& weights, const Statistic& statistic);
 
 // A float32 sum that is kept in float64 is accurate at any length, without a count of its rows.
 template <class V>
@@ -43,6 +52,15 @@ void reduce_narrow(Pool& pool, const Grouping& grouping, const Statistic statist
     table.fold(pool, [push](State* cells, int64_t id, int64_t row)
                          JO_INLINE { return push(cells[id], row); });
     table.finish(pool, [statistic](int64_t segment, int64_t count, const State* state) JO_INLINE {
+      if constexpr (std::is_same_v<R, Reducer<Sum>> && std::is_floating_point_v<Accum<T>>) {
+        if (__builtin_expect(statistic.out.dtype != statistic.terms, 0)) {
+          const V sum = state->finish({Reduce::kSum, count});
+          const int64_t width = statistic.out.width;
+          Vec<T> sums{};
+          memcpy(&sums, &sum, sizeof sum);
+          return write_converted<Accum<T>>(statistic, width, segment * width, count, &sums);
+        }
+      }
       const V values[] = {constant<V>(widen(statistic.fill.as<T>())),
                           state->finish(statistic.totals(count))};
       T* to = statistic.out.as<T>() + segment * statistic.out.width;

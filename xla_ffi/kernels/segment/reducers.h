@@ -3,7 +3,7 @@
 // later rows.
 #pragma once
 
-#include "runtime/math.h"
+#include "kernels/segment/products.h"
 
 namespace jagged {
 
@@ -37,6 +37,15 @@ struct Prod {
   JO_SHARED void push(V x) { value = wrapping_multiply(value, x); }
   JO_SHARED void merge(const Prod& later) { push(later.value); }
   JO_SHARED V finish(const Totals&) const { return value; }
+};
+
+template <class V>
+  requires std::is_floating_point_v<Lane<V>>
+struct Prod<V> : InDoubles<V, Scaled> {
+  JO_SHARED V finish(const Totals&) const {
+    return Doubles<V>::joined(this->parts[0].rounded(),
+                              this->parts[Doubles<V>::kParts - 1].rounded());
+  }
 };
 
 // NaN beats every number, in both directions.

@@ -1,56 +1,75 @@
-#include "kernels/segment/fold_cpu.h"
-#include "kernels/segment/passes_cpu.h"
+#include "kernels/segment/packed_cpu.h"
 #include "kernels/segment/signatures.h"
 
 namespace jagged::cpu {
 namespace {
 
-// A scan's `Rule` says what one row does to one vector of columns:
-//   Summary              the effect of a run of rows, and `summary(element)` that of one row;
-//   Cursor               the running value, `cursor(summary)` its value after the earlier rows;
-//   step(cursor, element)  moves it over a row, and returns that row's result.
-// An element is counted from the start of an array, and all of a scan's arrays have one shape.
+// A scan's `Rule` says what one row does to V, which is a vector of columns or one number:
+//   Summary<V>          the effect of a run of rows;
+//   summary(read)       that of one row, where `read(reader)` gives its V in each operand;
+//   cursor(summary)     the running value after the earlier rows;
+//   step(cursor, row)   moves it over a row's summary, and returns that row's result;
+//   kChains             the parts that a piece of narrow rows is summed up in, side by side.
 template <class T>
 struct CumsumRule {
-  using Summary = Sum<Vec<T>>;
+  template <class V>
+  using Summary = Sum<V>;
   // The earlier pieces' total is kept apart, so that small terms are not lost against it.
+  template <class V>
   struct Cursor {
-    Vec<T> before, within;
+    V before, within;
   };
+  static constexpr int kChains = 4;
   RowReader<T> terms;
   bool exclusive;
 
-  JO_SHARED Summary summary(int64_t element) const { return {terms.read(terms.data, element)}; }
-  JO_SHARED Cursor cursor(const Summary& earlier) const { return {earlier.value, Vec<T>{}}; }
-  JO_SHARED Vec<T> step(Cursor& cursor, int64_t element) const {
-    const Vec<T> without = cursor.within;
-    cursor.within += summary(element).value;
+  template <class Read>
+  JO_SHARED auto summary(const Read& read) const {
+    return Sum<decltype(read(terms))>{read(terms)};
+  }
+  template <class V>
+  JO_SHARED Cursor<V> cursor(const Sum<V>& earlier) const {
+    return {earlier.value, V{}};
+  }
+  template <class V>
+  JO_SHARED V step(Cursor<V>& cursor, const Sum<V>& row) const {
+    const V without = cursor.within;
+    cursor.within += row.value;
     return cursor.before + (exclusive ? without : cursor.within);
   }
 };
 
 template <class T>
 struct RecurrenceRule {
-  using Summary = Affine<Vec<T>>;
-  using Cursor = Vec<T>;
+  template <class V>
+  using Summary = Affine<V>;
+  template <class V>
+  using Cursor = V;
+  // The product of a part may overflow where that of all the rows, in order, does not.
+  static constexpr int kChains = 1;
   RowReader<T> terms, factors;
   T start;
 
-  JO_SHARED Summary summary(int64_t element) const {
-    return {factors.read(factors.data, element), terms.read(terms.data, element)};
+  template <class Read>
+  JO_SHARED auto summary(const Read& read) const {
+    return Affine<decltype(read(terms))>{read(factors), read(terms)};
   }
-  JO_SHARED Cursor cursor(const Summary& earlier) const {
-    return start == 0 ? earlier.term : earlier(splat<T>(start));
+  template <class V>
+  JO_SHARED V cursor(const Affine<V>& earlier) const {
+    return start == 0 ? earlier.term : earlier(constant<V>(start));
   }
-  JO_SHARED Vec<T> step(Cursor& cursor, int64_t element) const {
-    return std::exchange(cursor, summary(element)(cursor));
+  template <class V>
+  JO_SHARED V step(V& cursor, const Affine<V>& row) const {
+    return std::exchange(cursor, row(cursor));
   }
 };
 
-template <class T, class Rule>
+// Takes `kCount` columns at a time: a whole vector's, or fewer for rows that are no wider.
+template <class T, class Rule, int kCount>
 class ScanPass final : public Pass {
-  using Summary = typename Rule::Summary;
-  using Cursor = typename Rule::Cursor;
+  using V = std::conditional_t<kCount == 1, Accum<T>, Vec<T, kCount>>;
+  using Summary = typename Rule::template Summary<V>;
+  using Cursor = typename Rule::template Cursor<V>;
 
  public:
   ScanPass(const Ordering& ordering, const Rule& rule, const Matrix& out, bool reverse)
@@ -64,19 +83,44 @@ class ScanPass final : public Pass {
 
   void run_short(int64_t first, int64_t last) override {
     const Scratch<Cursor> cursors(columns_.vectors());
-    for (int64_t segment = first; segment < last; ++segment) {
+    const auto one = [&](int64_t segment) {
       const int64_t begin = ordering_.offsets[segment], end = ordering_.offsets[segment + 1];
       if (end - begin <= kPieceRows) walk(begin, end, nullptr, cursors.data());
+    };
+    if constexpr (kCount == 1) {
+      first = run_across(
+          ordering_.offsets, rule_.terms, first, last, [&](const auto& tiny) { across(tiny); },
+          one);
     }
+    for (; first < last; ++first) one(first);
   }
 
   void fold(const Piece& piece) override {
+    const Rule rule = rule_;
+    const int64_t rows = piece.end - piece.begin, direction = reverse_ ? -1 : 1;
+    const int64_t first = nth(piece.begin, piece.end, 0);
+    const auto row = [&](int64_t i) JO_INLINE { return rule.terms.number(first + i * direction); };
     Summary* summaries = slot(piece.slot);
-    std::fill_n(summaries, columns_.vectors(), Summary{});
-    for (int64_t i = 0; i < piece.end - piece.begin; ++i) {
-      const int64_t row = ordering_.row(nth(piece.begin, piece.end, i)) * columns_.width;
-      for (int64_t v = 0; v < columns_.vectors(); ++v) {
-        summaries[v].merge(rule_.summary(row + columns_.start(v)));
+    if (columns_.width <= kCount) {
+      constexpr int kChains = Rule::kChains;
+      const int64_t each = rows / kChains;
+      Summary chains[kChains];
+      for (int64_t i = 0; i < each; ++i) {
+#pragma GCC unroll 4
+        for (int c = 0; c < kChains; ++c) chains[c].merge(summary(rule, row(c * each + i), 0));
+      }
+      Summary total = chains[0];
+#pragma GCC unroll 4
+      for (int c = 1; c < kChains; ++c) total.merge(chains[c]);
+      for (int64_t i = kChains * each; i < rows; ++i) total.merge(summary(rule, row(i), 0));
+      *summaries = total;
+    } else if constexpr (kCount == kLanes<T>) {
+      std::fill_n(summaries, columns_.vectors(), Summary{});
+      for (int64_t i = 0; i < rows; ++i) {
+        const int64_t number = row(i);
+        for (int64_t v = 0; v < columns_.vectors(); ++v) {
+          summaries[v].merge(summary(rule, number, columns_.start(v)));
+        }
       }
     }
   }
@@ -115,30 +159,65 @@ class ScanPass final : public Pass {
     return reverse_ ? end - 1 - i : begin + i;
   }
 
+  JO_SHARED static Summary summary(const Rule& rule, int64_t row, int64_t column) {
+    return rule.summary([&](const RowReader<T>& reader) JO_INLINE {
+      return reader.template read<true, kCount>(reader.at(row), column);
+    });
+  }
+
+  JO_SHARED void across(const TinySegments<T>& tiny) const {
+    using Row = typename Rule::template Summary<Vec<T>>;
+    Vec<T> results[kMostTinyRows];
+    auto cursor = rule_.cursor(Row{});
+    for (int i = 0; i < kMostTinyRows; ++i) {
+      const int nth = reverse_ ? kMostTinyRows - 1 - i : i;
+      const Row row = rule_.summary([&](const RowReader<T>& reader)
+                                        JO_INLINE { return tiny.read(reader, nth); });
+      const auto before = cursor;
+      results[nth] = rule_.step(cursor, row);
+      cursor = map_vectors<T>(
+          [&](Vec<T> now, Vec<T> then) { return tiny.have(nth + 1) ? now : then; }, cursor, before);
+    }
+    tiny.write(out_, results);
+  }
+
   void walk(int64_t begin, int64_t end, const Summary* earlier, Cursor* cursors) const {
     const Rule rule = rule_;
     const Columns<T> columns = columns_;
     const int64_t direction = reverse_ ? -1 : 1;
     T* const out = out_;
     const auto each_row = [&](const auto& step) JO_INLINE {
-      for (int64_t i = begin, at = nth(begin, end, 0); i < end; ++i, at += direction) {
-        rule.terms.prefetch_row_of(rule.terms.data, at);
-        rule.terms.prefetch_row_of(out, at);
-        step(rule.terms.row(at) - rule.terms.data);
+      int64_t at = nth(begin, end, 0);
+      if (kCount < kLanes<T> && !rule.terms.order.data) {
+        for (int64_t i = begin; i < end; ++i, at += direction) step(at);
+        return;
+      }
+      for (int64_t i = begin; i < end; ++i, at += direction) {
+        rule.terms.prefetch_row_of(rule.terms.data, rule.terms.stride, at);
+        rule.terms.prefetch_row_of(out, columns.width, at);
+        step(rule.terms.number(at));
       }
     };
-    if (columns.width <= kLanes<T>) {
+    if (columns.width <= kCount) {
       Cursor cursor = rule.cursor(earlier ? *earlier : Summary{});
-      each_row([&](int64_t row) { store_first(out + row, rule.step(cursor, row), columns.width); });
-      return;
+      each_row([&](int64_t row) JO_INLINE {
+        const V result = rule.step(cursor, summary(rule, row, 0));
+        if constexpr (kCount == 1) {
+          out[row] = narrow<T>(result);
+        } else {
+          store_first(out + row * columns.width, result, columns.width);
+        }
+      });
+    } else if constexpr (kCount == kLanes<T>) {
+      for (int64_t v = 0; v < columns.vectors(); ++v) {
+        cursors[v] = rule.cursor(earlier ? earlier[v] : Summary{});
+      }
+      each_row([&](int64_t row) {
+        columns.write(out + row * columns.width, [&](int64_t v, int64_t at) {
+          return rule.step(cursors[v], summary(rule, row, at));
+        });
+      });
     }
-    for (int64_t v = 0; v < columns.vectors(); ++v) {
-      cursors[v] = rule.cursor(earlier ? earlier[v] : Summary{});
-    }
-    each_row([&](int64_t row) {
-      columns.write(out + row,
-                    [&](int64_t v, int64_t at) { return rule.step(cursors[v], row + at); });
-    });
   }
 
   const Ordering& ordering_;
@@ -152,8 +231,13 @@ class ScanPass final : public Pass {
 template <class T, class Rule>
 void scan(Pool& pool, const Ordering& ordering, const Rule& rule, const Matrix& out, bool reverse) {
   fill_slack(pool, ordering, out);
-  run_pass(pool, ordering, 2 * out.row_bytes(),
-           std::make_unique<ScanPass<T, Rule>>(ordering, rule, out, reverse));
+  const auto run = [&]<int kCount>() {
+    run_pass(pool, ordering, 2 * out.row_bytes(),
+             std::make_unique<ScanPass<T, Rule, kCount>>(ordering, rule, out, reverse));
+  };
+  constexpr int kNarrow = lesser(4, kLanes<T>);
+  if (out.width == 1) return run.template operator()<1>();
+  out.width <= kNarrow ? run.template operator()<kNarrow>() : run.template operator()<kLanes<T>>();
 }
 
 }  // namespace

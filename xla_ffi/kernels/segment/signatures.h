@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "declared/center_and_scale_v1.h"
+#include "declared/product_of_others_v1.h"
 #include "declared/segment_arg_extreme_v1.h"
 #include "declared/segment_count_v1.h"
 #include "declared/segment_cumsum_v1.h"
@@ -22,20 +23,21 @@ struct Statistic {
   Fill fill;  // For empty segments.
 
   double correction = 0;
+  DType terms = out.dtype;  // Only a plain reduction of floats can have a result of another dtype.
 
-  // Without a fill, empty segments give the identity.
+  // Without a fill, empty segments give the identity. A complex result is seen as reals.
   static Statistic read(std::string_view name, const std::optional<Scalar>& fill,
                         const Matrix& out);
 
   JO_SHARED Totals totals(int64_t count) const { return {reduce, count, correction}; }
 
-  // Whether the reducer's whole state is one `value`.
+  // Whether it takes integers too.
   bool is_plain() const { return reduce <= Reduce::kMax; }
 
-  // Calls `body(T{}, Reducer<R>{})` with the element type and a plain reducer.
+  // Calls `body(T{}, Reducer<R>{})` with the terms' type and a plain reducer.
   template <class Body>
   decltype(auto) dispatch_plain(Body&& body) const {
-    return dispatch_number(out.dtype, [&](auto element) {
+    return dispatch_number(terms, [&](auto element) {
       switch (reduce) {
         case Reduce::kProd:
           return body(element, Reducer<Prod>{});
@@ -53,7 +55,7 @@ struct Statistic {
   template <class Body>
   decltype(auto) dispatch(Body&& body) const {
     if (is_plain()) return dispatch_plain(body);
-    return dispatch_float(out.dtype, [&](auto element) {
+    return dispatch_float(terms, [&](auto element) {
       if (reduce == Reduce::kLogSumExp) return body(element, Reducer<LogSumExp>{});
       return body(element, Reducer<Moments>{});
     });
@@ -76,16 +78,21 @@ inline Reduce parse_reduce(std::string_view name, DType dtype) {
 inline Fill identity_of(Statistic statistic) {
   if (statistic.reduce == Reduce::kLogSumExp) statistic.reduce = Reduce::kMax;
   if (!statistic.is_plain()) return {};
+  statistic.terms = statistic.out.dtype;
   return statistic.dispatch_plain([](auto element, auto reducer) {
     using T = decltype(element);
-    return Fill::of(narrow<T>(typename decltype(reducer)::template Of<Accum<T>>{}.value));
+    const typename decltype(reducer)::template Of<Accum<T>> empty{};
+    return Fill::of(narrow<T>(empty.finish({Reduce::kSum, 0})));
   });
 }
 
 inline Statistic Statistic::read(std::string_view name, const std::optional<Scalar>& fill,
                                  const Matrix& out) {
-  Statistic statistic{parse_reduce(name, out.dtype), out, {}};
-  statistic.fill = fill ? fill->fill(out.dtype) : identity_of(statistic);
+  Statistic statistic{parse_reduce(name, out.dtype), out.as_reals(), {}};
+  expect(statistic.out.dtype == out.dtype ||
+             (statistic.reduce <= Reduce::kMean && (!fill || fill->real() == 0)),
+         "a sum or mean of complex numbers, with a fill of 0");
+  statistic.fill = fill ? fill->fill(statistic.out.dtype) : identity_of(statistic);
   return statistic;
 }
 
@@ -100,18 +107,17 @@ struct SegmentReduce {
       : data(call.data.matrix()),
         grouping(call.grouping.of(data.rows, call.out.empty() ? -1 : call.out[0].shape[0])) {
     std::string_view names = call.reduce;
-    const bool only_adds = names == "sum";  // As the gradient of moving complex rows does.
-    if (only_adds) data = data.as_reals();
     for (const Array& output : call.out) {
       const std::string_view name = names.substr(0, names.find(','));
       names.remove_prefix(lesser(names.size(), name.size() + 1));
-      const Matrix out = only_adds ? output.matrix().as_reals() : output.matrix();
+      const Matrix out = output.matrix();
       expect(out.rows == grouping.segments && out.has_rows_like(data),
              "results of one shape, with rows like the data's");
       Statistic statistic = Statistic::read(name, call.fill, out);
       statistic.correction = call.correction.real();
       statistics.push_back(statistic);
     }
+    data = data.as_reals();
   }
 };
 
@@ -204,13 +210,29 @@ struct SegmentCumsum {
         exclusive(call.exclusive),
         reverse(call.reverse) {
     expect(out.is_like(terms), "a result like the data");
+    terms = terms.as_reals(), out = out.as_reals();
+  }
+};
+
+// (data [N, D], grouping) -> [N, D], in float32 or float64: for each row, the product of the other
+// rows of its segment. This is the gradient of a product.
+struct ProductOfOthers {
+  Matrix data, out;
+  Grouping grouping;
+
+  explicit ProductOfOthers(const declared::product_of_others_v1& call)
+      : data(call.data.matrix()),
+        out(call.out.matrix()),
+        grouping(call.grouping.of(data.rows, call.segments)) {
+    expect(out.is_like(data), "a result like the data");
+    expect(out.dtype == DType::kFloat32 || out.dtype == DType::kFloat64, "float32 or float64");
   }
 };
 
 // (terms [N, D], factors [N, D], grouping) -> [N, D], in float32 or float64. A segment's first row
 // (its last if `reverse`) gets `start`, and each next row gets factor * result + term of the row
 // before. These recurrences are closed under differentiation and never divide, so they give the
-// derivatives of a product, of any order, at zeros too.
+// higher derivatives of a product, at zeros too.
 struct SegmentRecurrence {
   Matrix terms, factors, out;
   Grouping grouping;

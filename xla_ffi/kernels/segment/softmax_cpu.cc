@@ -7,20 +7,52 @@
 namespace jagged::cpu {
 namespace {
 
+// Each of the two readers also reads a piece whose rows pack, and tiny segments.
+template <class T>
+struct DataReader : RowReader<T> {
+  using Buffer = PieceBuffer<T>;
+
+  JO_SHARED auto adjacent(int64_t begin, int64_t end, Buffer& buffer) const {
+    return adjacent_rows(*this, begin, end, buffer);
+  }
+
+  JO_SHARED Vec<T> across(const TinySegments<T>& tiny, int nth) const {
+    return tiny.read(*this, nth);
+  }
+};
+
 // Reads a result and its cotangent together.
 template <class T>
 struct PairReader : RowReader<T> {
+  using Buffer = PieceBuffer<T>[2];
+  using Pair = ResultAndCotangent<Vec<T>>;
+  using Row = ResultAndCotangent<const T*>;
   RowReader<T> cotangent;
 
+  JO_SHARED Row at(int64_t number) const {
+    return {RowReader<T>::at(number), cotangent.at(number)};
+  }
+  JO_SHARED Row row(int64_t position) const { return at(this->number(position)); }
+
   template <bool kMayPassEnd = true>
-  JO_SHARED ResultAndCotangent<Vec<T>> read(const T* row, int64_t column) const {
-    return {RowReader<T>::template read<kMayPassEnd>(row, column),
-            cotangent.template read<kMayPassEnd>(cotangent.data + (row - this->data), column)};
+  JO_SHARED Pair read(const Row& row, int64_t column) const {
+    return {RowReader<T>::template read<kMayPassEnd>(row.result, column),
+            cotangent.template read<kMayPassEnd>(row.cotangent, column)};
   }
 
   JO_SHARED void prefetch(int64_t position, int64_t column, int64_t columns) const {
     RowReader<T>::prefetch(position, column, columns);
     cotangent.prefetch(position, column, columns);
+  }
+
+  JO_SHARED auto adjacent(int64_t begin, int64_t end, Buffer& buffers) const {
+    return [results = adjacent_rows(*this, begin, end, buffers[0]),
+            cotangents = adjacent_rows(cotangent, begin, end, buffers[1])](int64_t at)
+               JO_INLINE { return Pair{results(at), cotangents(at)}; };
+  }
+
+  JO_SHARED Pair across(const TinySegments<T>& tiny, int nth) const {
+    return {tiny.read(*this, nth), tiny.read(cotangent, nth)};
   }
 };
 
@@ -34,12 +66,15 @@ struct FoldThenApply {
   Columns<T> columns() const { return {reader.width}; }
   int64_t vectors() const { return columns().vectors(); }
 
-  // The last piece of a long segment packs too, however short, as all pieces must agree on lanes.
+  // All pieces of a long segment must agree on lanes, however short the last one is.
   JO_SHARED void fold(int64_t begin, int64_t end, State* states) const {
-    if (!packing) return fold_rows(reader, columns(), begin, end, states);
-    const T* rows = reader.row(begin);
-    *states = fold_packed<State>(packing, end - begin,
-                                 [&](int64_t at) JO_INLINE { return reader.read(rows, at); });
+    if (!packing || end - begin <= kMostTinyRows) {
+      fold_rows(reader, columns(), begin, end, states);
+      if (packing) *states = in_all_lanes(packing, *states);
+      return;
+    }
+    typename Reader::Buffer buffer;
+    *states = fold_packed<State>(packing, end - begin, reader.adjacent(begin, end, buffer));
   }
 
   JO_SHARED void finish(int64_t, int64_t count, State* states) const {
@@ -49,13 +84,21 @@ struct FoldThenApply {
   JO_SHARED void spread(int64_t begin, int64_t end, const State* states) const {
     if (!packing) {
       return write_rows<T>(reader, out, begin, end,
-                           [&](const T* row, int64_t i, int64_t at)
+                           [&](const auto& row, int64_t i, int64_t at)
                                JO_INLINE { return states[i].apply(reader.read(row, at)); });
     }
     if (begin == end) return;
-    const T* rows = reader.row(begin);
+    typename Reader::Buffer buffer;
+    const auto rows = reader.adjacent(begin, end, buffer);
     write_packed(packing, out + begin * reader.width, end - begin,
-                 [&](int64_t at) JO_INLINE { return states->apply(reader.read(rows, at)); });
+                 [&](int64_t at) JO_INLINE { return states->apply(rows(at)); });
+  }
+
+  JO_SHARED void across(const TinySegments<T>& tiny) const {
+    tiny.template fold_and_write<State>(
+        out, [&](int nth) JO_INLINE { return reader.across(tiny, nth); },
+        [](State& state) { state.prepare(); },
+        [](const State& state, const auto& row) JO_INLINE { return state.apply(row); });
   }
 };
 
@@ -106,7 +149,7 @@ void run(Pool& pool, const SegmentSoftmax& args, const MakeReader& reader,
 
 JO_CPU_KERNEL(segment_softmax_v1) {
   run<Normalizer>(
-      pool, SegmentSoftmax(call), [](auto data) { return data; },
+      pool, SegmentSoftmax(call), []<class T>(RowReader<T> data) { return DataReader<T>{data}; },
       [](auto data) { return [data](int64_t row) JO_INLINE { return data[row]; }; });
 }
 

@@ -26,7 +26,7 @@ struct PairReader {
 
 struct OwnRule {
   template <class State>
-  JO_DEVICE void prepare(State& state, int64_t) const {
+  JO_DEVICE void prepare(State& state, int64_t, int64_t) const {
     state.prepare();
   }
 

@@ -159,16 +159,16 @@ class Table : RawTable {
 template <int kCount, class T>
 struct NarrowRows {
   const T *data, *end;
-  int64_t width;
+  int64_t stride;
 
   explicit NarrowRows(const Matrix& matrix)
-      : data(matrix.as<T>()), end(data + matrix.rows * matrix.width), width(matrix.width) {}
+      : data(matrix.as<T>()), end(data + matrix.span()), stride(matrix.stride) {}
 
   JO_SHARED auto operator[](int64_t row) const {
     if constexpr (kCount == 1) {
-      return widen(data[row]);
+      return widen(data[row * stride]);
     } else {
-      return load_before<kCount>(data + row * width, end);
+      return load_before<kCount>(data + row * stride, end);
     }
   }
 };

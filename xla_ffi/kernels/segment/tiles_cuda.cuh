@@ -20,13 +20,13 @@ template <class T>
 struct RowReader {
   using Element = T;
   const T* data;
-  int64_t width;
+  int64_t stride;
 
-  explicit RowReader(const Matrix& matrix) : data(matrix.as<T>()), width(matrix.width) {}
+  explicit RowReader(const Matrix& matrix) : data(matrix.as<T>()), stride(matrix.stride) {}
 
   template <int kCount>
   JO_DEVICE Pack<T, kCount> read(int64_t row, int64_t column) const {
-    return load<kCount>(data + row * width + column);
+    return load<kCount>(data + row * stride + column);
   }
 };
 

@@ -1,5 +1,5 @@
 #include "kernels/checks_cpu.h"
-#include "kernels/segment/fold_cpu.h"
+#include "kernels/segment/packed_cpu.h"
 #include "kernels/segment/signatures.h"
 #include "kernels/segment/table_cpu.h"
 
@@ -12,12 +12,20 @@ struct Sharing {
   RankingReader<T> reader;
   RowReader<T> amounts;
   T* out;
+  Packing<T> packing{reader};
 
   Columns<T> columns() const { return {reader.width}; }
   int64_t vectors() const { return columns().vectors(); }
+  bool packs(int64_t begin, int64_t end) const {
+    return packing && end - begin >= 2 * kLeastPackedRows;
+  }
 
   JO_SHARED void fold(int64_t begin, int64_t end, State* states) const {
-    fold_rows(reader, columns(), begin, end, states);
+    if (!packs(begin, end)) return fold_rows(reader, columns(), begin, end, states);
+    PieceBuffer<T> buffer;
+    const auto rows = adjacent_rows(reader, begin, end, buffer);
+    *states = fold_packed<State>(packing, end - begin,
+                                 [&](int64_t at) JO_INLINE { return reader.ranked(rows(at)); });
   }
 
   // From here on, a state's `count` holds each winner's share.
@@ -28,9 +36,29 @@ struct Sharing {
   }
 
   JO_SHARED void spread(int64_t begin, int64_t end, const State* states) const {
+    if (packs(begin, end)) {
+      const State state = in_all_lanes(packing, *states);
+      PieceBuffer<T> buffer;
+      const auto rows = adjacent_rows(reader, begin, end, buffer);
+      return write_packed(packing, out + begin * reader.width, end - begin,
+                          [&](int64_t at)
+                              JO_INLINE { return share(state, reader.ranked(rows(at))); });
+    }
     write_rows(reader, out, begin, end, [&](const T* row, int64_t i, int64_t column) JO_INLINE {
-      return where_winner(reader.read(row, column), states[i].best.value, states[i].count);
+      return share(states[i], reader.read(row, column));
     });
+  }
+
+  JO_SHARED void across(const TinySegments<T>& tiny) const {
+    const Vec<T> amount = tiny.read_by_segment(amounts);
+    tiny.template fold_and_write<State>(
+        out, [&](int nth) JO_INLINE { return reader.ranked(tiny.read(reader, nth)); },
+        [&](State& state) { state.count = amount / state.count; },
+        [](const State& state, Vec<T> x) { return share(state, x); });
+  }
+
+  JO_SHARED static Vec<T> share(const State& state, Vec<T> x) {
+    return where_winner(x, state.best.value, state.count);
   }
 };
 
@@ -57,8 +85,8 @@ void share_unsorted(Pool& pool, const ShareAmongWinners& args) {
 template <class T>
 void share_unsorted_numbers(Pool& pool, const ShareAmongWinners& args) {
   using State = Ties<Accum<T>>;
-  const auto ranked = [data = args.data.as<T>(), sign = Accum<T>(args.largest ? 1 : -1)](
-                          int64_t row) JO_INLINE { return widen(data[row]) * sign; };
+  const auto ranked = [data = NarrowRows<1, T>(args.data), sign = Accum<T>(args.largest ? 1 : -1)](
+                          int64_t row) JO_INLINE { return data[row] * sign; };
   Table<State> table(args.grouping, sizeof(T));
   // Only rows that change a cell count towards a piece, which keeps its count of ties exact.
   table.fold(pool, [ranked](State* cells, int64_t id, int64_t row) JO_INLINE {
@@ -66,9 +94,10 @@ void share_unsorted_numbers(Pool& pool, const ShareAmongWinners& args) {
     cells[id].push(ranked(row));
     return true;
   });
-  table.finish(pool, [amounts = args.amounts.as<T>()](int64_t segment, int64_t, State* state) {
-    state->count = widen(amounts[segment]) / state->count;
-  });
+  table.finish(pool,
+               [amounts = NarrowRows<1, T>(args.amounts)](int64_t segment, int64_t, State* state) {
+                 state->count = amounts[segment] / state->count;
+               });
   table.spread(pool, args.out.as<T>(), 1, [ranked](const State& state, int64_t row) JO_INLINE {
     return where_winner(ranked(row), state.best.value, state.count);
   });
@@ -80,12 +109,42 @@ struct FirstWinners {
   RankingReader<T> reader;
   const Ordering& ordering;
   Index out;
+  Packing<T> packing{reader};
 
   Columns<T> columns() const { return {reader.width}; }
   int64_t vectors() const { return columns().vectors(); }
 
   JO_SHARED void fold(int64_t begin, int64_t end, State* states) const {
+    if (packing && end - begin >= kLeastCountedPackedRows) return fold_long(begin, end, *states);
     fold_rows(reader, columns(), begin, end, states);
+  }
+
+  // Finds each column's largest value, and then the first element that holds it.
+  __attribute__((noinline)) void fold_long(int64_t begin, int64_t end, State& state) const {
+    PieceBuffer<T> buffer;
+    const auto rows = adjacent_rows(reader, begin, end, buffer);
+    const auto ranked = [&](int64_t at) JO_INLINE { return reader.ranked(rows(at)); };
+    const Vec<T> best = fold_packed<Max<Vec<T>>>(packing, end - begin, ranked).value;
+    const auto first = fold_packed<Min<Vec<T>>>(packing, end - begin, [&](int64_t at) JO_INLINE {
+      const Vec<T> x = ranked(at), places = lane_numbers<T>() + static_cast<Accum<T>>(at);
+      return ((x == best) | (x != x)) ? places : highest<Vec<T>>();
+    });
+    state = {best, typename State::Place{}, end - begin};
+    for (int column = 0; column < reader.width; ++column) {
+      state.place[column] = static_cast<int>(first.value[column]) / static_cast<int>(reader.width);
+    }
+  }
+
+  JO_SHARED void across(const TinySegments<T>& tiny) const {
+    State state;
+    typename State::Place places{};
+    for (int count = 1; count <= kMostTinyRows; ++count) {
+      state.push(reader.ranked(tiny.read(reader, count - 1)));
+      places = tiny.have(count) ? state.place : places;
+    }
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      out.set(tiny.first() + lane, tiny.row(places[lane], lane) | -int64_t{tiny.size(lane) == 0});
+    }
   }
 
   JO_SHARED void finish(int64_t segment, int64_t count, const State* states) const {

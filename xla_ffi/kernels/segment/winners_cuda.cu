@@ -29,10 +29,10 @@ struct RankingReader {
 template <class T>
 struct Sharing {
   using State = Ties<Accum<T>>;
-  const T* amounts;
+  RowReader<T> amounts;
 
-  JO_DEVICE void prepare(State& ties, int64_t element) const {
-    ties.count = widen(amounts[element]) / ties.count;
+  JO_DEVICE void prepare(State& ties, int64_t segment, int64_t column) const {
+    ties.count = amounts.template read<1>(segment, column)[0] / ties.count;
   }
   JO_DEVICE Accum<T> apply(const State& ties, Accum<T> x) const {
     return where_winner(x, ties.best.value, ties.count);
@@ -71,8 +71,8 @@ JO_CUDA_KERNEL(share_among_winners_v1) {
   const ShareAmongWinners args(call);
   dispatch_float(args.data.dtype, [&]<class T>(T) {
     const RankingReader<T> reader{RowReader<T>(args.data), args.largest};
-    fold_and_map<T, Ties<Accum<T>>>(stream, args.grouping, reader, Sharing<T>{args.amounts.as<T>()},
-                                    args.out);
+    fold_and_map<T, Ties<Accum<T>>>(stream, args.grouping, reader,
+                                    Sharing<T>{RowReader<T>(args.amounts)}, args.out);
   });
 }
 

@@ -1,0 +1,77 @@
+"""Every op's derivatives stand up to JAX's checks, and transpose."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from examples_of_ops import (
+    assert_close,
+    call_of,
+    every_example,
+    has_all_modes,
+    has_gradient,
+    one_example_each,
+)
+from frontends import JAX
+from jax.experimental import checkify
+
+from parity._tree import floats, with_floats
+
+
+def of_floats(example, **changes):
+    function, arrays = call_of(JAX, example.case(slack=False, **changes))
+    return lambda *moving: floats(function(*with_floats(arrays, moving))), floats(arrays)
+
+
+def gradient_of(function):
+    def gradient(*moving):
+        results, pull_back = jax.vjp(function, *moving)
+        return pull_back([jnp.ones_like(y) for y in results])
+
+    return gradient
+
+
+@every_example(has_gradient)
+def test_no_rule_raises_a_false_alarm(example):
+    """Each case has an empty segment."""
+    function, moving = of_floats(example)
+    error, _ = jax.jit(checkify.checkify(gradient_of(function), checkify.float_checks))(*moving)
+    assert error.get() is None
+
+
+@pytest.mark.parametrize("name", ["segment_mean", "segment_std", "gather_reduce"])
+def test_an_empty_segment_makes_no_infinity(name):
+    options = {"indices": jnp.arange(2), "reduce": "mean"} if name == "gather_reduce" else {}
+    with jax.debug_infs(True), jax.debug_nans(True):
+        gradient = JAX.grad(
+            lambda x: JAX.function(name)(x, offsets=jnp.array([0, 0, 2]), **options),
+            jnp.arange(2.0),
+        )
+    JAX.assert_equal(abs(gradient), [0.5, 0.5])
+
+
+@every_example(lambda op: has_gradient(op) and "bfloat16" in op.dtypes)
+def test_rules_trace_under_strict_promotion(example):
+    function, moving = of_floats(example, dtype="bfloat16")
+
+    def derivatives(*moving):
+        gradient = gradient_of(function)
+        if not example.op.all_modes:
+            return gradient(*moving)
+        found = jax.jvp(function, moving, moving), jax.jvp(gradient, moving, moving)
+        return found, gradient_of(lambda *x: list(gradient(*x)))(*moving)
+
+    with jax.numpy_dtype_promotion("strict"):
+        program = jax.jit(derivatives).lower(*moving)  # Forward rules run as it is lowered.
+    assert {y.dtype.name for y in jax.tree.leaves(program.out_info)} == {"bfloat16"}
+
+
+@one_example_each(has_all_modes)
+def test_the_transpose_of_a_pullback_is_forward_mode(example):
+    function, moving = of_floats(example)
+
+    def both(*moving):
+        results, pull_back = jax.vjp(function, *moving)
+        (found,) = jax.linear_transpose(pull_back, results)(moving)
+        return found, jax.jvp(function, moving, moving)[1]
+
+    assert_close(JAX, *jax.jit(both)(*moving))

@@ -1,0 +1,146 @@
+// How the edge kernels read tables and weights.
+#pragma once
+
+#include "kernels/edges/edges_cpu.h"
+
+namespace jagged::cpu {
+
+// `RowReader` for a table of any float dtype that is no wider than A.
+template <class A>
+struct WideningReader {
+  using Element = A;
+  RowReader<char> bytes;
+  int64_t width, size;
+  DType dtype;
+  Index order;
+
+  WideningReader(const Matrix& matrix, const Index& order)
+      : bytes({matrix.data, matrix.rows, matrix.row_bytes(), DType::kUint8, matrix.stride_bytes()},
+              order),
+        width(matrix.width),
+        size(bytes_of(matrix.dtype)),
+        dtype(matrix.dtype),
+        order(order) {}
+
+  JO_SHARED const char* at(int64_t number, int64_t column = 0) const {
+    return bytes.at(number, column * size);
+  }
+
+  template <bool kMayPassEnd = true, int kCount = kLanes<A>>
+  JO_SHARED auto read(const char* row, int64_t column) const {
+    if (dtype == DType::kBFloat16) return read_as<BFloat16, kMayPassEnd, kCount>(row, column);
+    if (dtype == DType::kFloat16) return read_as<Float16, kMayPassEnd, kCount>(row, column);
+    if constexpr (std::is_same_v<A, double>) {
+      if (dtype == DType::kFloat32) return read_as<float, kMayPassEnd, kCount>(row, column);
+    }
+    return read_as<A, kMayPassEnd, kCount>(row, column);
+  }
+
+  JO_SHARED void prefetch(int64_t position, int64_t column, int64_t columns) const {
+    bytes.prefetch(position, column * size, columns * size);
+  }
+
+ private:
+  template <class T, bool kMayPassEnd, int kCount>
+  JO_SHARED auto read_as(const char* row, int64_t column) const {
+    const T *from = reinterpret_cast<const T*>(row) + column,
+            *end = reinterpret_cast<const T*>(bytes.end);
+    if constexpr (kCount == 1) {
+      return A{widen(*from)};
+    } else if constexpr (kIsHalf<T> && kCount == 2) {
+      const Vec<T, 4> four = load_before<4>(from, end);  // The least that halves load in.
+      return Vec<A, 2>{four[0], four[1]};
+    } else {
+      return __builtin_convertvector(
+          kMayPassEnd ? load_before<kCount>(from, end) : load<kCount>(from), Vec<A, kCount>);
+    }
+  }
+};
+
+// Weights of T, or of the type that T adds up in, by position.
+template <class T>
+struct WeightReader {
+  RowReader<char> bytes;
+  int64_t heads, size;
+
+  WeightReader(const Matrix& weights, const Index& order)
+      : bytes({weights.data, weights.rows, weights.row_bytes(), DType::kUint8,
+               weights.stride_bytes()},
+              order),
+        heads(weights.width),
+        size(bytes_of(weights.dtype)) {}
+
+  JO_SHARED const char* row(int64_t position) const { return bytes.row(position); }
+  JO_SHARED Accum<T> read(const char* row, int64_t head) const {
+    if (kIsHalf<T> && size == sizeof(T)) return widen(reinterpret_cast<const T*>(row)[head]);
+    return reinterpret_cast<const Accum<T>*>(row)[head];
+  }
+  JO_SHARED void prefetch(int64_t position, int64_t head) const {
+    bytes.prefetch(position, head * size, 1);
+  }
+};
+
+// Reads one head of weight * table[source], by position.
+template <class Rows>
+struct WeightedReader {
+  using T = typename Rows::Element;
+  struct Row {
+    decltype(std::declval<Rows>().at(0)) values;
+    Accum<T> weight;
+  };
+  Rows table;
+  WeightReader<T> weights;
+  int64_t head = 0, first_column = 0;
+
+  // `by_position` looks up the sources of the `ordering`'s edges.
+  WeightedReader(const Lookup& by_position, const Matrix& weights, const Ordering& ordering)
+      : table(by_position.table, by_position.rows), weights(weights, ordering.order) {}
+
+  JO_SHARED int64_t heads() const { return weights.heads; }
+  Columns<T> head_columns() const { return {table.width / heads()}; }
+
+  JO_SHARED Row row(int64_t position) const {
+    return {table.at(table.order[position], first_column),
+            weights.read(weights.row(position), head)};
+  }
+  template <bool kMayPassEnd = true>
+  JO_SHARED Vec<T> read(const Row& row, int64_t column) const {
+    return table.template read<kMayPassEnd>(row.values, column) * row.weight;
+  }
+  JO_SHARED void prefetch(int64_t position, int64_t column, int64_t columns) const {
+    table.prefetch(position, first_column + column, columns);
+    weights.prefetch(position, head);
+  }
+};
+
+// `fold_rows` for a reader with heads. Each head's columns have vectors of their own.
+template <class T, class Reader, class State>
+JO_SHARED void fold_heads(Reader reader, Columns<T> columns, int64_t begin, int64_t end,
+                          State* states) {
+  for (; reader.head < reader.heads(); ++reader.head, reader.first_column += columns.width) {
+    fold_rows(reader, columns, begin, end, states + reader.head * columns.vectors());
+  }
+}
+
+// Longer sums go on in double.
+template <class T>
+inline constexpr int64_t kMostColumnsInLanes = 256 * kLanes<T>;
+
+// The sum of `value(column)` over `width` columns, where `value` gives a vector from that column
+// on.
+template <class T, class Value>
+JO_SHARED Accum<T> sum_columns(int64_t width, const Value& value) {
+  constexpr int64_t kBlock = kMostColumnsInLanes<T>;
+  double total = 0;
+  for (int64_t first = 0; first < width; first += kBlock) {
+    const int64_t size = lesser(kBlock, width - first);
+    Sum<Vec<T>> block = fold_lanes<Sum<Vec<T>>, T>(
+        size, kLanes<T>, [&](int64_t at) JO_INLINE { return value(first + at); });
+    merge_packed_lanes<kLanes<T> / 2, T>(block, 1);
+    if (width <= kBlock) return block.value[0];
+    total += block.value[0];
+  }
+  return static_cast<Accum<T>>(total);
+}
+
+}  // namespace jagged::cpu

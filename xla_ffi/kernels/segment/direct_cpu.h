@@ -1,0 +1,106 @@
+// Reduces narrow rows of float32 or int32 with ids straight into the result. If segments are short,
+// that beats both finding their bounds and a table, which would be larger than the data.
+#pragma once
+
+#include <cfloat>
+#include <functional>
+
+#include "kernels/segment/fold_cpu.h"
+#include "kernels/segment/signatures.h"
+
+namespace jagged::cpu {
+
+bool suits_direct(Pool& pool, const Grouping& grouping, const Statistic& statistic);
+
+// Rows begin:end, for segments first:last.
+struct DirectTask {
+  int64_t begin, end, first, last;
+};
+
+// Sorted ids are cut into tasks. Returns whether all of them returned true.
+bool run_direct_tasks(Pool& pool, const Grouping& ids, const std::function<bool(DirectTask)>& task);
+
+// Exactly `kWidth` numbers, and zeros after them.
+template <int kWidth, class T>
+JO_SHARED Vec<T, 4> load_exactly(const T* from) {
+  if constexpr (kWidth == 4) return load<4>(from);
+  return Vec<T, 4>{from[0], kWidth > 1 ? from[1] : 0, kWidth > 2 ? from[2] : 0, 0};
+}
+
+// Rows of more than four columns are two vectors, which may overlap.
+template <class T, class R, int kColumns, class Source>
+bool reduce_task_directly(const Index ids, const Statistic& statistic, DirectTask task,
+                          const Source source) {
+  using V = Vec<T, 4>;
+  constexpr bool kIsFloat = std::is_floating_point_v<T>;
+  constexpr bool kAdds = kIsFloat && std::is_same_v<R, Reducer<Sum>>;
+  constexpr bool kMultiplies = kIsFloat && std::is_same_v<R, Reducer<Prod>>;
+  constexpr int kEach = lesser(kColumns, 4);
+  const int64_t size = task.last - task.first,
+                width = kColumns > 4 ? statistic.out.width : kColumns;
+  T* const out = statistic.out.as<T>() + task.first * width;
+  const T identity = identity_of(statistic).as<T>(), fill = statistic.fill.as<T>();
+  std::fill_n(out, size * width, identity);
+  const Scratch<uint8_t> own_counts(size);
+  uint8_t* const counts = own_counts.data();
+  set_bytes(counts, 0, size);
+
+  decltype(V{} < V{}) left_range{};
+  const auto combined = [&](V before, V x) JO_INLINE {
+    if constexpr (kMultiplies) {
+      const V product = before * x,
+              magnitude = bit_cast<V>(bit_cast<Vec<int32_t, 4>>(product) & INT32_MAX);
+      left_range |= ((magnitude < FLT_MIN) | (magnitude > FLT_MAX)) & (before != 0) & (x != 0);
+      return product;
+    } else {
+      typename R::template Of<V> state{before};
+      state.push(x);
+      return state.value;
+    }
+  };
+  for (int64_t row = task.begin; row < task.end; ++row) {
+    const int64_t segment = ids[row] - task.first;
+    if (!is_within(segment, size) || !source.has(row)) continue;
+    counts[segment] = kAdds || kMultiplies ? counts[segment] + 1 : 1;
+    if (counts[segment] == 0) return false;
+    T* const to = out + segment * width;
+    const V head = combined(load_exactly<kEach>(to), source.template read<kEach>(row, 0));
+    if constexpr (kColumns > 4) {
+      store(to + width - 4,
+            combined(load<4>(to + width - 4), source.template read<4>(row, width - 4)));
+    }
+    if constexpr (kEach == 3) {
+      to[0] = head[0], to[1] = head[1], to[2] = head[2];
+    } else {
+      memcpy(to, &head, kEach * sizeof(T));
+    }
+  }
+  if (left_range[0] | left_range[1] | left_range[2] | left_range[3]) return false;
+
+  const bool is_mean = statistic.reduce == Reduce::kMean;
+  if (!is_mean && memcmp(&identity, &fill, sizeof fill) == 0) return true;
+  for (int64_t segment = 0; segment < size; ++segment) {
+    for (T* to = out + segment * width; to < out + (segment + 1) * width; ++to) {
+      const T results[] = {fill, kAdds && is_mean ? *to / counts[segment] : *to};
+      *to = results[counts[segment] > 0];
+    }
+  }
+  return true;
+}
+
+// A `Source` says whether it `has(row)`, and can `read<kWidth>(row, column)`. Returns false, with
+// the result unfinished, where rounding takes more care: if a sum or product of floats has 256
+// rows, or a product leaves the normal range.
+template <class T, class R, class Source>
+bool reduce_directly(Pool& pool, const Grouping& ids, const Statistic& statistic,
+                     const Source& source) {
+  constexpr decltype(&reduce_task_directly<T, R, 1, Source>) kByWidth[] = {
+      reduce_task_directly<T, R, 1, Source>, reduce_task_directly<T, R, 2, Source>,
+      reduce_task_directly<T, R, 3, Source>, reduce_task_directly<T, R, 4, Source>,
+      reduce_task_directly<T, R, 8, Source>};
+  const auto run = kByWidth[lesser<int64_t>(statistic.out.width - 1, 4)];
+  return run_direct_tasks(pool, ids,
+                          [&](DirectTask task) { return run(ids.array, statistic, task, source); });
+}
+
+}  // namespace jagged::cpu

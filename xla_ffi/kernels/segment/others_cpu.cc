@@ -1,0 +1,56 @@
+#include "kernels/segment/passes_cpu.h"
+#include "kernels/segment/signatures.h"
+
+namespace jagged::cpu {
+namespace {
+
+// V is a number for rows of one column, and otherwise a vector.
+template <class T, class V>
+struct Others {
+  using State = OtherFactors<V>;
+  RowReader<T> reader;
+  T* out;
+
+  int64_t vectors() const { return Columns<T>{reader.width}.vectors(); }
+
+  JO_SHARED void fold(int64_t begin, int64_t end, State* states) const {
+    if constexpr (std::is_arithmetic_v<V>) {
+      State state;
+      for (int64_t position = begin; position < end; ++position) state.push(*reader.row(position));
+      *states = state;
+    } else {
+      fold_rows(reader, Columns<T>{reader.width}, begin, end, states);
+    }
+  }
+
+  JO_SHARED void finish(int64_t, int64_t, State*) const {}
+
+  JO_SHARED void spread(int64_t begin, int64_t end, const State* states) const {
+    if constexpr (std::is_arithmetic_v<V>) {
+      for (int64_t position = begin; position < end; ++position) {
+        out[reader.number(position)] = states->apply(*reader.row(position));
+      }
+    } else {
+      write_rows(reader, out, begin, end, [&](const T* row, int64_t i, int64_t column) JO_INLINE {
+        return states[i].apply(reader.read(row, column));
+      });
+    }
+  }
+};
+
+}  // namespace
+
+JO_CPU_KERNEL(product_of_others_v1) {
+  const ProductOfOthers args(call);
+  const Ordering ordering = group(pool, args.grouping);
+  fill_slack(pool, ordering, args.out);
+  const auto run = [&]<class T>(T* out) {
+    const RowReader<T> reader(args.data, ordering.order);
+    run_pass(pool, ordering, 8 * args.data.row_bytes(),
+             reader.width == 1 ? fold_pass(ordering, Others<T, T>{reader, out})
+                               : fold_pass(ordering, Others<T, Vec<T>>{reader, out}));
+  };
+  args.out.dtype == DType::kFloat32 ? run(args.out.as<float>()) : run(args.out.as<double>());
+}
+
+}  // namespace jagged::cpu

@@ -1,0 +1,121 @@
+// Products of floats that neither overflow nor underflow on the way, in whatever order they are
+// taken. They run in double, with an exponent of their own, and are rounded once.
+#pragma once
+
+#include "runtime/math.h"
+
+namespace jagged {
+
+// value * 2^exponent, where D is a double or a CPU vector of them.
+template <class D>
+struct Scaled {
+  using Int = std::conditional_t<std::is_arithmetic_v<D>, int64_t, decltype(D{} < D{})>;
+  static constexpr int kFraction = FloatBits<double>::kFraction, kBias = FloatBits<double>::kBias;
+  D value = constant<D>(1);
+  Int exponent{};
+
+  // Brings the value near 1 by a power of two that is always normal, so 0, inf and NaN stay.
+  JO_SHARED static Scaled of(D x, Int exponent = Int{}) {
+    const Int power = (~bit_cast<Int>(x) & int64_t{0x7fc} << kFraction) | int64_t{1} << kFraction;
+    return {x * bit_cast<D>(power), exponent + kBias - (power >> kFraction)};
+  }
+
+  JO_SHARED void merge(const Scaled& later) {
+    *this = of(value * later.value, exponent + later.exponent);
+  }
+
+  // A factor that was a float cannot take the value out of range.
+  template <bool kWasFloat>
+  JO_SHARED void push(D x) {
+    merge(kWasFloat ? Scaled{x} : of(x));
+  }
+
+  // Two steps reach past both ends of the range.
+  JO_SHARED D rounded() const {
+    const Int first = clamped(exponent), second = clamped(exponent - first);
+    return value * bit_cast<D>((first + kBias) << kFraction) *
+           bit_cast<D>((second + kBias) << kFraction);
+  }
+
+ private:
+  JO_SHARED static Int clamped(Int x) {
+    const Int most = constant<Int>(1000);
+    x = x > most ? most : x;
+    return x < -most ? -most : x;
+  }
+};
+
+// A product from which any one factor can be taken out again. Zeros and infinities are counted, and
+// leave only their sign in it. NaN counts as both.
+template <class D>
+struct Factors {
+  Scaled<D> product;
+  D zeros{}, infinities{};
+
+  JO_SHARED static Factors of(D x) {
+    using Int = typename Scaled<D>::Int;
+    const D one = constant<D>(1), size = bit_cast<D>(bit_cast<Int>(x) & INT64_MAX);
+    const D sign = bit_cast<D>((bit_cast<Int>(x) & INT64_MIN) | bit_cast<Int>(one));
+    const D zero = size > 0 ? D{} : one, infinity = size < highest<D>() ? D{} : one;
+    return {Scaled<D>::of(zero + infinity > 0 ? sign : x), zero, infinity};
+  }
+
+  JO_SHARED void merge(const Factors& later) {
+    product.merge(later.product);
+    zeros += later.zeros;
+    infinities += later.infinities;
+  }
+
+  template <bool>
+  JO_SHARED void push(D x) {
+    merge(of(x));
+  }
+
+  JO_SHARED D without(D x) const {
+    const Factors own = of(x);
+    const D one = constant<D>(1);
+    const D rest =
+        (zeros > own.zeros ? D{} : one) * (infinities > own.infinities ? highest<D>() : one);
+    return Scaled<D>{product.value / own.product.value * rest,
+                     product.exponent - own.product.exponent}
+        .rounded();
+  }
+};
+
+// V as doubles. A CPU vector of floats takes two parts: see fold_cpu.h.
+template <class V>
+struct Doubles {
+  using Part = std::conditional_t<std::is_arithmetic_v<V>, double, V>;
+  static constexpr int kParts = 1;
+
+  JO_SHARED static Part part(V x, int) { return x; }
+  JO_SHARED static V joined(Part only, Part) { return static_cast<V>(only); }
+};
+
+// Runs the reducer R on each part of V.
+template <class V, template <class> class R>
+struct InDoubles {
+  using Parts = Doubles<V>;
+  R<typename Parts::Part> parts[Parts::kParts];
+
+  JO_SHARED void push(V x) {
+    parts[0].template push<sizeof(Lane<V>) == 4>(Parts::part(x, 0));
+    if constexpr (Parts::kParts > 1) parts[1].template push<true>(Parts::part(x, 1));
+  }
+  JO_SHARED void merge(const InDoubles& later) {
+    parts[0].merge(later.parts[0]);
+    if constexpr (Parts::kParts > 1) parts[1].merge(later.parts[1]);
+  }
+};
+
+// For each row, the product of the others.
+template <class V>
+struct OtherFactors : InDoubles<V, Factors> {
+  JO_SHARED V apply(V x) const {
+    constexpr int kLast = Doubles<V>::kParts - 1;
+    return Doubles<V>::joined(this->parts[0].without(Doubles<V>::part(x, 0)),
+                              this->parts[kLast].without(Doubles<V>::part(x, kLast)));
+  }
+};
+
+}  // namespace jagged
