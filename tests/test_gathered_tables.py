@@ -68,7 +68,7 @@ def test_only_the_gradient_is_as_large_as_the_table(fw, name, dtypes):
 @every_call
 def test_a_transposed_table_is_not_copied(name):
     loss, (table, other) = few_reads(TORCH, name, "float32", "float32")
-    view = table.transpose(0, 2).contiguous().transpose(0, 2)
+    view = table.movedim(0, 2).contiguous().movedim(2, 0)
     assert max(allocations(lambda: loss(view, other))) < table.nbytes / 100
 
 

@@ -62,7 +62,7 @@ def test_rules_trace_under_strict_promotion(example):
 
     with jax.numpy_dtype_promotion("strict"):
         program = jax.jit(derivatives).lower(*moving)  # Forward rules run as it is lowered.
-    assert {y.dtype.name for y in jax.tree.leaves(program.out_info)} == {"bfloat16"}
+    assert {y.dtype for y in jax.tree.leaves(program.out_info)} == {x.dtype for x in moving}
 
 
 @one_example_each(has_all_modes)

@@ -2,7 +2,8 @@
 // that beats both finding their bounds and a table, which would be larger than the data.
 #pragma once
 
-#include <cfloat>
+#include <bit>
+#include <cfenv>
 #include <functional>
 
 #include "kernels/segment/fold_cpu.h"
@@ -41,17 +42,19 @@ bool reduce_task_directly(const Index ids, const Statistic& statistic, DirectTas
   T* const out = statistic.out.as<T>() + task.first * width;
   const T identity = identity_of(statistic).as<T>(), fill = statistic.fill.as<T>();
   std::fill_n(out, size * width, identity);
-  const Scratch<uint8_t> own_counts(size);
+  const bool is_mean = statistic.reduce == Reduce::kMean;
+  const bool uses_counts = is_mean || memcmp(&identity, &fill, sizeof fill) != 0;
+  // Counts that only show long segments are shared by several, and so stay in cache.
+  const int64_t mask =
+      std::bit_ceil<uint64_t>(uses_counts ? size : (task.end - task.begin) / 32) - 1;
+  const Scratch<uint8_t> own_counts(lesser(size, mask + 1));
   uint8_t* const counts = own_counts.data();
-  set_bytes(counts, 0, size);
+  set_bytes(counts, 0, lesser(size, mask + 1));
 
-  decltype(V{} < V{}) left_range{};
-  const auto combined = [&](V before, V x) JO_INLINE {
+  if (kMultiplies) std::feclearexcept(FE_OVERFLOW | FE_UNDERFLOW);
+  const auto combined = [](V before, V x) JO_INLINE {
     if constexpr (kMultiplies) {
-      const V product = before * x,
-              magnitude = bit_cast<V>(bit_cast<Vec<int32_t, 4>>(product) & INT32_MAX);
-      left_range |= ((magnitude < FLT_MIN) | (magnitude > FLT_MAX)) & (before != 0) & (x != 0);
-      return product;
+      return before * x;
     } else {
       typename R::template Of<V> state{before};
       state.push(x);
@@ -61,8 +64,9 @@ bool reduce_task_directly(const Index ids, const Statistic& statistic, DirectTas
   for (int64_t row = task.begin; row < task.end; ++row) {
     const int64_t segment = ids[row] - task.first;
     if (!is_within(segment, size) || !source.has(row)) continue;
-    counts[segment] = kAdds || kMultiplies ? counts[segment] + 1 : 1;
-    if (counts[segment] == 0) return false;
+    uint8_t& count = counts[segment & mask];
+    count = kAdds || kMultiplies ? count + 1 : 1;
+    if (count == 0) return false;
     T* const to = out + segment * width;
     const V head = combined(load_exactly<kEach>(to), source.template read<kEach>(row, 0));
     if constexpr (kColumns > 4) {
@@ -75,11 +79,9 @@ bool reduce_task_directly(const Index ids, const Statistic& statistic, DirectTas
       memcpy(to, &head, kEach * sizeof(T));
     }
   }
-  if (left_range[0] | left_range[1] | left_range[2] | left_range[3]) return false;
+  if (kMultiplies && std::fetestexcept(FE_OVERFLOW | FE_UNDERFLOW)) return false;
 
-  const bool is_mean = statistic.reduce == Reduce::kMean;
-  if (!is_mean && memcmp(&identity, &fill, sizeof fill) == 0) return true;
-  for (int64_t segment = 0; segment < size; ++segment) {
+  for (int64_t segment = 0; uses_counts && segment < size; ++segment) {
     for (T* to = out + segment * width; to < out + (segment + 1) * width; ++to) {
       const T results[] = {fill, kAdds && is_mean ? *to / counts[segment] : *to};
       *to = results[counts[segment] > 0];
@@ -89,7 +91,7 @@ bool reduce_task_directly(const Index ids, const Statistic& statistic, DirectTas
 }
 
 // A `Source` says whether it `has(row)`, and can `read<kWidth>(row, column)`. Returns false, with
-// the result unfinished, where rounding takes more care: if a sum or product of floats has 256
+// the result unfinished, where rounding takes more care: if a sum or product of floats may have 256
 // rows, or a product leaves the normal range.
 template <class T, class R, class Source>
 bool reduce_directly(Pool& pool, const Grouping& ids, const Statistic& statistic,
