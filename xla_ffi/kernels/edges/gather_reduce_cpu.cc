@@ -18,26 +18,8 @@ struct WeightedReduction {
   JO_SHARED void fold(int64_t begin, int64_t end, State* states) const {
     if constexpr (std::is_same_v<State, Sum<Vec<T>>> && std::is_same_v<Accum<T>, float>) {
       if (reader.heads() > 1 && columns.vectors() <= 2) return fold_across(begin, end, states);
-      if (reader.table.width <= 4) return sum_narrow(begin, end, states);
     }
     fold_heads(reader, columns, begin, end, states);
-  }
-
-  // One head, in short vectors, which touch fewer cache lines.
-  JO_SHARED void sum_narrow(int64_t begin, int64_t end, State* states) const {
-    const Rows& table = reader.table;
-    Vec<T, 4> sum{};
-    table.order.visit([&](const auto* sources) JO_INLINE {
-      for (int64_t position = begin; position < end; ++position) {
-        const int64_t coming = sources[lesser(position + 32, table.order.size - 1)];
-        prefetch_element<kFar>(table.data, coming * table.stride, 1);
-        reader.weights.prefetch(position, 0);
-        sum += table.template read<true, 4>(table.at(sources[position]), 0) *
-               reader.weights.read(reader.weights.row(position), 0);
-      }
-    });
-    *states = {};
-    memcpy(&states->value, &sum, sizeof sum);
   }
 
   int64_t run_tiny(const Index& offsets, int64_t segment, int64_t last) const {

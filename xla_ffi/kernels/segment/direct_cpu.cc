@@ -12,8 +12,8 @@ bool suits_direct(Pool& pool, const Grouping& grouping, const Statistic& statist
   }
   const auto are_shorter = [&](int64_t rows) { return grouping.rows / rows < grouping.segments; };
   if (statistic.reduce == Reduce::kProd) return are_shorter(64);
-  // Up to this length, a table would use only one thread too.
-  const bool beats_table = statistic.reduce > Reduce::kMean || out.width > 1;
+  // A table of extremes counts its rows, and up to this length uses only one thread too.
+  const bool beats_table = statistic.reduce > Reduce::kMean;
   return are_shorter(4) || (beats_table && are_shorter(24) && !is_sorted(pool, grouping));
 }
 

@@ -3,10 +3,9 @@
 #pragma once
 
 #include <bit>
-#include <cfenv>
 #include <functional>
 
-#include "kernels/segment/fold_cpu.h"
+#include "kernels/segment/product_cpu.h"
 #include "kernels/segment/signatures.h"
 
 namespace jagged::cpu {
@@ -51,15 +50,12 @@ bool reduce_task_directly(const Index ids, const Statistic& statistic, DirectTas
   uint8_t* const counts = own_counts.data();
   set_bytes(counts, 0, lesser(size, mask + 1));
 
-  if (kMultiplies) std::feclearexcept(FE_OVERFLOW | FE_UNDERFLOW);
+  if (kMultiplies) watch_range();
   const auto combined = [](V before, V x) JO_INLINE {
-    if constexpr (kMultiplies) {
-      return before * x;
-    } else {
-      typename R::template Of<V> state{before};
-      state.push(x);
-      return state.value;
-    }
+    std::conditional_t<std::is_same_v<R, Reducer<Prod>>, PlainProd<V>, typename R::template Of<V>>
+        state{before};
+    state.push(x);
+    return state.value;
   };
   for (int64_t row = task.begin; row < task.end; ++row) {
     const int64_t segment = ids[row] - task.first;
@@ -79,7 +75,7 @@ bool reduce_task_directly(const Index ids, const Statistic& statistic, DirectTas
       memcpy(to, &head, kEach * sizeof(T));
     }
   }
-  if (kMultiplies && std::fetestexcept(FE_OVERFLOW | FE_UNDERFLOW)) return false;
+  if (kMultiplies && has_left_range()) return false;
 
   for (int64_t segment = 0; uses_counts && segment < size; ++segment) {
     for (T* to = out + segment * width; to < out + (segment + 1) * width; ++to) {

@@ -190,7 +190,7 @@ Ordering group(Pool& pool, const Grouping& grouping) {
     ordering.own_order = ScratchIndex(grouping.rows, grouping.rows);
     ordering.order = ordering.own_order;
     sort_by_id(pool, grouping, ordering.order, ordering.offsets);
-  } else if (!ordering.offsets.wide && grouping.rows / 16 < grouping.segments) {
+  } else if (!ordering.offsets.wide && grouping.rows / 64 < grouping.segments) {
     mark_boundaries(pool, grouping, static_cast<int32_t*>(ordering.offsets.data));
   } else {
     grouping.array.visit([&](const auto* ids) {

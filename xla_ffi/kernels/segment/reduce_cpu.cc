@@ -1,6 +1,7 @@
 #include "kernels/segment/reduce_cpu.h"
 
 #include "kernels/checks_cpu.h"
+#include "kernels/segment/product_cpu.h"
 #include "kernels/segment/reduce_unsorted_cpu.h"
 
 namespace jagged::cpu {
@@ -136,7 +137,11 @@ std::unique_ptr<Pass> reduction_pass(const Ordering& ordering, const Matrix& dat
                                      const Statistic& statistic) {
   return statistic.dispatch([&]<class T, class R>(T, R) {
     using State = typename R::template Of<Vec<T>>;
-    return fold_pass(ordering, Reduction<T, State>{{data, ordering.order}, statistic});
+    auto pass = fold_pass(ordering, Reduction<T, State>{{data, ordering.order}, statistic});
+    if constexpr (std::is_same_v<R, Reducer<Prod>> && std::is_floating_point_v<Accum<T>>) {
+      return plainly_first(ordering, data, statistic, std::move(pass));
+    }
+    return pass;
   });
 }
 

@@ -30,14 +30,18 @@ struct Sum {
   }
 };
 
+// For integers, and for floats that are known to stay in range.
 template <class V>
-struct Prod {
+struct PlainProd {
   V value = constant<V>(1);
 
   JO_SHARED void push(V x) { value = wrapping_multiply(value, x); }
-  JO_SHARED void merge(const Prod& later) { push(later.value); }
+  JO_SHARED void merge(const PlainProd& later) { push(later.value); }
   JO_SHARED V finish(const Totals&) const { return value; }
 };
+
+template <class V>
+struct Prod : PlainProd<V> {};
 
 template <class V>
   requires std::is_floating_point_v<Lane<V>>

@@ -66,13 +66,9 @@ struct FoldThenApply {
   Columns<T> columns() const { return {reader.width}; }
   int64_t vectors() const { return columns().vectors(); }
 
-  // All pieces of a long segment must agree on lanes, however short the last one is.
+  // The last piece of a long segment packs too, however short, as all pieces must agree on lanes.
   JO_SHARED void fold(int64_t begin, int64_t end, State* states) const {
-    if (!packing || end - begin <= kMostTinyRows) {
-      fold_rows(reader, columns(), begin, end, states);
-      if (packing) *states = in_all_lanes(packing, *states);
-      return;
-    }
+    if (!packing) return fold_rows(reader, columns(), begin, end, states);
     typename Reader::Buffer buffer;
     *states = fold_packed<State>(packing, end - begin, reader.adjacent(begin, end, buffer));
   }
