@@ -26,7 +26,7 @@ def _build_reduce(draw: Draw, route: str, reduce: str, weights: str, **options: 
     indices = _padded(draw, draw.picks(len(table), len(is_slack)))
     if options.get("out_of_range") == "ignore":
         wild = draw.rng.choice([-7, len(table), 2**30], len(indices))
-        indices = np.where(draw.rng.random(len(indices)) < 0.2, wild, indices)
+        indices = np.where(draw.rng.random(len(indices)) < 0.2 * draw.scenario.slack, wild, indices)
     args = {"table": table, "reduce": reduce, **keys, **options}
     if weights != "none":
         scales = draw.values(len(indices), *heads)

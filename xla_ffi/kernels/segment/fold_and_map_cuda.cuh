@@ -10,6 +10,7 @@ namespace jagged::cuda {
 
 template <class T, class State, class Rule>
 struct KeptStates {
+  static constexpr int kResidentBlocks = sizeof(T) < 4 || sizeof(State) > 4 * sizeof(T) ? 3 : 4;
   State* states;
   int64_t width;
   Rule rule;

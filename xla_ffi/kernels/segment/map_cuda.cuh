@@ -2,6 +2,7 @@
 //
 // A `Map` has `apply<kCount>(segment, column, values)`. It gets what the `Reader` read of a row
 // (see tiles_cuda.cuh), and returns that `Pack` of the result. Slack is not read, and gets 0.
+// It says how many `kResidentBlocks` leave it enough registers.
 #pragma once
 
 #include "kernels/row_segments_cuda.cuh"
@@ -10,7 +11,7 @@
 namespace jagged::cuda {
 
 template <int kCount, class T, class Reader, class Map>
-static __global__ void __launch_bounds__(kBlockThreads, sizeof(T) < 4 ? 3 : 4)
+static __global__ void __launch_bounds__(kBlockThreads, Map::kResidentBlocks)
     map_rows_kernel(RowTiles tiles, RowSegments row_segments, Reader reader, Map map, T* out) {
   __shared__ int64_t segments[RowTiles::kUnits];
   const RowTiles::Tile tile = tiles.of_block();

@@ -182,7 +182,7 @@ inline constexpr int kChainThreads = 512;
 
 // A block takes `lanes` columns of all tiles, and each of its threads `run` tiles of one column.
 template <class State, class Use>
-static __global__ void __launch_bounds__(kChainThreads)
+static __global__ void __launch_bounds__(kChainThreads, 1)
     chain_kernel(OpenTiles<State> open, int64_t tiles, int64_t width, int lanes, int64_t run,
                  Use use) {
   using Open = States<State, 1>;
