@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any
 
 from ops_core import _checks as check
@@ -17,6 +18,8 @@ _DTYPES = {
     "mean": (*check.FLOATS, *COMPLEX_PARTS),
     **dict.fromkeys(("prod", "min", "max"), COUNTABLE),
 }
+# Those of `jax.ops`, by name or as members of its enum.
+_MODES = ("clip", "drop", "fill", "fill_or_drop", "promise_in_bounds")
 _SCALAR_DTYPES = {bool: "bool", int: "int32", float: "float32"}
 
 
@@ -88,3 +91,16 @@ def _for_each_id(xp: AnyBackend, op: str, scalar: Any, ids: Tensor) -> Tensor:
     if dtype := _SCALAR_DTYPES.get(type(scalar)):
         return xp.full(ids.shape, check.fill(op, "data", scalar, dtype), dtype, ids)
     return xp.broadcast_to(xp.array(op, "data", scalar), ids.shape)
+
+
+def in_mode(xp: AnyBackend, op: str, mode: Any, keys: Grouping, segments: Size) -> Grouping:
+    if mode is None:
+        return keys
+    name = check.choice(op, "mode", mode.name.lower() if isinstance(mode, Enum) else mode, _MODES)
+    if name != "clip" or keys.kind == "offsets":
+        return keys
+    ids = keys.array
+    if xp.is_static(segments) and segments > 2**31:
+        ids = xp.cast(ids, "int64")
+    ids = xp.where(ids < 0, 0, ids)
+    return Grouping(xp.where(ids > segments - 1, segments - 1, ids), keys.kind, keys.name)

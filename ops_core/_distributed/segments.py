@@ -9,10 +9,12 @@ from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import Array, ArrayLike, Tensor
 from ops_core._distributed.combine import SplitSegments, agreed_count
 from ops_core._distributed.group import AnyGroupBackend, GroupBackend
-from ops_core._segments import segmented
+from ops_core._segments import in_mode, segmented
 
 
-def _combined(xp: AnyGroupBackend, name: str, given: Any, group: Any, fill: Any = None) -> Tensor:
+def _combined(
+    xp: AnyGroupBackend, name: str, given: Any, group: Any, mode: Any = None, fill: Any = None
+) -> Tensor:
     op = f"segment_{name}"
     data, segment_ids, num_segments, are_sorted, unique, offsets = given
     devices = xp.group(op, group)
@@ -21,6 +23,7 @@ def _combined(xp: AnyGroupBackend, name: str, given: Any, group: Any, fill: Any 
     x, keys, count = segmented(
         xp, op, dtypes, data, segment_ids, count, are_sorted, unique, offsets
     )
+    keys = in_mode(xp, op, mode, keys, count)
     if fill is not None:
         fill = check.fill(op, "fill_value", fill, xp.dtype(x))
     segments, rows = SplitSegments(xp, devices, keys, x.shape[0], count), as_matrix(x)
@@ -35,6 +38,8 @@ def segment_sum(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
     group: Any = None,
@@ -46,7 +51,7 @@ def segment_sum(
     group, with None for the default one. All segment ops of this module take these arguments.
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
-    return _combined(xp, "sum", given, group)
+    return _combined(xp, "sum", given, group, mode)
 
 
 def segment_mean(
@@ -56,6 +61,8 @@ def segment_mean(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
     fill_value: float = 0,
@@ -66,7 +73,7 @@ def segment_mean(
     A segment that is empty on all of them gives `fill_value`.
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
-    return _combined(xp, "mean", given, group, fill_value)
+    return _combined(xp, "mean", given, group, mode, fill_value)
 
 
 def segment_min(
@@ -76,6 +83,8 @@ def segment_min(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
     fill_value: float | None = None,
@@ -87,7 +96,7 @@ def segment_min(
     value. NaN propagates, and ties share the gradient evenly, wherever they lie.
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
-    return _combined(xp, "min", given, group, fill_value)
+    return _combined(xp, "min", given, group, mode, fill_value)
 
 
 def segment_max(
@@ -97,6 +106,8 @@ def segment_max(
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: Any = None,
     *,
     offsets: ArrayLike | None = None,
     fill_value: float | None = None,
@@ -108,7 +119,7 @@ def segment_max(
     value. NaN propagates, and ties share the gradient evenly, wherever they lie.
     """
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
-    return _combined(xp, "max", given, group, fill_value)
+    return _combined(xp, "max", given, group, mode, fill_value)
 
 
 def segment_softmax(

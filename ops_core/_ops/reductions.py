@@ -2,33 +2,16 @@
 
 from __future__ import annotations
 
-from enum import Enum
 from typing import Any
 
 from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
-from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
-from ops_core._grouping import Grouping
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._primitives import winners
 from ops_core._primitives.reduce import reduce_rows
-from ops_core._segments import COUNTABLE, counted, reducible, segmented
+from ops_core._segments import COUNTABLE, counted, in_mode, reducible, segmented
 
 _NAMES = ("sum", "prod", "min", "max", "mean", "var", "std", "logsumexp")
-# Those of `jax.ops`, by name or as members of its enum.
-_MODES = ("clip", "drop", "fill", "fill_or_drop", "promise_in_bounds")
-
-
-def _in_mode(xp: AnyBackend, op: str, mode: Any, keys: Grouping, segments: Size) -> Grouping:
-    if mode is None:
-        return keys
-    name = check.choice(op, "mode", mode.name.lower() if isinstance(mode, Enum) else mode, _MODES)
-    if name != "clip" or keys.kind == "offsets":
-        return keys
-    ids = keys.array
-    if xp.is_static(segments) and segments > 2**31:
-        ids = xp.cast(ids, "int64")
-    ids = xp.where(ids < 0, 0, ids)
-    return Grouping(xp.where(ids > segments - 1, segments - 1, ids), keys.kind, keys.name)
 
 
 def _reduced(
@@ -41,7 +24,7 @@ def _reduced(
     correction: Any = 0,
 ) -> list[Tensor]:
     x, keys, segments = segmented(xp, op, reducible(*names), *given)
-    keys, dtype = _in_mode(xp, op, mode, keys, segments), xp.dtype(x)
+    keys, dtype = in_mode(xp, op, mode, keys, segments), xp.dtype(x)
     if fill is not None:
         counts = dtype == "bool" and ("sum" in names or "prod" in names)
         fill = check.fill(op, "fill_value", fill, "int32" if counts else dtype)
@@ -52,7 +35,7 @@ def _reduced(
 
 def _first_winners(xp: AnyBackend, op: str, given: Any, mode: Any, largest: bool) -> Tensor:
     x, keys, segments = segmented(xp, op, COUNTABLE, *given)
-    keys = _in_mode(xp, op, mode, keys, segments)
+    keys = in_mode(xp, op, mode, keys, segments)
     return with_rows_like(winners.first(xp, as_matrix(counted(xp, x)), keys, segments, largest), x)
 
 

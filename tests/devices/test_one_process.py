@@ -21,6 +21,14 @@ IDS = np.array([0, 1, 0, 1, 3, 0, 9, 1], np.int32)
 DATA = np.array([2, 1, 2, -1, 4, 2, 8, 0.5], np.float32)
 
 
+def test_ids_are_clipped_on_every_device():
+    total = jax.vmap(
+        lambda x, ids: distributed.segment_mean(x, ids, 2, mode="clip", group="x"), axis_name="x"
+    )
+    found = total(DATA.reshape(4, 2), IDS.reshape(4, 2))
+    np.testing.assert_array_equal(found[0], [2, 2.5])
+
+
 def test_both_frameworks_have_the_same_functions():
     assert distributed.__all__ == ops_torch.distributed.__all__
     for name in set(distributed.__all__) - {"jagged_all_to_all"}:
