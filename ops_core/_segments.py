@@ -3,11 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any
 
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._grouping import Grouping
+from ops_core._primitives.reduce import COMPLEX_PARTS
+
+# Bools count as int32.
+COUNTABLE = (*check.NUMBERS, "bool")
+_DTYPES = {
+    "sum": (*COUNTABLE, *COMPLEX_PARTS),
+    "mean": (*check.FLOATS, *COMPLEX_PARTS),
+    **dict.fromkeys(("prod", "min", "max"), COUNTABLE),
+}
+# Those of `jax.ops`, by name or as members of its enum.
+_MODES = ("clip", "drop", "fill", "fill_or_drop", "promise_in_bounds")
+_SCALAR_DTYPES = {bool: "bool", int: "int32", float: "float32"}
+
+
+def reducible(*names: str) -> tuple[str, ...]:
+    """The dtypes that all these reductions take."""
+    dtypes = _DTYPES.get(names[0], check.FLOATS)
+    return (
+        tuple([dtype for dtype in dtypes if dtype in reducible(*names[1:])])
+        if names[1:]
+        else dtypes
+    )
+
+
+def counted(xp: AnyBackend, x: Tensor) -> Tensor:
+    return xp.cast(x, "int32") if xp.dtype(x) == "bool" else x
 
 
 def checked_grouping(xp: AnyBackend, op: str, segment_ids: Any, offsets: Any) -> Grouping:
@@ -51,8 +78,29 @@ def segmented(
     if indices_are_sorted is not False or unique_indices is not False:
         check.flag(op, "indices_are_sorted", indices_are_sorted)
         check.flag(op, "unique_indices", unique_indices)
+    if segment_ids is not None and (type(data) in _SCALAR_DTYPES or getattr(data, "ndim", 1) == 0):
+        data = _for_each_id(xp, op, data, check.index(xp, op, "segment_ids", segment_ids))
     x = check.rows(xp, op, "data", data, dtypes)
     grouping, count = checked_segments(
         xp, op, x.shape[0], "data", segment_ids, num_segments, offsets
     )
     return x, grouping, count
+
+
+def _for_each_id(xp: AnyBackend, op: str, scalar: Any, ids: Tensor) -> Tensor:
+    if dtype := _SCALAR_DTYPES.get(type(scalar)):
+        return xp.full(ids.shape, check.fill(xp, op, "data", scalar, dtype), dtype, ids)
+    return xp.broadcast_to(xp.array(op, "data", scalar), ids.shape)
+
+
+def in_mode(xp: AnyBackend, op: str, mode: Any, keys: Grouping, segments: Size) -> Grouping:
+    if mode is None:
+        return keys
+    name = check.choice(op, "mode", mode.name.lower() if isinstance(mode, Enum) else mode, _MODES)
+    if name != "clip" or keys.kind == "offsets":
+        return keys
+    ids = keys.array
+    if xp.is_static(segments) and segments > 2**31:
+        ids = xp.cast(ids, "int64")
+    ids = xp.where(ids < 0, 0, ids)
+    return Grouping(xp.where(ids > segments - 1, segments - 1, ids), keys.kind, keys.name)

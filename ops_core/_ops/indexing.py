@@ -8,6 +8,7 @@ from ops_core._grouping import Grouping
 from ops_core._ops.axis import as_matrices, shared, with_axes_like
 from ops_core._ops.few_groups import used_groups
 from ops_core._primitives.reduce import GATHER_ROWS, gather_rows, reduce_rows, sum_rows
+from ops_core._segments import reducible
 
 _SCATTER_KERNELS = {
     "sum": "sum",
@@ -42,7 +43,7 @@ def scatter(
     """
     op = "scatter"
     reduce = check.choice(op, "reduce", reduce, _SCATTER_NAMES)
-    dtypes = None if reduce == "any" else check.FLOATS if reduce == "mean" else check.NUMBERS
+    dtypes = None if reduce == "any" else reducible(_SCATTER_KERNELS[reduce])
     given = check.rows(xp, op, "src", src, dtypes)
     ids = check.index(xp, op, "index", index)
     dim = check.axis(op, "dim", dim, given.ndim)

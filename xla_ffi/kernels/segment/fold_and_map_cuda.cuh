@@ -1,7 +1,6 @@
 // Reduces each segment, keeps the states, and applies them to the segment's rows.
 //
-// A `Rule` has `prepare(state, element)`, where `element` is the state's place in an [S, D] array,
-// and `apply(state, value)`.
+// A `Rule` has `prepare(state, segment, column)` and `apply(state, value)`.
 #pragma once
 
 #include "kernels/segment/fold_cuda.cuh"
@@ -11,6 +10,7 @@ namespace jagged::cuda {
 
 template <class T, class State, class Rule>
 struct KeptStates {
+  static constexpr int kResidentBlocks = sizeof(T) < 4 || sizeof(State) > 4 * sizeof(T) ? 3 : 4;
   State* states;
   int64_t width;
   Rule rule;
@@ -21,10 +21,9 @@ struct KeptStates {
     if (count == 0) return;
     JO_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const int64_t element = segment * width + column + i;
       State state = folded[i];
-      rule.prepare(state, element);
-      states[element] = state;
+      rule.prepare(state, segment, column + i);
+      states[segment * width + column + i] = state;
     }
   }
 

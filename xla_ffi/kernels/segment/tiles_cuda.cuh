@@ -20,13 +20,13 @@ template <class T>
 struct RowReader {
   using Element = T;
   const T* data;
-  int64_t width;
+  int64_t stride;
 
-  explicit RowReader(const Matrix& matrix) : data(matrix.as<T>()), width(matrix.width) {}
+  explicit RowReader(const Matrix& matrix) : data(matrix.as<T>()), stride(matrix.stride) {}
 
   template <int kCount>
   JO_DEVICE Pack<T, kCount> read(int64_t row, int64_t column) const {
-    return load<kCount>(data + row * width + column);
+    return load<kCount>(data + row * stride + column);
   }
 };
 
@@ -182,7 +182,7 @@ inline constexpr int kChainThreads = 512;
 
 // A block takes `lanes` columns of all tiles, and each of its threads `run` tiles of one column.
 template <class State, class Use>
-static __global__ void __launch_bounds__(kChainThreads)
+static __global__ void __launch_bounds__(kChainThreads, 1)
     chain_kernel(OpenTiles<State> open, int64_t tiles, int64_t width, int lanes, int64_t run,
                  Use use) {
   using Open = States<State, 1>;
