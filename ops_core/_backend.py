@@ -47,6 +47,9 @@ class Backend(Protocol[_In, _Out]):
 
     def dtype(self, x: Tensor) -> str: ...
 
+    def is_weak(self, x: Tensor) -> bool:
+        """Whether it was made of Python scalars, and so takes the dtype of what it meets."""
+
     def autocast_dtype(self, x: Tensor) -> str | None:
         """The dtype that matrix products of `x` are lowered to, if any."""
 

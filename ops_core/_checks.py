@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from ops_core._backend import AnyBackend, Size, Tensor
+from ops_core._integers import OTHER_INTEGERS, limits
 from ops_core._primitive import is_inexact
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INDICES = ("int32", "int64")  # What kernels take. `index` widens the other integers.
-INTEGERS = ("int8", "uint8", "int16", "uint16", "uint32", "uint64", *INDICES)
+INTEGERS = INDICES + OTHER_INTEGERS
 NUMBERS = FLOATS + INDICES
 
 # No machine addresses this many bytes, and sums of such sizes cannot overflow.
@@ -173,21 +174,35 @@ def fill(xp: AnyBackend, op: str, name: str, value: Any, dtype: str) -> float:
         return number
     if dtype == "bool":
         return int(number != 0)
-    bits = int(dtype.removeprefix("u").removeprefix("int"))
-    low, high = (0, 2**bits) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1))
-    if not (xp.holds(low <= value) and xp.holds(value <= high - 1) and xp.holds(value % 1 == 0)):
+    low, high = limits(dtype)
+    if not (xp.holds(low <= value) and xp.holds(value <= high) and xp.holds(value % 1 == 0)):
         raise ValueError(wrong(op, name, f"be a value of {dtype}", value))
     whole = int(value)
     # Kernels take 64 bits, signed.
     return whole - 2**64 if dtype == "uint64" and whole >= 2**63 else whole
 
 
-def promoted(xp: AnyBackend, op: str, name: str, arrays: Sequence[Tensor]) -> list[Tensor]:
-    """Arrays of one dtype as they are, and mixed floats in the narrowest that holds them all."""
-    dtypes = [xp.dtype(x) for x in arrays]
+def common_dtype(op: str, name: str, dtypes: Sequence[str]) -> str:
+    """Their own if they are alike, and for mixed floats the narrowest that holds them all."""
     if all(dtype == dtypes[0] for dtype in dtypes):
-        return list(arrays)
+        return dtypes[0]
     if not all(dtype in FLOATS for dtype in dtypes):
         raise TypeError(wrong(op, name, "be of one dtype, or all floats", ", ".join(dtypes)))
-    common = "float64" if "float64" in dtypes else "float32"
-    return [xp.cast(x, common) for x in arrays]
+    return "float64" if "float64" in dtypes else "float32"
+
+
+def mixable(
+    xp: AnyBackend, op: str, name: str, arrays: Sequence[Tensor]
+) -> tuple[list[Tensor], str]:
+    """The arrays, and the dtype that they promote to. Only weakly typed ones are cast to it."""
+    strong = [xp.dtype(x) for x in arrays if not xp.is_weak(x)]
+    if 0 < len(strong) < len(arrays):
+        dtype = common_dtype(op, name, strong)
+        fits = [xp.is_weak(x) and is_inexact(dtype) >= is_inexact(xp.dtype(x)) for x in arrays]
+        arrays = [xp.cast(x, dtype) if own and dtype != "bool" else x for x, own in zip(arrays, fits)]
+    return list(arrays), common_dtype(op, name, [xp.dtype(x) for x in arrays])
+
+
+def promoted(xp: AnyBackend, op: str, name: str, arrays: Sequence[Tensor]) -> list[Tensor]:
+    arrays, dtype = mixable(xp, op, name, arrays)
+    return [x if xp.dtype(x) == dtype else xp.cast(x, dtype) for x in arrays]

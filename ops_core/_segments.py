@@ -12,7 +12,7 @@ from ops_core._grouping import Grouping
 from ops_core._primitives.reduce import COMPLEX_PARTS
 
 # Bools count as int32.
-COUNTABLE = (*check.NUMBERS, "bool")
+COUNTABLE = (*check.FLOATS, *check.INTEGERS, "bool")
 _DTYPES = {
     "sum": (*COUNTABLE, *COMPLEX_PARTS),
     "mean": (*check.FLOATS, *COMPLEX_PARTS),

@@ -112,6 +112,9 @@ class JaxBackend:
     def dtype(self, x: Any) -> str:
         return _name_of(x.dtype)
 
+    def is_weak(self, x: Any) -> bool:
+        return x.weak_type
+
     def autocast_dtype(self, x: Any) -> str | None:
         return None
 

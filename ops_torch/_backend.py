@@ -110,6 +110,9 @@ class TorchBackend:
     def dtype(self, x: Any) -> str:
         return DTYPE_NAMES[x.dtype]
 
+    def is_weak(self, x: Any) -> bool:
+        return False
+
     def autocast_dtype(self, x: Any) -> str | None:
         device = x.device.type
         if device not in ("cpu", "cuda") or x.dtype == torch.float64:

@@ -148,6 +148,9 @@ class Recorder:
     def dtype(self, x: Any) -> str:
         return DTYPE_NAMES[x.dtype]
 
+    def is_weak(self, x: Any) -> bool:
+        return False
+
     def cast(self, x: Any, dtype: Any) -> Any:
         return x if DTYPES[dtype] == x.dtype else _give_up()
 

@@ -247,7 +247,7 @@ def test_regroup_arguments_are_fbgemms(fw, groups):
         np.testing.assert_array_equal(fw.numpy(ours), theirs.numpy(), strict=True)
 
 
-def test_the_cached_plan_survives_its_callers():
+def test_the_cached_routes_survive_their_callers():
     x, groups = torch.ones(1, 3), [["b", "b", "c"]]
     with torch.inference_mode():
         TORCH.ops.regroup_keyed_tensor([x, x], KEYS, WIDTHS, groups)

@@ -106,3 +106,23 @@ def test_scalars_and_integer_logits(fw):
     fw.assert_equal(fw.grad(lambda x: fw.ops.segment_sum(x, ids, 3), fw.array(2.0)), 5)
     with pytest.raises(ValueError, match="segment_sum: expected data to have at least one axis"):
         fw.ops.segment_sum(fw.array(1.0), offsets=fw.array([0, 1]))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "uint32", "uint64"])
+def test_small_and_unsigned_values_as_in_jax_ops(fw, dtype):
+    limits, ids = np.iinfo(dtype), np.array([0, 0, 0, 2, 2, 3], np.int32)
+    x = np.array([limits.max, 3, limits.min, limits.max - 1, limits.max, 7], dtype)
+    with jax.enable_x64(dtype == "uint64"):
+        for name in ("sum", "prod", "min", "max"):
+            found = fw.numpy(fw.function(f"segment_{name}")(fw.array(x), fw.array(ids), 4))
+            expected = getattr(jax.ops, f"segment_{name}")(x, ids, 4)
+            np.testing.assert_array_equal(found, np.asarray(expected), strict=True)
+        fw.assert_equal(fw.ops.segment_argmax(fw.array(x), fw.array(ids), 4), [0, -1, 4, 5])
+        sums = fw.ops.segment_cumsum(fw.array(x), offsets=fw.array([0, 6]))
+        np.testing.assert_array_equal(fw.numpy(sums), x.cumsum(dtype=dtype), strict=True)
+
+
+def test_complex_numbers_in_torch_scatters_sum_and_mean(fw):
+    z, ids = fw.array([1 + 2j, 3 + 4j, 1j], "complex64"), fw.array([0, 0, 2])
+    fw.assert_close(fw.function("compat.torch_scatter.scatter_sum")(z, ids), [4 + 6j, 0, 1j])
+    fw.assert_close(fw.function("compat.torch_scatter.scatter_mean")(z, ids), [2 + 3j, 0, 1j])

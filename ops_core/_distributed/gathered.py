@@ -14,6 +14,7 @@ from ops_core._ops.gathered import checked_gather
 from ops_core._primitives import edges
 from ops_core._primitives.labels import label_rows
 from ops_core._primitives.reduce import gather_rows
+from ops_core._sizes import check_result
 from ops_core._segments import checked_segments
 
 
@@ -50,6 +51,7 @@ def gather_reduce(
     picks = source.array
     count = agreed_count(xp, devices, op, segment_ids, num_segments, offsets)
     target, count = checked_segments(xp, op, picks.shape[0], "indices", segment_ids, count, offsets)
+    check_result(xp, op, "num_segments", (count, *x.shape[1:]), x)
     ids = target.array
     if target.kind == "offsets":
         ids = label_rows(xp, ids, picks.shape[0], target.name)

@@ -10,6 +10,7 @@ from ops_core._backend import Array, ArrayLike, Tensor
 from ops_core._distributed.combine import SplitSegments, agreed_count
 from ops_core._distributed.group import AnyGroupBackend, GroupBackend
 from ops_core._segments import in_mode, segmented
+from ops_core._sizes import check_result
 
 
 def _combined(
@@ -23,6 +24,7 @@ def _combined(
     x, keys, count = segmented(
         xp, op, dtypes, data, segment_ids, count, are_sorted, unique, offsets
     )
+    check_result(xp, op, "num_segments", (count, *x.shape[1:]), x)
     keys = in_mode(xp, op, mode, keys, count)
     if fill is not None:
         fill = check.fill(xp, op, "fill_value", fill, xp.dtype(x))

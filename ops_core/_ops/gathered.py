@@ -11,6 +11,7 @@ from ops_core._grouping import Grouping
 from ops_core._primitives import edges
 from ops_core._primitives.reduce import COMPLEX_PARTS
 from ops_core._segments import checked_segments
+from ops_core._sizes import check_result
 
 
 def gather_reduce(
@@ -45,6 +46,7 @@ def gather_reduce(
     target, segments = checked_segments(
         xp, "gather_reduce", source.array.shape[0], "indices", segment_ids, num_segments, offsets
     )
+    check_result(xp, "gather_reduce", "num_segments", (segments, *x.shape[1:]), x)
     out = edges.gather_reduce(
         xp, as_matrix(x), edges.Edges(source, target), segments, scales, reduce, fill
     )
@@ -79,16 +81,10 @@ def checked_gather(
         ):
             expected = f"be [N], or [N, H] for a table of shape [V, H, ...] = {tuple(x.shape)}"
             raise ValueError(check.wrong(op, "weights", expected, f"shape {tuple(scales.shape)}"))
-        _check_mix(xp, op, "table and weights", x, scales)
+        x, scales = check.mixable(xp, op, "table and weights", [x, scales])[0]
         scales = edges.weights_for(xp, x, as_matrix(scales))
     fill = None if fill_value is None else check.fill(xp, op, "fill_value", fill_value, xp.dtype(x))
     return x, source, scales, fill
-
-
-def _check_mix(xp: AnyBackend, op: str, name: str, a: Tensor, b: Tensor) -> None:
-    dtypes = xp.dtype(a), xp.dtype(b)
-    if dtypes[0] != dtypes[1] and not all(dtype in check.FLOATS for dtype in dtypes):
-        raise TypeError(check.wrong(op, name, "be of one dtype, or all floats", ", ".join(dtypes)))
 
 
 def gather_dot(
@@ -125,7 +121,7 @@ def gather_dot(
     target = Grouping(check.index(xp, op, "b_indices", b_indices), "padded", f"{op}: b_indices")
     count = source.array.shape[0]
     check.length(xp, op, "b_indices", target.array, count, "one for each of a_indices")
-    _check_mix(xp, op, "a and b", left, right)
+    left, right = check.mixable(xp, op, "a and b", [left, right])[0]
     heads = 1
     for extent in left.shape[1:-1]:
         heads = heads * extent

@@ -6,7 +6,8 @@ from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
 from ops_core._grouping import Grouping
 from ops_core._ops.axis import as_matrices, shared, with_axes_like
-from ops_core._ops.few_groups import used_groups
+from ops_core._primitives import sparse
+from ops_core._sizes import check_result
 from ops_core._primitives.reduce import GATHER_ROWS, gather_rows, reduce_rows, sum_rows
 from ops_core._segments import reducible
 
@@ -50,6 +51,7 @@ def scatter(
     data = as_matrices(xp, given, dim)
     check.length(xp, op, "index", ids, given.shape[dim], "one for each slice of src")
     groups = check.id_count(xp, op, "dim_size", dim_size, ids)
+    check_result(xp, op, "dim_size", (*given.shape[:dim], groups, *given.shape[dim + 1 :]), given)
     grouping = Grouping(ids, "strict", "scatter: index")
     if reduce == "any":
         out = _last_rows(xp, data, grouping, groups)
@@ -61,7 +63,8 @@ def scatter(
 
 def _last_rows(xp: AnyBackend, data: Tensor, grouping: Grouping, groups: Size) -> Tensor:
     ids = grouping.array
-    few = used_groups(xp, grouping, groups) if xp.dtype(data) in check.NUMBERS else None
+    is_few = xp.dtype(data) in check.NUMBERS and sparse.has_few_used(xp, grouping, groups)
+    few = sparse.renumbered(xp, grouping, groups) if is_few else None
     own, count = (few[0], ids.shape[0]) if few else (grouping, groups)
     numbers = xp.arange(ids.shape[0], ids.dtype, ids)[:, None]
     last = reduce_rows(xp, numbers, own, count, "max", -1)[0][:, 0]

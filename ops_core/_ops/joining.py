@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
-from ops_core._ops.mixed import widened_dtype
 from ops_core._ops.selection import checked_jagged, for_each_segment, longest_possible, plan_slice
 from ops_core._ops.static_lists import entries
 from ops_core._primitive import widest
@@ -45,13 +44,14 @@ def jagged_concat(
         check.length(xp, op, names[i], bounds[i], bounds[0].shape[0], "as offsets_list[0] has")
         _check_rows_alike(xp, op, f"values_list[{i}]", parts[i], first)
         rows = rows + parts[i].shape[0]
+    parts, common = check.mixable(xp, op, "values_list", parts)
     dtype = widest(*bounds)
     out, out_offsets = xp.bind(
         JOIN_SEGMENTS,
         origin=xp.full((1,), 0, dtype, bounds[0]),
         offsets=[x if x.dtype == dtype else xp.cast(x, dtype) for x in bounds],
         values=[as_matrix(x) for x in parts],
-        dtypes=widened_dtype(xp, op, "values_list", parts),
+        dtypes=None if all(xp.dtype(x) == common for x in parts) else common,
         rows=(rows,),
         name=f"{op}: offsets_list",
         names="\n".join([f"{op}: {name}" for name in names]),

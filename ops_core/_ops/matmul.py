@@ -14,7 +14,8 @@ def factors(xp: AnyBackend, rows: Sequence[Tensor], tables: Sequence[Tensor] = (
 
     `tables` have a say in it, but stay as they are: kernels convert what they read of those.
     """
-    dtypes = {xp.autocast_dtype(x) or xp.dtype(x) for x in (*rows, *tables)}
+    strong = [x for x in (*rows, *tables) if not xp.is_weak(x)] or [*rows, *tables]
+    dtypes = {xp.autocast_dtype(x) or xp.dtype(x) for x in strong}
     common = "float64" if "float64" in dtypes else "float32" if len(dtypes) > 1 else dtypes.pop()
     return [x if xp.dtype(x) == common else xp.cast(x, common) for x in rows]
 

@@ -10,6 +10,8 @@ from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._primitives import winners
 from ops_core._primitives.reduce import reduce_rows
 from ops_core._segments import COUNTABLE, counted, in_mode, reducible, segmented
+from ops_core._sizes import check_result
+from ops_core._integers import OTHER_INTEGERS, AsSigned
 
 _NAMES = ("sum", "prod", "min", "max", "mean", "var", "std", "logsumexp")
 
@@ -24,6 +26,7 @@ def _reduced(
     correction: Any = 0,
 ) -> list[Tensor]:
     x, keys, segments = segmented(xp, op, reducible(*names), *given)
+    check_result(xp, op, "num_segments", (segments, *x.shape[1:]), x)
     keys, dtype = in_mode(xp, op, mode, keys, segments), xp.dtype(x)
     if fill is not None:
         counts = dtype == "bool" and ("sum" in names or "prod" in names)
@@ -35,8 +38,10 @@ def _reduced(
 
 def _first_winners(xp: AnyBackend, op: str, given: Any, mode: Any, largest: bool) -> Tensor:
     x, keys, segments = segmented(xp, op, COUNTABLE, *given)
+    check_result(xp, op, "num_segments", (segments, *x.shape[1:]), keys.array)
     keys = in_mode(xp, op, mode, keys, segments)
-    return with_rows_like(winners.first(xp, as_matrix(counted(xp, x)), keys, segments, largest), x)
+    x = AsSigned(xp, x, in_order=True).array if xp.dtype(x) in OTHER_INTEGERS else counted(xp, x)
+    return with_rows_like(winners.first(xp, as_matrix(x), keys, segments, largest), x)
 
 
 def segment_sum(

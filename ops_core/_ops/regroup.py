@@ -7,7 +7,6 @@ from typing import Any
 
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
-from ops_core._ops.mixed import widened_dtype
 from ops_core._ops.static_lists import entries
 from ops_core._primitives.regroup import REGROUP
 
@@ -31,21 +30,21 @@ def permute_multi_embedding(
     rows write are bad data. `kt_regroup_arguments` makes the last four arguments.
 
     >>> embs = [array([[1, 2, 3]])]
-    >>> plan = kt_regroup_arguments(embs[0], [["a", "b"]], [[2, 1]], [["b", "a"]])
-    >>> permute_multi_embedding(embs, *plan)[0].tolist()
+    >>> routes = kt_regroup_arguments(embs[0], [["a", "b"]], [[2, 1]], [["b", "a"]])
+    >>> permute_multi_embedding(embs, *routes)[0].tolist()
     [[3, 1, 2]]
     """
     op = "permute_multi_embedding"
     embs = _embeddings(xp, op, pooled_embs)
-    plan = check.index(xp, op, "permutes", permutes, 2)
-    if not xp.holds(plan.shape[1] == 6):
-        raise ValueError(check.wrong(op, "permutes", "have 6 columns", plan.shape[1]))
+    routes = check.index(xp, op, "permutes", permutes, 2)
+    if not xp.holds(routes.shape[1] == 6):
+        raise ValueError(check.wrong(op, "permutes", "have 6 columns", routes.shape[1]))
     ins = check.index(xp, op, "in_shapes", in_shapes)
     outs = check.index(xp, op, "out_shapes", out_shapes)
     widths = [check.size(xp, op, "out_lengths", w) for w in entries(op, "out_lengths", out_lengths)]
     check.length(xp, op, "in_shapes", ins, len(embs), "one for each of pooled_embs")
     check.length(xp, op, "out_shapes", outs, len(widths), "one for each of out_lengths")
-    return _regroup(xp, op, embs, (plan, ins, outs), widths)
+    return _regroup(xp, op, embs, (routes, ins, outs), widths)
 
 
 def kt_regroup_arguments(
@@ -67,9 +66,9 @@ def kt_regroup_arguments(
     op = "kt_regroup_arguments"
     like = check.array(xp, op, "embs", embs)
     layout = _frozen_layout(xp, op, keys, lengths, groups)
-    plan, ins, outs = xp.constants(_plan, (op, *layout), like)
-    # Copies, so that a caller who writes to them does not change the cached plan.
-    return plan + 0, ins + 0, outs + 0, _out_widths(*layout)
+    routes, ins, outs = xp.constants(_routes, (op, *layout), like)
+    # Copies, so that a caller who writes to them does not change the cached routes.
+    return routes + 0, ins + 0, outs + 0, _out_widths(*layout)
 
 
 def regroup_keyed_tensor(
@@ -79,7 +78,7 @@ def regroup_keyed_tensor(
     lengths: Sequence[Sequence[int]],
     groups: Sequence[Sequence[str]],
 ) -> list[Array]:
-    """`kt_regroup_arguments` and `permute_multi_embedding` in one call, with the plan cached.
+    """`kt_regroup_arguments` and `permute_multi_embedding` in one call, with the routes cached.
 
     A feature may go to several groups, and then its gradients add up. An unknown key, or one that
     the inputs hold twice, is an error.
@@ -92,7 +91,7 @@ def regroup_keyed_tensor(
     op = "regroup_keyed_tensor"
     embs = _embeddings(xp, op, pooled_embs)
     layout = _frozen_layout(xp, op, keys, lengths, groups)
-    plan = xp.constants(_plan, (op, *layout), embs[0])
+    routes = xp.constants(_routes, (op, *layout), embs[0])
     if len(embs) != len(keys):
         expected = f"have {len(keys)} arrays, one for each list of keys"
         raise ValueError(check.wrong(op, "pooled_embs", expected, len(embs)))
@@ -100,7 +99,7 @@ def regroup_keyed_tensor(
         if not xp.holds(x.shape[1] == sum(widths)):
             expected = f"have {sum(widths)} columns, the sum of lengths[{i}]"
             raise ValueError(check.wrong(op, f"pooled_embs[{i}]", expected, x.shape[1]))
-    return _regroup(xp, op, embs, plan, _out_widths(*layout))
+    return _regroup(xp, op, embs, routes, _out_widths(*layout))
 
 
 def _embeddings(xp: AnyBackend, op: str, pooled_embs: Any) -> list[Tensor]:
@@ -114,12 +113,13 @@ def _embeddings(xp: AnyBackend, op: str, pooled_embs: Any) -> list[Tensor]:
 
 
 def _regroup(
-    xp: AnyBackend, op: str, embs: Sequence[Tensor], plan: Sequence[Tensor], widths: Sequence[Size]
+    xp: AnyBackend, op: str, embs: Sequence[Tensor], routes: Sequence[Tensor], widths: Sequence[Size]
 ) -> list[Tensor]:
-    dtype = widened_dtype(xp, op, "pooled_embs", embs)
+    embs, common = check.mixable(xp, op, "pooled_embs", embs)
+    dtype = None if all(xp.dtype(x) == common for x in embs) else common
     if len(widths) == 0:
         return []
-    permutes, ins, outs = plan
+    permutes, ins, outs = routes
     return list(
         xp.bind(
             REGROUP,
@@ -178,7 +178,7 @@ def _places(op: str, keys: _Names, lengths: _Widths) -> dict[Hashable, tuple[int
     return places
 
 
-def _plan(op: str, keys: _Names, lengths: _Widths, groups: _Names) -> list[Any]:
+def _routes(op: str, keys: _Names, lengths: _Widths, groups: _Names) -> list[Any]:
     places = _places(op, keys, lengths)
     rows: list[list[int]] = []
     # `next` is FBGEMM's chain through the uses of a key: the row of its next use, which is negated

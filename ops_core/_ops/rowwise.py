@@ -12,6 +12,8 @@ from ops_core._primitives.reduce import gather_rows
 from ops_core._primitives.scan import SEGMENT_CUMSUM
 from ops_core._primitives.softmax import softmax
 from ops_core._segments import checked_grouping, counted, reducible, segmented
+from ops_core._sizes import result_rows
+from ops_core._integers import OTHER_INTEGERS, AsSigned
 
 
 def _softmax(xp: AnyBackend, op: str, given: Any, log: bool) -> Tensor:
@@ -83,15 +85,16 @@ def segment_cumsum(
     given = data, segment_ids, num_segments, indices_are_sorted, unique_indices, offsets
     op = "segment_cumsum"
     x, grouping, segments = segmented(xp, op, reducible("sum"), *given)
+    signed = AsSigned(xp, x, in_order=False) if xp.dtype(x) in OTHER_INTEGERS else None
     (sums,) = xp.bind(
         SEGMENT_CUMSUM,
-        terms=as_matrix(counted(xp, x)),
+        terms=as_matrix(signed.array if signed else counted(xp, x)),
         grouping=grouping,
         segments=segments,
         exclusive=check.flag(op, "exclusive", exclusive),
         reverse=check.flag(op, "reverse", reverse),
     )
-    return with_rows_like(sums, x)
+    return with_rows_like(signed.back(sums) if signed else sums, x)
 
 
 def segment_broadcast(
@@ -117,11 +120,11 @@ def segment_broadcast(
         check.length(
             xp, op, "offsets", grouping.array, x.shape[0] + 1, "one more than data has rows"
         )
-        rows = check.size_or_read(xp, op, "capacity", capacity, lambda: grouping.array[-1])
+        rows = result_rows(xp, op, "capacity", capacity, grouping.array, x)
     elif capacity is None:
         rows = given
     else:
-        rows = check.size(xp, op, "capacity", capacity)
+        rows = result_rows(xp, op, "capacity", capacity, grouping.array, x)
         if not xp.holds(rows >= given):
             raise ValueError(check.wrong(op, "capacity", f"hold the {given} segment_ids", rows))
         # Cut to size afterwards, as the difference of two sizes would be guarded at 0 and 1.

@@ -7,6 +7,7 @@ from typing import Any
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._grouping import Grouping
+from ops_core._integers import AsSigned
 from ops_core._primitives.ranges import copy_ranges
 from ops_core._primitives.sorting import (
     JAGGED_UNIQUE,
@@ -168,12 +169,9 @@ def jagged_unique(
     fill = check.fill(xp, op, "fill_value", fill_value, xp.dtype(x))
     if xp.dtype(x) in check.INDICES:
         return unique(xp, op, x, bounds, capacity, fill)
-    # Flipping the top bit keeps unsigned numbers in order as signed ones.
-    bits = max(8 * x.dtype.itemsize, 32)
-    top = -(2 ** (bits - 1)) if x.dtype.itemsize >= 4 else 0
-    fill = fill % 2**bits + top if top else fill
-    distinct, *rest = unique(xp, op, xp.cast(x, f"int{bits}") ^ top, bounds, capacity, fill)
-    return xp.cast(distinct ^ top, x.dtype), rest[0], rest[1]
+    signed = AsSigned(xp, x, in_order=True)
+    distinct, bounds, inverse = unique(xp, op, signed.array, bounds, capacity, signed.scalar(fill))
+    return signed.back(distinct), bounds, inverse
 
 
 def unique(

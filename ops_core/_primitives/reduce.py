@@ -20,6 +20,7 @@ from ops_core._declaration import (
     Type,
 )
 from ops_core._grouping import Grouping
+from ops_core._integers import OTHER_INTEGERS, AsSigned, limits
 from ops_core._primitive import (
     BY_ROW,
     BY_SEGMENT,
@@ -210,6 +211,8 @@ def reduce_rows(
         return [
             y > 0 if name in ("min", "max") else y for name, y in zip(reduce.split(","), numbers)
         ]
+    if dtype in OTHER_INTEGERS:
+        return [_as_signed(xp, data, grouping, segments, name, fill) for name in reduce.split(",")]
     if dtype in COMPLEX_PARTS and fill is not None and fill != 0:
         counts = count_rows(xp, grouping, data.shape[-2], segments)
         return [
@@ -225,6 +228,16 @@ def reduce_rows(
         fill=fill,
         correction=correction,
     )
+
+
+def _as_signed(
+    xp: AnyBackend, data: Tensor, grouping: Grouping, segments: Size, name: str, fill: float | None
+) -> Tensor:
+    least, most = limits(xp.dtype(data))
+    signed = AsSigned(xp, data, in_order=name in ("min", "max"))
+    empty = {"min": most, "max": least, "sum": 0, "prod": 1}[name] if fill is None else fill
+    (out,) = reduce_rows(xp, signed.array, grouping, segments, name, signed.scalar(empty))
+    return signed.back(out)
 
 
 def sum_rows(

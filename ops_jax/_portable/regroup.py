@@ -24,13 +24,13 @@ def _first_columns(tensor: Array, column: Array, length: Array, widths: Sequence
     return jnp.where(fits, take(edges, tensor) + column, -1)
 
 
-def _sources(plan: Array, ins: Sequence[Size], outs: Sequence[Size]) -> Array:
+def _sources(routes: Array, ins: Sequence[Size], outs: Sequence[Size]) -> Array:
     """The input column of each output column, or -1."""
-    in_tensor, out_tensor, in_column, out_column, length, _ = as_index(plan).T
+    in_tensor, out_tensor, in_column, out_column, length, _ = as_index(routes).T
     origins = _first_columns(in_tensor, in_column, length, ins)
     starts = jnp.where(origins < 0, -1, _first_columns(out_tensor, out_column, length, outs))
     columns = numbers(sum(outs))
-    block_from = put(sum(outs), starts, numbers(plan.shape[0]), -1)
+    block_from = put(sum(outs), starts, numbers(routes.shape[0]), -1)
     last_start = lax.cummax(jnp.where(block_from < 0, -1, columns))
     block, position = take(block_from, last_start, -1), columns - last_start
     return jnp.where(position < take(length, block), take(origins, block) + position, -1)

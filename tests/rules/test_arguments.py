@@ -153,3 +153,12 @@ def test_sharded_tensors_are_gathered_but_not_written(mesh):
         assert function(x, ids, 4).full_tensor().tolist() == [1, 2, 0, 1]
     with pytest.raises(ValueError, match="scatter_add: expected out to be replicated"):
         ops_torch.compat.torch_scatter.scatter_add(x, ids, 0, x)
+
+
+@every_example(lambda op: "bfloat16" in op.dtypes and op.name != "keyed_jagged_index_select_dim1")
+def test_a_weak_type_takes_that_of_the_others(example):
+    function, arrays = call_of(JAX, example.case(dtype="bfloat16"))
+    for chosen in floats(arrays) if floats(arrays)[1:] else []:
+        weak = jnp.full(chosen.shape, 0.5)
+        calls = [[y if x is chosen else x for x in arrays] for y in (weak, weak.astype(chosen.dtype))]
+        assert_same(JAX, *(function(*own) for own in calls))

@@ -104,6 +104,19 @@ def test_bad_sizes(fw, example):
 
 
 @every_example(lambda op: op.sizes or op.capacities)
+def test_a_size_past_the_limit_is_refused_or_takes_no_memory(fw, example):
+    case = example.case()
+    for name in _sizes(example, case):
+        args = case.args | {name: jax.tree.map(lambda _: 10**12, case.args[name])}
+        try:
+            results = _call(fw, case, args)
+        except ValueError as error:
+            assert re.search(_naming(case, name), str(error))
+        else:
+            assert [y.shape for y in leaves(results)] == [y.shape for y in leaves(_call(fw, case))]
+
+
+@every_example(lambda op: op.sizes or op.capacities)
 def test_sizes_left_out_are_exact_or_asked_for(example):
     case = example.case(slack=False)
     for name in _sizes(example, case):

@@ -133,6 +133,8 @@ bool Launch::is_read_in_place(const Array& array, Layout layout) const {
   const bool is_aligned = !on_cuda_ || array.has_aligned_rows();
   if (layout != Layout::kTable || (is_usual && is_aligned)) return is_aligned;
   if (array.rank == call_.batch_rank + 1) return true;  // A copy would read it the same way.
+  // Scratch space is sized for a batch's first element, so the others must be aligned as that is.
+  if (call_.batch_rank > 0 && !is_aligned) return false;
   // Such a table is read number by number, which pays only if few of its rows are read.
   int64_t ids = 0;
   for (const Array& input : call_.inputs) {

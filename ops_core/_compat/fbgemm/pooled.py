@@ -56,10 +56,10 @@ def permute_pooled_embs(
     shape, each = (x.shape[0], out_width, *x.shape[2:]), product(x.shape[2:])
     check_result(xp, op, "capacity", shape, x)
     zeros = xp.full((count, 1), 0, bounds.dtype, bounds)
-    plan = xp.concat([zeros, zeros, blocks[:, :1], targets, blocks[:, 1:], zeros], 1)
+    routes = xp.concat([zeros, zeros, blocks[:, :1], targets, blocks[:, 1:], zeros], 1)
     (out,) = xp.bind(
         REGROUP,
-        permutes=plan if x.ndim == 2 else plan * each,
+        permutes=routes if x.ndim == 2 else routes * each,
         in_shapes=xp.full((1,), width * each, "int64", bounds),
         out_shapes=xp.full((1,), out_width * each, "int64", bounds),
         sources=[as_matrix(x)],

@@ -125,7 +125,10 @@ class Layout:
         """The user's `out`, which has to be like `src` with `extent` entries along `dim`."""
         if out is None:
             return None
-        x = check.array(self.xp, self.op, "out", out, [self.xp.dtype(src)], src.ndim)
+        x = check.array(self.xp, self.op, "out", out)
+        if self.xp.is_weak(x):
+            x = check.mixable(self.xp, self.op, "src and out", [src, x])[0][1]
+        check.array(self.xp, self.op, "out", x, [self.xp.dtype(src)], src.ndim)
         shape = self.shape_with(extent)
         for actual, expected in zip(x.shape, shape):
             if not self.xp.holds(actual == expected):

@@ -9,15 +9,15 @@ from ops_core._arrays import widened
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._compat.torch_scatter.layout import Layout, positions
 from ops_core._grouping import Grouping
-from ops_core._ops.few_groups import used_groups
-from ops_core._primitives import winners
-from ops_core._primitives.reduce import count_rows, gather_rows, reduce_rows, sum_rows
+from ops_core._primitives import sparse, winners
+from ops_core._primitives.reduce import COMPLEX_PARTS, count_rows, gather_rows, reduce_rows, sum_rows
 
 _SMALL_INTEGERS = ("bool", "uint8", "int8", "int16")
 
 
-def checked_src(xp: AnyBackend, op: str, src: Any) -> Tensor:
-    return check.rows(xp, op, "src", src, (*check.NUMBERS, *_SMALL_INTEGERS))
+def checked_src(xp: AnyBackend, op: str, src: Any, reduce: str = "") -> Tensor:
+    complexes = COMPLEX_PARTS if reduce in ("sum", "mean") else ()
+    return check.rows(xp, op, "src", src, (*check.NUMBERS, *_SMALL_INTEGERS, *complexes))
 
 
 def counts_of(layout: Layout) -> Tensor:
@@ -41,7 +41,7 @@ def reduced(
     rows = None
     if reduce in ("min", "max"):
         result, rows = first_extreme(layout, data, start, reduce == "max")
-    elif reduce == "mean" and xp.dtype(data) not in check.FLOATS:
+    elif reduce == "mean" and xp.dtype(data) in check.INDICES:
         result = _integer_mean(layout, data, start, floors)
     elif start is None:
         kernel, fill = ("prod", 1) if reduce == "mul" else (reduce, 0)
@@ -83,8 +83,8 @@ def first_extreme(
 ) -> tuple[Tensor, Tensor]:
     """Copies each first winner, so that it alone gets the gradient."""
     xp, grouping, segments = layout.xp, layout.grouping, layout.segments()
-    few = None if start is not None or layout.has_lanes else used_groups(xp, grouping, segments)
-    if few:
+    if start is None and not layout.has_lanes and sparse.has_few_used(xp, grouping, segments):
+        few = sparse.renumbered(xp, grouping, segments)
         best, rows = _first_winners(layout, data, few[0], layout.rows, largest)
         rows = xp.cast(rows, layout.index.dtype)
         rows = reduce_rows(xp, rows, few[1], segments, "max", layout.rows)[0]

@@ -13,7 +13,7 @@ from ops_core._compat.torch_scatter.reduction import checked_src, reduced
 def _scatter(
     xp: AnyBackend, op: str, src: Any, index: Any, dim: Any, out: Any, dim_size: Any, reduce: str
 ) -> tuple[Tensor, Tensor]:
-    x = checked_src(xp, op, src)
+    x = checked_src(xp, op, src, reduce)
     return reduced(by_index(xp, op, x, index, dim, out, dim_size), x, out, reduce, floors=True)
 
 

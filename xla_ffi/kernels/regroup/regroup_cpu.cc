@@ -20,7 +20,7 @@ std::vector<Block> validated_blocks(const Regroup& args) {
   for (const Matrix& out : args.outs()) written.emplace_back(out.width);
   std::vector<Block> blocks;
   for (int64_t row = 0; row < args.blocks(); ++row) {
-    const Block block = Block::read(args.plan, row);
+    const Block block = Block::read(args.routes, row);
     throw_if(name, block.check(row, block.in, args.in_shapes, args.in_shapes.size));
     throw_if(name, block.check(row, block.out, args.out_shapes, args.out_shapes.size));
     if (block.length == 0) continue;

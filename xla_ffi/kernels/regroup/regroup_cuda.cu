@@ -1,4 +1,4 @@
-// The plan is on the device, so small launches first turn it into a list of terms for each column
+// The routes are on the device, so small launches first turn them into a list of terms for each column
 // of the targets. Columns are numbered across all ins, and across all outs.
 #include "kernels/regroup/signatures.h"
 #include "kernels/rows/convert_cuda.cuh"
@@ -79,11 +79,11 @@ struct Term {
 };
 
 struct Schedule {
-  Index plan;
+  Index routes;
   Tensors ins, outs;
   bool transposed;
   int element_bytes;
-  Number* owners;       // For each out column, the first row of the plan that holds it.
+  Number* owners;       // For each out column, the first row of the routes that holds it.
   Number* first_terms;  // For each column of the targets.
   Number* is_packed;    // Made 0 by any block that does not start and end at a pack.
   Term* terms;
@@ -92,15 +92,15 @@ struct Schedule {
 
   // A bad block moves nothing.
   JO_DEVICE Block block(int64_t row) const {
-    if (row * Block::kPlanColumns >= plan.size) return {};
-    const Block block = Block::read(plan, row);
+    if (row * Block::kRouteColumns >= routes.size) return {};
+    const Block block = Block::read(routes, row);
     Fault fault = block.check(row, block.in, ins, ins.count);
     if (!fault) fault = block.check(row, block.out, outs, outs.count);
     return faults.record(fault) ? Block{} : block;
   }
 };
 
-// This and the next kernel give a warp to each row of the plan.
+// This and the next kernel give a warp to each row of the routes.
 __global__ void __launch_bounds__(kBlockThreads) claim_columns(Schedule schedule) {
   const int64_t row = global_thread() / kWarpSize;
   const Block block = schedule.block(row);
@@ -197,7 +197,7 @@ JO_DEVICE void move_pack(const Moves& moves, int64_t first_row, int64_t column) 
   }
 }
 
-// The grid has a thread for each pack. If the plan allows no packs, each takes several elements.
+// The grid has a thread for each pack. If the routes allow no packs, each takes several elements.
 template <class T, int kReals>
 __global__ void __launch_bounds__(kBlockThreads) move_columns(Moves moves) {
   const bool packed = moves.widths_pack && *moves.is_packed;
@@ -268,7 +268,7 @@ JO_CUDA_KERNEL(regroup_v1) {
   const int64_t count = 1 + outs.columns + targets.columns, bytes = bytes_of(like.dtype);
   Number* numbers = stream.scratch<Number>(count);
   stream.set_bytes(numbers, 0xff, count * sizeof(Number));
-  const Schedule schedule{.plan = args.plan,
+  const Schedule schedule{.routes = args.routes,
                           .ins = ins,
                           .outs = outs,
                           .transposed = args.transposed,

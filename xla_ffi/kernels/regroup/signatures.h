@@ -15,16 +15,16 @@ struct Place {
   int64_t tensor, column;
 };
 
-// A row of the plan.
+// A row of the routes.
 struct Block {
   Place in, out;
   int64_t length;
 
-  static constexpr int64_t kPlanColumns = 6;
+  static constexpr int64_t kRouteColumns = 6;
 
-  JO_SHARED static Block read(const Index& plan, int64_t row) {
-    const int64_t at = row * kPlanColumns;
-    return {{plan[at], plan[at + 2]}, {plan[at + 1], plan[at + 3]}, plan[at + 4]};
+  JO_SHARED static Block read(const Index& routes, int64_t row) {
+    const int64_t at = row * kRouteColumns;
+    return {{routes[at], routes[at + 2]}, {routes[at + 1], routes[at + 3]}, routes[at + 4]};
   }
 
   // Checks one of the block's two places, against the `widths` of `tensors` tensors.
@@ -50,7 +50,7 @@ struct Block {
 // `transposed` they go back, and overlapping ones add up. Other columns are 0. The ins may be
 // floats of other dtypes than that of the outs.
 struct Regroup {
-  Index plan, in_shapes, out_shapes;
+  Index routes, in_shapes, out_shapes;
   std::vector<Matrix> sources, targets;
   bool transposed, is_mixed = false;
   std::string op;
@@ -61,8 +61,8 @@ struct Regroup {
         transposed(call.transposed),
         op(call.op) {
     const Matrix rows = call.permutes.matrix();
-    expect(rows.width == Block::kPlanColumns, "a plan of 6 columns");
-    plan = rows.index();
+    expect(rows.width == Block::kRouteColumns, "routes of 6 columns");
+    routes = rows.index();
     expect(!call.sources.empty() && !call.targets.empty(), "tensors on both sides");
     for (const Array& source : call.sources) sources.push_back(source.matrix());
     for (const Array& output : call.targets) targets.push_back(output.matrix());
@@ -84,7 +84,7 @@ struct Regroup {
            "a width for each tensor");
   }
 
-  int64_t blocks() const { return plan.size / Block::kPlanColumns; }
+  int64_t blocks() const { return routes.size / Block::kRouteColumns; }
   const std::vector<Matrix>& ins() const { return transposed ? targets : sources; }
   const std::vector<Matrix>& outs() const { return transposed ? sources : targets; }
 };

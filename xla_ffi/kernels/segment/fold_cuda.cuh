@@ -1,4 +1,4 @@
-// Reduces the rows of each segment. See tiles_cuda.cuh for the plan, and for `Reader`.
+// Reduces the rows of each segment. See tiles_cuda.cuh for the method, and for `Reader`.
 //
 // A `Writer` has `write<kCount>(segment, column, count, states)`, which gets the finished `States`
 // of columns from `column` on, once for each segment, empty ones included.

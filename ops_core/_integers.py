@@ -1,0 +1,33 @@
+"""Integers that kernels do no arithmetic on, as ones that they do."""
+
+from __future__ import annotations
+
+from ops_core._backend import AnyBackend, Tensor
+
+OTHER_INTEGERS = ("int8", "uint8", "int16", "uint16", "uint32", "uint64")
+
+
+def limits(dtype: str) -> tuple[int, int]:
+    """The least and the greatest value."""
+    bits = int(dtype.removeprefix("u").removeprefix("int"))
+    return (0, 2**bits - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+class AsSigned:
+    """`x` as int32 or int64, and the way back. Either their order is kept, or sums, which wrap."""
+
+    def __init__(self, xp: AnyBackend, x: Tensor, in_order: bool) -> None:
+        self._xp, self._dtype, self._bits = xp, x.dtype, max(8 * x.dtype.itemsize, 32)
+        is_as_wide = xp.dtype(x) in ("uint32", "uint64")
+        self._flip = -(2 ** (self._bits - 1)) if in_order and is_as_wide else 0
+        self.array = self._flipped(xp.cast(x, f"int{self._bits}"))
+
+    def _flipped(self, x: Tensor) -> Tensor:
+        return x ^ self._flip if self._flip else x
+
+    def scalar(self, value: float) -> float:
+        half = 2 ** (self._bits - 1)
+        return (value - self._flip + half) % (2 * half) - half
+
+    def back(self, y: Tensor) -> Tensor:
+        return self._xp.cast(self._flipped(y), self._dtype)
