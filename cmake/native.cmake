@@ -18,7 +18,7 @@ function(write_views folder)
   include_directories(${folder})
 endfunction()
 write_views(${CMAKE_BINARY_DIR}/views)
-file(GLOB declarations CONFIGURE_DEPENDS ${native}/../ops_core/_primitives/*.py)
+file(GLOB_RECURSE declarations CONFIGURE_DEPENDS ${native}/../ops_core/_primitives/*.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${declarations})
 
 set(warnings -Wall -Wextra)

@@ -11,7 +11,7 @@ PAGE = Path(__file__).with_name("reference.md")
 # The modules of `ops_core` that each section's functions are defined in.
 SECTIONS = {
     "Indexing and regrouping": ("indexing", "keyed_select", "regroup"),
-    "Segment ops": ("reductions", "rowwise", "gathered"),
+    "Segment ops": ("reductions", "rowwise", "edges"),
     "Sorting": ("sorting",),
     "Jagged ops": ("offsets", "padding", "selection", "joining"),
     "Matrix products and attention": ("matmul", "attention"),

@@ -199,7 +199,9 @@ def mixable(
     if 0 < len(strong) < len(arrays):
         dtype = common_dtype(op, name, strong)
         fits = [xp.is_weak(x) and is_inexact(dtype) >= is_inexact(xp.dtype(x)) for x in arrays]
-        arrays = [xp.cast(x, dtype) if own and dtype != "bool" else x for x, own in zip(arrays, fits)]
+        arrays = [
+            xp.cast(x, dtype) if own and dtype != "bool" else x for x, own in zip(arrays, fits)
+        ]
     return list(arrays), common_dtype(op, name, [xp.dtype(x) for x in arrays])
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._grouping import Grouping
-from ops_core._primitives.reduce import COMPLEX_PARTS
+from ops_core._primitives.segment.reduce import COMPLEX_PARTS
 
 # Bools count as int32.
 COUNTABLE = (*check.FLOATS, *check.INTEGERS, "bool")

@@ -2,18 +2,18 @@
 
 from ops_core._info import build_info
 from ops_core._ops import attention as _attention
-from ops_core._ops import gathered as _gathered
-from ops_core._ops import indexing as _indexing
-from ops_core._ops import joining as _joining
-from ops_core._ops import keyed_select as _keyed_select
+from ops_core._ops import edges as _edges
 from ops_core._ops import matmul as _matmul
-from ops_core._ops import offsets as _offsets
-from ops_core._ops import padding as _padding
-from ops_core._ops import reductions as _reductions
 from ops_core._ops import regroup as _regroup
-from ops_core._ops import rowwise as _rowwise
-from ops_core._ops import selection as _selection
 from ops_core._ops import sorting as _sorting
+from ops_core._ops.jagged import joining as _joining
+from ops_core._ops.jagged import keyed_select as _keyed_select
+from ops_core._ops.jagged import offsets as _offsets
+from ops_core._ops.jagged import padding as _padding
+from ops_core._ops.jagged import selection as _selection
+from ops_core._ops.segment import indexing as _indexing
+from ops_core._ops.segment import reductions as _reductions
+from ops_core._ops.segment import rowwise as _rowwise
 from ops_jax._errors import check_errors, defer_errors
 from ops_jax._export_checks import disabled_export_checks
 from ops_jax._public import public as _make_public
@@ -41,8 +41,8 @@ segment_softmax = _make_public(_rowwise.segment_softmax)
 segment_log_softmax = _make_public(_rowwise.segment_log_softmax)
 segment_cumsum = _make_public(_rowwise.segment_cumsum)
 segment_broadcast = _make_public(_rowwise.segment_broadcast)
-gather_reduce = _make_public(_gathered.gather_reduce)
-gather_dot = _make_public(_gathered.gather_dot)
+gather_reduce = _make_public(_edges.gather_reduce)
+gather_dot = _make_public(_edges.gather_dot)
 
 group_by = _make_public(_sorting.group_by)
 invert_permutation = _make_public(_sorting.invert_permutation)

@@ -1,8 +1,8 @@
 """Ops on rows that are split across the devices of a mesh axis, inside `jax.shard_map`."""
 
+from ops_core._distributed import edges as _edges
 from ops_core._distributed import exchange as _exchange
-from ops_core._distributed import gathered as _gathered
-from ops_core._distributed import segments as _segments
+from ops_core._distributed import segment as _segments
 from ops_jax._group import public as _public
 
 segment_sum = _public(_segments.segment_sum)
@@ -10,7 +10,7 @@ segment_mean = _public(_segments.segment_mean)
 segment_min = _public(_segments.segment_min)
 segment_max = _public(_segments.segment_max)
 segment_softmax = _public(_segments.segment_softmax)
-gather_reduce = _public(_gathered.gather_reduce)
+gather_reduce = _public(_edges.gather_reduce)
 jagged_all_to_all = _public(_exchange.jagged_all_to_all)
 
 __all__ = [

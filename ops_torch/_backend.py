@@ -52,7 +52,7 @@ class TorchBackend:
     def array(self, op: str, name: str, value: torch.Tensor) -> Any:
         if not isinstance(value, torch.Tensor):
             raise TypeError(wrong(op, name, "be a torch.Tensor", type(value).__name__))
-        if torch.jit.is_tracing():
+        if _private.is_jit_tracing():
             raise TypeError(
                 f"{op}: torch.jit.trace is not supported, as it would take sizes for constants. "
                 "Use torch.export or torch.compile"

@@ -18,6 +18,7 @@ _C: Any = torch._C
 
 
 class SingleLevelFunction(_SingleLevelFunction):
+    apply: Any
     # Compiled autograd asks for this, and then guards on whatever the backward pass reads.
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
@@ -25,6 +26,7 @@ class SingleLevelFunction(_SingleLevelFunction):
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 is_forward_grad_enabled = _C._is_fwd_grad_enabled
 check = torch._check
+is_jit_tracing = torch.jit._trace.is_tracing
 # (sizes, strides, dtype). It parses no keywords, and so takes a third of the time of `empty`.
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
 # What inductor's own launch code uses. See `attach_cuda` in tensors.h.

@@ -89,11 +89,11 @@ class Pair:
             join = jax.lax.complex if framework == "jax" else torch.complex
             for place, count in self._places.items():
                 args[place] = next(rest) if count == 1 else join(next(rest), next(rest))
-            results = dict(_leaves(framework, function(*self._structure.unflatten(args))))
+            results = dict(_leaves(framework, function(*jax.tree.unflatten(self._structure, args))))
             if not results:
                 raise AssertionError(f"{framework} gives no result to compare")
             self._paths = self._paths or list(results)
-            named = {}
+            named: dict[str, Any] = {}
             for number, path in enumerate(self._matching(framework, list(results))):
                 y = self._as_array(framework, path, results[path])
                 is_keyed = any(step.keyed for step in path)

@@ -18,6 +18,7 @@ from benchmarks.data import Data
 from benchmarks.workload import OURS, Contenders, Race, workload
 
 Op = Callable[..., Any]
+_VMAP: dict[Any, Op] = {ops_torch: torch.vmap, ops_jax: jax.vmap}
 
 
 def cliff(name: str, **data: Any) -> Callable[[Callable[[Data], Race]], Callable[[Data], Race]]:
@@ -120,10 +121,10 @@ def _bags(data: Data, count: int, lookups: int = 8) -> tuple[Any, ...]:
 
 @cliff("a shared table of 20,000 rows in a vmap of 128, train")
 def shared_by_vmap(data: Data) -> Race:
-    axes, vmaps = (None, 0, None), {ops_torch: torch.vmap, ops_jax: jax.vmap}
+    axes = None, 0, None
     return _race(
         _bags(data, 128),
-        lambda ops, *args: vmaps[ops](partial(_bag, ops), axes)(*args),
+        lambda ops, *args: _VMAP[ops](partial(_bag, ops), axes)(*args),
         {"gather and sum": torch.vmap(_bag_by_hand, axes)},
         {"gather and sum": jax.vmap(_bag_by_hand, axes)},
         train=(0,),
@@ -151,14 +152,12 @@ for _lookups in (8, 512):
 
 @cliff("a vmap of 50,000 sums of 8 rows")
 def many_small_elements(data: Data) -> Race:
-    vmaps = {ops_torch: torch.vmap, ops_jax: jax.vmap}
-
     def scatter_add(x: Any, ids: Any) -> Any:
         return x.new_zeros(len(x), 3, 4).scatter_add_(1, ids[..., None].expand_as(x), x)
 
     return _race(
         (data.normal(50_000, 8, 4), data.rng().integers(0, 3, (50_000, 8))),
-        lambda ops, *args: vmaps[ops](lambda x, ids: ops.segment_sum(x, ids, 3))(*args),
+        lambda ops, *args: _VMAP[ops](lambda x, ids: ops.segment_sum(x, ids, 3))(*args),
         {"scatter_add": scatter_add},
         {"jax.ops": jax.vmap(lambda x, ids: jax.ops.segment_sum(x, ids, 3))},
     )

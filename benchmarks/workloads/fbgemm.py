@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.data import Data
+from benchmarks.peers import fbgemm
 from benchmarks.workload import OURS, Race, workload
-from benchmarks.workloads.founding import fbgemm
 from ops_torch import compat
 from parity._tree import NDArray
 

@@ -13,8 +13,8 @@ import torch
 import ops_jax
 import ops_torch
 from benchmarks.data import Data
+from benchmarks.peers import fbgemm
 from benchmarks.workload import OURS, Race, workload
-from benchmarks.workloads.founding import fbgemm
 
 Function = Callable[..., Any]
 
@@ -280,4 +280,37 @@ def concat_train(data: Data) -> Race:
         lambda ops, *args: ops.jagged_concat(*args),
         {"concatenate and gather": cat_and_gather},
         **_traffic(values, rows, train=True),
+    )
+
+
+@workload("keyed select", torch=3, jax=3, sweeps=False)
+def keyed_select(data: Data) -> Race:
+    keys, batch, rng = 64, data.scaled(4096), data.rng()
+    lengths = rng.poisson(10, keys * batch)
+    total = int(lengths.sum())  # The batch is shuffled, so every row is selected.
+    values = rng.integers(0, 2**31 - 1, total)
+
+    def ours(ops: Any) -> Any:
+        return lambda *args: ops.keyed_jagged_index_select_dim1(*args, batch, None, total)
+
+    def permute(values: Any, lengths: Any, offsets: Any, indices: Any) -> Any:
+        order = (
+            (torch.arange(keys, device=values.device)[:, None] * batch + indices).flatten().int()
+        )
+        return fbgemm().permute_1D_sparse_data(order, lengths, values, None, total)[1::-1]
+
+    def repeat_and_gather(values: Any, lengths: Any, offsets: Any, indices: Any) -> Any:
+        chosen = (jnp.arange(keys)[:, None] * batch + indices).ravel()
+        counts = lengths[chosen]
+        shifts = offsets[chosen] - (jnp.cumsum(counts) - counts)
+        rows = jnp.arange(total) + jnp.repeat(shifts, counts, total_repeat_length=total)
+        return values[rows], counts
+
+    return Race(
+        (values, lengths, np.concatenate([[0], np.cumsum(lengths)]), rng.permutation(batch)),
+        torch={OURS: ours(ops_torch), "FBGEMM permute_1D_sparse_data": permute},
+        jax={OURS: ours(ops_jax), "repeat and gather": repeat_and_gather},
+        read=values.nbytes + 2 * lengths.nbytes,
+        written=values.nbytes + lengths.nbytes,
+        moves_ids=True,
     )

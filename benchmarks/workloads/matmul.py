@@ -12,8 +12,8 @@ import torch
 import ops_jax
 import ops_torch
 from benchmarks.data import Data
+from benchmarks.peers import fbgemm
 from benchmarks.workload import OURS, Race, workload
-from benchmarks.workloads.founding import fbgemm
 from parity._tree import NDArray
 
 # A padded peer with more elements than this would take minutes, and is left out.

@@ -1,4 +1,4 @@
-"""Segment reductions, softmax and the fused gathers."""
+"""Segment reductions, softmax, scatter and index_select."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _scatter_reduce(x: Any, ids: Any, count: int, reduce: str, start: float = 0)
     return out.scatter_reduce_(0, ids[:, None].expand_as(x), x, reduce)
 
 
-def _index_add(x: Any, ids: Any, count: int) -> Any:
+def index_add(x: Any, ids: Any, count: int) -> Any:
     return x.new_zeros(count, *x.shape[1:]).index_add_(0, ids, x)
 
 
@@ -52,7 +52,7 @@ def sum_by_offsets(data: Data) -> Race:
             "embedding_bag": lambda x, offsets, _, rows: F.embedding_bag(
                 rows, x, offsets[:-1], mode="sum"
             ),
-            "index_add": lambda x, _, ids, __: _index_add(x, ids, count),
+            "index_add": lambda x, _, ids, __: index_add(x, ids, count),
             "scatter_reduce": lambda x, _, ids, __: _scatter_reduce(x, ids, count, "sum"),
         },
         jax={"jax.ops": lambda x, _, ids, __: jax.ops.segment_sum(x, ids, count, True)},
@@ -66,7 +66,7 @@ def sum_by_ids(data: Data) -> Race:
         (values, data.shuffled_ids),
         torch={
             OURS: lambda x, ids: ops_torch.segment_sum(x, ids, count),
-            "index_add": lambda x, ids: _index_add(x, ids, count),
+            "index_add": lambda x, ids: index_add(x, ids, count),
             "scatter_reduce": lambda x, ids: _scatter_reduce(x, ids, count, "sum"),
         },
         jax={
@@ -243,79 +243,52 @@ def softmax_by_ids(data: Data) -> Race:
     )
 
 
-@workload("embedding bag", torch=0.95, jax=7)
-def embedding_bag(data: Data) -> Race:
-    table, count = data.normal(data.scaled(10**6), data.width), data.segments
-    indices = data.rng(3).integers(0, len(table), data.rows)
+@workload("scatter max, shuffled, train", torch=6, jax=3)
+def scatter_max(data: Data) -> Race:
+    count, values = data.segments, data.values()
+
+    def built_in(x: Any, ids: Any) -> Any:
+        out = x.new_zeros(count, x.shape[1])
+        return out.scatter_reduce(0, ids[:, None].expand_as(x), x, "amax", include_self=False)
+
+    def with_torch_scatter(x: Any, ids: Any) -> Any:
+        import torch_scatter
+
+        return torch_scatter.scatter_max(x, ids, 0, dim_size=count)[0]
+
     return Race(
-        (table, indices, data.offsets, data.sorted_ids),
+        (values, data.shuffled_ids),
         torch={
-            OURS: lambda x, indices, offsets, _: ops_torch.gather_reduce(
-                x, indices, offsets=offsets
-            ),
-            "embedding_bag": lambda x, indices, offsets, _: F.embedding_bag(
-                indices, x, offsets[:-1], mode="sum"
-            ),
+            OURS: lambda x, ids: ops_torch.scatter(x, ids, 0, count, "max"),
+            "scatter_reduce": built_in,
+            "torch_scatter": with_torch_scatter,
         },
         jax={
-            OURS: lambda x, indices, offsets, _: ops_jax.gather_reduce(x, indices, offsets=offsets),
-            "gather and jax.ops": lambda x, indices, _, ids: jax.ops.segment_sum(
-                x[indices], ids, count, True
-            ),
+            OURS: lambda x, ids: ops_jax.scatter(x, ids, 0, count, "max"),
+            "jax.ops": lambda x, ids: jax.ops.segment_max(x, ids, count),
         },
-        read=data.rows * table[0].nbytes,
-        written=count * table[0].nbytes,
-        memory=True,
+        train=(0,),
+        read=2 * values.nbytes,
+        written=values.nbytes,
     )
 
 
-def _graph(data: Data) -> tuple[Any, Any, Any]:
-    """Node features, and each edge's source and target."""
-    sources = data.rng(3).integers(0, data.segments, data.rows)
-    return data.normal(data.segments, data.width), sources, data.shuffled_ids
-
-
-@workload("message passing, train", torch=6, jax=5)
-def message_passing(data: Data) -> Race:
-    count = data.segments
-
-    def ours(ops: Any) -> Callable[..., Any]:
-        return lambda x, sources, targets, w: ops.gather_reduce(
-            x, sources, targets, count, weights=w
-        )
-
-    def gather_and_scatter(x: Any, sources: Any, targets: Any, w: Any) -> Any:
-        return _index_add(torch.ops.aten.index_select(x, 0, sources) * w[:, None], targets, count)
-
+@workload("index_select, train", torch=1.5, jax=1.3)
+def index_select(data: Data) -> Race:
+    table = data.normal(data.segments, data.width)
+    moved = data.rows * table[0].nbytes
     return Race(
-        (*_graph(data), data.normal(data.rows, stream=4)),
-        torch={OURS: ours(ops_torch), "gather and scatter": gather_and_scatter},
-        jax={
-            OURS: ours(ops_jax),
-            "gather and jax.ops": lambda x, sources, targets, w: jax.ops.segment_sum(
-                x[sources] * w[:, None], targets, count
-            ),
-        },
-        train=(0, 3),
-        memory=True,
-    )
-
-
-@workload("gather_dot, train", sweeps=False)
-def gather_dot(data: Data) -> Race:
-    x, sources, targets = _graph(data)
-    return Race(
-        (x, sources, data.normal(*x.shape, stream=4), targets),
+        (table, data.shuffled_ids),
         torch={
-            OURS: ops_torch.gather_dot,
-            "gather and multiply": lambda a, i, b, j: (F.embedding(i, a) * F.embedding(j, b)).sum(
-                -1
-            ),
+            OURS: lambda x, index: ops_torch.index_select(x, 0, index),
+            "index_select": lambda x, index: torch.ops.aten.index_select(x, 0, index),
+            "embedding": lambda x, index: torch.nn.functional.embedding(index, x),
         },
         jax={
-            OURS: ops_jax.gather_dot,
-            "gather and multiply": lambda a, i, b, j: (a[i] * b[j]).sum(-1),
+            OURS: lambda x, index: ops_jax.index_select(x, 0, index),
+            "x[index]": lambda x, index: x[index],
         },
-        train=(0, 2),
-        memory=True,
+        train=(0,),
+        read=moved,
+        written=moved,
     )

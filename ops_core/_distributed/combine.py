@@ -11,8 +11,8 @@ from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._distributed.group import Group
 from ops_core._grouping import Grouping
 from ops_core._primitive import is_inexact
-from ops_core._primitives import winners
-from ops_core._primitives.reduce import count_rows, gather_rows, reduce_rows, sum_rows
+from ops_core._primitives.segment import winners
+from ops_core._primitives.segment.reduce import count_rows, gather_rows, reduce_rows, sum_rows
 from ops_core._segments import checked_grouping
 
 

@@ -9,10 +9,10 @@ from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Size, Tensor
 from ops_core._distributed.group import GroupBackend
 from ops_core._grouping import Grouping
-from ops_core._ops.selection import checked_jagged, longest_possible
-from ops_core._primitives.padding import pad_rows, unpad_rows
-from ops_core._primitives.plans import LENGTHS_TO_OFFSETS, SELECT_PLAN
-from ops_core._primitives.reduce import count_rows
+from ops_core._ops.jagged.selection import checked_jagged, longest_possible
+from ops_core._primitives.jagged.padding import pad_rows, unpad_rows
+from ops_core._primitives.jagged.plans import LENGTHS_TO_OFFSETS, SELECT_PLAN
+from ops_core._primitives.segment.reduce import count_rows
 from ops_core._sizes import check_result
 
 _OP = "jagged_all_to_all"

@@ -7,7 +7,7 @@ from typing import Any
 
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
-from ops_core._ops.static_lists import entries
+from ops_core._ops.shared.static_lists import entries
 from ops_core._primitives.regroup import REGROUP
 
 _Names = tuple[tuple[Hashable, ...], ...]
@@ -113,7 +113,11 @@ def _embeddings(xp: AnyBackend, op: str, pooled_embs: Any) -> list[Tensor]:
 
 
 def _regroup(
-    xp: AnyBackend, op: str, embs: Sequence[Tensor], routes: Sequence[Tensor], widths: Sequence[Size]
+    xp: AnyBackend,
+    op: str,
+    embs: Sequence[Tensor],
+    routes: Sequence[Tensor],
+    widths: Sequence[Size],
 ) -> list[Tensor]:
     embs, common = check.mixable(xp, op, "pooled_embs", embs)
     dtype = None if all(xp.dtype(x) == common for x in embs) else common

@@ -8,7 +8,7 @@ from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._grouping import Grouping
 from ops_core._integers import AsSigned
-from ops_core._primitives.ranges import copy_ranges
+from ops_core._primitives.jagged.ranges import copy_ranges
 from ops_core._primitives.sorting import (
     JAGGED_UNIQUE,
     SEGMENT_ARGSORT,

@@ -1,7 +1,7 @@
-"""One description for each kernel. Importing this package fills `PRIMITIVES`."""
+"""One declaration for each kernel. Importing this package fills `PRIMITIVES`."""
 
 import importlib
 import pkgutil
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

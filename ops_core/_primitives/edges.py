@@ -36,14 +36,15 @@ from ops_core._primitive import (
     add,
     or_zeros,
 )
-from ops_core._primitives import labels, sparse
-from ops_core._primitives.reduce import (
+from ops_core._primitives.jagged import labels
+from ops_core._primitives.segment.reduce import (
     COMPLEX_PARTS,
     count_rows,
     gather_rows,
     inverse_counts,
     with_real_fill,
 )
+from ops_core._primitives.shared import sparse
 
 _SOURCE, _TARGET = Grouped(into="sources", shareable=True), Grouped(into="segments", shareable=True)
 _TABLE = Operand(2, Layout.TABLE, "sources")

@@ -18,8 +18,9 @@ from ops_core._primitive import (
     Wanted,
     add,
 )
-from ops_core._primitives import reduce, sparse
-from ops_core._primitives.labels import label_rows
+from ops_core._primitives.jagged.labels import label_rows
+from ops_core._primitives.segment import reduce
+from ops_core._primitives.shared import sparse
 
 _ROWS = Operand(2, Layout.ROWS)
 

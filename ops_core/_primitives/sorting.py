@@ -31,7 +31,7 @@ from ops_core._primitive import (
     Reads,
     Wanted,
 )
-from ops_core._primitives import reduce
+from ops_core._primitives.segment import reduce
 
 # These kernels lay all segments' rows end to end, so a batch's elements have to stay apart.
 _APART = Grouped(attribute="keys")

@@ -7,7 +7,7 @@ axes. It cannot raise, so it clamps bad data.
 import importlib
 import pkgutil
 
-from ops_jax._portable.lowering import LOWERINGS, SELECTED, rule, unless_selected
+from ops_jax._portable.shared.lowering import LOWERINGS, SELECTED, rule, unless_selected
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")  # It fills LOWERINGS.

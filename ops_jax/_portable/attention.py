@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from ops_core._backend import Size
 from ops_core._primitives import attention
-from ops_jax._portable.arrays import (
+from ops_jax._portable.shared.arrays import (
     as_index,
     largest_in_batch,
     numbers,
@@ -25,8 +25,8 @@ from ops_jax._portable.arrays import (
     where_rows,
     widened,
 )
-from ops_jax._portable.groups import Groups
-from ops_jax._portable.lowering import lowers
+from ops_jax._portable.shared.groups import Groups
+from ops_jax._portable.shared.lowering import lowers
 
 _TILE = 128
 _State = TypeVar("_State")

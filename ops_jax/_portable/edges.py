@@ -11,10 +11,10 @@ from jax import Array
 from ops_core._backend import Size
 from ops_core._grouping import Grouping
 from ops_core._primitives import edges
-from ops_jax._portable.arrays import is_within, take, widened
-from ops_jax._portable.groups import Groups, GroupsById, group
-from ops_jax._portable.lowering import lowers
 from ops_jax._portable.segment import shares, statistic
+from ops_jax._portable.shared.arrays import is_within, take, widened
+from ops_jax._portable.shared.groups import Groups, GroupsById, group
+from ops_jax._portable.shared.lowering import lowers
 
 _BY_SOURCE, _BY_TARGET, _BY_EDGE = range(3)
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from ops_core._backend import Size
 from ops_core._primitives import fbgemm
-from ops_jax._portable.arrays import (
+from ops_jax._portable.shared.arrays import (
     as_index,
     bit_length,
     histogram,
@@ -21,8 +21,8 @@ from ops_jax._portable.arrays import (
     take,
     totals,
 )
-from ops_jax._portable.groups import Groups, GroupsById
-from ops_jax._portable.lowering import lowers
+from ops_jax._portable.shared.groups import Groups, GroupsById
+from ops_jax._portable.shared.lowering import lowers
 
 
 @lowers(fbgemm.INTEGER_CUMSUM)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from ops_core._backend import Size
-from ops_core._primitives import compact, join, labels, padding, plans
-from ops_jax._portable.arrays import (
+from ops_core._primitive import widest
+from ops_core._primitives.jagged import compact, join, labels, padding, plans, ranges
+from ops_jax._portable.shared.arrays import (
     alike,
     as_index,
     clamped_totals,
@@ -20,8 +21,8 @@ from ops_jax._portable.arrays import (
     take,
     totals,
 )
-from ops_jax._portable.groups import Groups
-from ops_jax._portable.lowering import lowers
+from ops_jax._portable.shared.groups import Groups, GroupsById
+from ops_jax._portable.shared.lowering import lowers
 
 
 @lowers(plans.LENGTHS_TO_OFFSETS)
@@ -140,3 +141,39 @@ def _join_segments(
     stacked = jnp.concatenate(alike(values))
     sources = put(rows[0], jnp.concatenate(places), numbers(stacked.shape[0]), -1)
     return [take(stacked, sources), bounds]
+
+
+@lowers(ranges.COPY_RANGES)
+def _copy_ranges(
+    values: Array, starts: Array, offsets: Array, *, capacity: Size, fill: float, **_: Any
+) -> list[Array]:
+    return [take(values, Groups(offsets, capacity).rows_from(starts), fill)]
+
+
+@lowers(ranges.SUM_RANGES)
+def _sum_ranges(
+    values: Array, starts: Array, offsets: Array, *, rows: Size, **_: Any
+) -> list[Array]:
+    targets = Groups(offsets, values.shape[0]).rows_from(starts)
+    return [GroupsById(targets, rows).sum(values)]
+
+
+@lowers(ranges.KEYED_SELECT_PLAN)
+def _keyed_select_plan(
+    lengths: Array,
+    offsets: Array,
+    indices: Array,
+    *,
+    rows: Size,
+    batch_size: Size,
+    capacity: Size,
+    selected: Size,
+    **_: Any,
+) -> list[Array]:
+    groups = Groups(offsets, rows)
+    key, pick = jnp.divmod(numbers(selected), jnp.maximum(as_index(indices.shape[0]), 1))
+    index = take(as_index(indices), pick)
+    segment = jnp.where(is_within(index, batch_size), key * as_index(batch_size) + index, -1)
+    agreed = jnp.where(lengths == groups.counts, groups.counts, 0)
+    ends = clamped_totals(take(agreed, segment), widest(lengths, offsets, indices), capacity)
+    return [ends[1:] - ends[:-1], take(groups.starts, segment), ends]

@@ -14,9 +14,9 @@ from jax import Array
 
 from ops_core._backend import Size
 from ops_core._primitives import matmul
-from ops_jax._portable.arrays import as_index, numbers, product, take, totals
-from ops_jax._portable.groups import Groups
-from ops_jax._portable.lowering import lowers
+from ops_jax._portable.shared.arrays import as_index, numbers, product, take, totals
+from ops_jax._portable.shared.groups import Groups
+from ops_jax._portable.shared.lowering import lowers
 
 # A product adds its terms in an order of its own, so longer sums are cut up and added pairwise.
 _LONGEST_SUM = 1024

@@ -11,9 +11,9 @@ from jax import Array, lax
 
 from ops_core._backend import Size
 from ops_core._primitives import regroup
-from ops_jax._portable.arrays import alike, as_index, numbers, put, take
-from ops_jax._portable.groups import GroupsById
-from ops_jax._portable.lowering import lowers
+from ops_jax._portable.shared.arrays import alike, as_index, numbers, put, take
+from ops_jax._portable.shared.groups import GroupsById
+from ops_jax._portable.shared.lowering import lowers
 
 
 def _first_columns(tensor: Array, column: Array, length: Array, widths: Sequence[Size]) -> Array:

@@ -9,11 +9,15 @@ from jax import Array, lax
 
 from ops_core._backend import Size
 from ops_core._grouping import Grouping
-from ops_core._primitives import center, reduce, scan, softmax, winners
-from ops_jax._portable.arrays import numbers, where_rows, widened
-from ops_jax._portable.groups import Groups, group
-from ops_jax._portable.lowering import lowers
-from ops_jax._portable.products import product
+from ops_core._primitives.segment import center, reduce, scan, softmax, winners
+from ops_jax._portable.shared.arrays import (
+    numbers,
+    where_rows,
+    widened,
+)
+from ops_jax._portable.shared.groups import Groups, group
+from ops_jax._portable.shared.lowering import lowers
+from ops_jax._portable.shared.products import product
 
 
 def _counts(groups: Groups, like: Array) -> Array:
@@ -177,3 +181,10 @@ def _segment_recurrence(
     groups = group(grouping, terms.shape[0], segments)
     factor, term = groups.scan(_chained, (factors, terms), reverse, start=(1, 0))
     return [term if start == 0 else factor * start + term]
+
+
+@lowers(reduce.GATHER_ROWS)
+def _gather_rows(
+    table: Array, grouping: Grouping, *, rows: Size, fill: float, **_: Any
+) -> list[Array]:
+    return [group(grouping, rows, table.shape[0]).spread(table, fill)]

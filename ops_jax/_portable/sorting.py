@@ -9,10 +9,11 @@ from jax import Array, lax
 
 from ops_core._backend import Size
 from ops_core._grouping import Grouping
-from ops_core._primitives import sorting, sparse
-from ops_jax._portable.arrays import as_index, is_within, numbers, put, take, totals
-from ops_jax._portable.groups import Groups, GroupsById, group
-from ops_jax._portable.lowering import lowers
+from ops_core._primitives import sorting
+from ops_core._primitives.shared import sparse
+from ops_jax._portable.shared.arrays import as_index, is_within, numbers, put, take, totals
+from ops_jax._portable.shared.groups import Groups, GroupsById, group
+from ops_jax._portable.shared.lowering import lowers
 
 
 def _ordinals(x: Array) -> Array:

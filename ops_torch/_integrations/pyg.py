@@ -11,8 +11,8 @@ from torch_geometric.nn.aggr import MultiAggregation
 
 from ops_core import _checks as check
 from ops_core._grouping import Grouping
-from ops_core._ops.axis import as_matrices, shared, with_axes_like
-from ops_core._primitives.reduce import count_rows, reduce_rows
+from ops_core._ops.shared.axis import as_matrices, shared, with_axes_like
+from ops_core._primitives.segment.reduce import count_rows, reduce_rows
 from ops_torch._backend import TORCH
 
 _OP = "SegmentAggregation"

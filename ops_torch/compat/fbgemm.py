@@ -6,8 +6,8 @@ from ops_core._compat.fbgemm import padding as _padding
 from ops_core._compat.fbgemm import pooled as _pooled
 from ops_core._compat.fbgemm import selection as _selection
 from ops_core._compat.fbgemm import sequences as _sequences
-from ops_core._ops import keyed_select as _keyed_select
 from ops_core._ops import regroup as _regroup
+from ops_core._ops.jagged import keyed_select as _keyed_select
 from ops_torch._public import public as _public
 
 keyed_jagged_index_select_dim1 = _public(_keyed_select.keyed_jagged_index_select_dim1, __name__)

@@ -7,6 +7,7 @@ from parity._op import Op
 
 OPS: list[Op] = [
     op
-    for module in pkgutil.iter_modules(__path__)
-    for op in importlib.import_module(f"{__name__}.{module.name}").OPS
+    for module in pkgutil.walk_packages(__path__, f"{__name__}.")
+    if not module.ispkg
+    for op in importlib.import_module(module.name).OPS
 ]

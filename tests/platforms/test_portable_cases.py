@@ -59,7 +59,7 @@ def test_the_environment_variable(value, output):
 
 
 def test_the_parity_option_runs_no_kernel(monkeypatch, capsys):
-    from ops_core._primitives.plans import LENGTHS_TO_OFFSETS
+    from ops_core._primitives.jagged.plans import LENGTHS_TO_OFFSETS
     from ops_jax._portable import LOWERINGS
 
     command = ["--portable", "--op", "lengths_to_offsets", "--case", "plain", "--json", "-"]

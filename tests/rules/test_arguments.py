@@ -160,5 +160,7 @@ def test_a_weak_type_takes_that_of_the_others(example):
     function, arrays = call_of(JAX, example.case(dtype="bfloat16"))
     for chosen in floats(arrays) if floats(arrays)[1:] else []:
         weak = jnp.full(chosen.shape, 0.5)
-        calls = [[y if x is chosen else x for x in arrays] for y in (weak, weak.astype(chosen.dtype))]
+        calls = [
+            [y if x is chosen else x for x in arrays] for y in (weak, weak.astype(chosen.dtype))
+        ]
         assert_same(JAX, *(function(*own) for own in calls))

@@ -6,7 +6,7 @@ from typing import Any
 
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Tensor
-from ops_core._primitives.plans import LENGTHS_TO_OFFSETS
+from ops_core._primitives.jagged.plans import LENGTHS_TO_OFFSETS
 
 
 def flat(x: Tensor) -> Tensor:

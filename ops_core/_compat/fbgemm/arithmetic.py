@@ -9,14 +9,14 @@ from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
 from ops_core._compat.fbgemm.arguments import flat
 from ops_core._grouping import Grouping
+from ops_core._ops.jagged.selection import longest_possible
 from ops_core._ops.matmul import factors, multiply
-from ops_core._ops.selection import longest_possible
 from ops_core._primitives.edges import Edges, gather_reduce
-from ops_core._primitives.labels import label_rows
+from ops_core._primitives.jagged.labels import label_rows
+from ops_core._primitives.jagged.padding import unpad_rows
 from ops_core._primitives.matmul import outer
-from ops_core._primitives.padding import unpad_rows
-from ops_core._primitives.reduce import count_rows, gather_rows, sum_rows
-from ops_core._primitives.softmax import softmax
+from ops_core._primitives.segment.reduce import count_rows, gather_rows, sum_rows
+from ops_core._primitives.segment.softmax import softmax
 
 
 def segment_sum_csr(

@@ -18,8 +18,8 @@ from ops_core._compat.switches import switch
 from ops_core._grouping import Grouping
 from ops_core._ops.sorting import unique
 from ops_core._primitives.fbgemm import BLOCK_BUCKETIZE
-from ops_core._primitives.labels import label_rows
-from ops_core._primitives.reduce import gather_rows, reduce_rows
+from ops_core._primitives.jagged.labels import label_rows
+from ops_core._primitives.segment.reduce import gather_rows, reduce_rows
 from ops_core._sizes import check_result
 
 

@@ -10,11 +10,11 @@ from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
 from ops_core._compat.fbgemm.arguments import levels_of, offsets_of
 from ops_core._grouping import Grouping
-from ops_core._ops.padding import to_jagged, to_padded
-from ops_core._ops.static_lists import entries
+from ops_core._ops.jagged.padding import to_jagged, to_padded
+from ops_core._ops.shared.static_lists import entries
 from ops_core._primitive import is_inexact
-from ops_core._primitives.ranges import copy_ranges
-from ops_core._primitives.reduce import gather_rows
+from ops_core._primitives.jagged.ranges import copy_ranges
+from ops_core._primitives.segment.reduce import gather_rows
 
 
 def jagged_to_padded_dense(

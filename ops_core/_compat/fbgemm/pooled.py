@@ -7,9 +7,9 @@ from ops_core._arrays import as_matrix
 from ops_core._backend import Array, ArrayLike, Backend
 from ops_core._compat.fbgemm.arguments import offsets_of
 from ops_core._grouping import Grouping
-from ops_core._ops.axis import product
-from ops_core._primitives.reduce import count_rows, gather_rows
+from ops_core._ops.shared.axis import product
 from ops_core._primitives.regroup import REGROUP
+from ops_core._primitives.segment.reduce import count_rows, gather_rows
 from ops_core._primitives.sorting import invert
 from ops_core._sizes import check_result
 

@@ -16,10 +16,10 @@ from ops_core._compat.fbgemm.arguments import (
     weights_for,
 )
 from ops_core._grouping import Grouping
-from ops_core._ops.selection import for_each_segment, masked
-from ops_core._primitives.plans import SELECT_PLAN, SLICE_PLAN
-from ops_core._primitives.ranges import copy_ranges
-from ops_core._primitives.reduce import gather_rows
+from ops_core._ops.jagged.selection import for_each_segment, masked
+from ops_core._primitives.jagged.plans import SELECT_PLAN, SLICE_PLAN
+from ops_core._primitives.jagged.ranges import copy_ranges
+from ops_core._primitives.segment.reduce import gather_rows
 from ops_core._sizes import given_capacity, result_rows
 
 

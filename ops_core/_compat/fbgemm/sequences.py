@@ -9,10 +9,10 @@ from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
 from ops_core._compat.fbgemm.arguments import flat, offsets_of
 from ops_core._grouping import Grouping
-from ops_core._ops.static_lists import entries
+from ops_core._ops.shared.static_lists import entries
 from ops_core._primitives.fbgemm import EXPAND_PERMUTE, INTEGER_CUMSUM
-from ops_core._primitives.labels import label_rows
-from ops_core._primitives.scan import SEGMENT_CUMSUM
+from ops_core._primitives.jagged.labels import label_rows
+from ops_core._primitives.segment.scan import SEGMENT_CUMSUM
 from ops_core._primitives.sorting import invert
 from ops_core._sizes import check_result, result_rows
 

@@ -13,8 +13,8 @@ from ops_core._compat.switches import switch
 from ops_core._compat.torch_scatter.layout import Layout, by_index
 from ops_core._compat.torch_scatter.reduction import checked_src, counts_of, first_extreme
 from ops_core._grouping import Grouping
-from ops_core._primitives.reduce import reduce_rows
-from ops_core._primitives.softmax import softmax
+from ops_core._primitives.segment.reduce import reduce_rows
+from ops_core._primitives.segment.softmax import softmax
 
 # torch_scatter adds this to the divisor of a variance.
 _STD_EPSILON = 1e-6

@@ -7,9 +7,9 @@ from typing import Any
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._grouping import Grouping
-from ops_core._ops.axis import as_matrices, batch_before, product
-from ops_core._primitives.labels import label_rows
-from ops_core._primitives.reduce import gather_rows
+from ops_core._ops.shared.axis import as_matrices, batch_before, product
+from ops_core._primitives.jagged.labels import label_rows
+from ops_core._primitives.segment.reduce import gather_rows
 from ops_core._sizes import check_result
 
 

@@ -9,8 +9,15 @@ from ops_core._arrays import widened
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._compat.torch_scatter.layout import Layout, positions
 from ops_core._grouping import Grouping
-from ops_core._primitives import sparse, winners
-from ops_core._primitives.reduce import COMPLEX_PARTS, count_rows, gather_rows, reduce_rows, sum_rows
+from ops_core._primitives.segment import winners
+from ops_core._primitives.segment.reduce import (
+    COMPLEX_PARTS,
+    count_rows,
+    gather_rows,
+    reduce_rows,
+    sum_rows,
+)
+from ops_core._primitives.shared import sparse
 
 _SMALL_INTEGERS = ("bool", "uint8", "int8", "int16")
 

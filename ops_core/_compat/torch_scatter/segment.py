@@ -8,7 +8,7 @@ from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._compat.torch_scatter.layout import along_last_axis, by_index, extent_of_out
 from ops_core._compat.torch_scatter.reduction import checked_src, reduced
-from ops_core._primitives.reduce import gather_rows
+from ops_core._primitives.segment.reduce import gather_rows
 from ops_core._sizes import check_result
 
 

@@ -1,6 +1,6 @@
 #include "kernels/attention/blocks_cpu.h"
 
-#include "kernels/checks_cpu.h"
+#include "kernels/shared/checks_cpu.h"
 #include "runtime/cpu/kernel.h"
 
 namespace jagged::cpu {

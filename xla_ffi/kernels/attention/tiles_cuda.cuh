@@ -4,8 +4,8 @@
 #pragma once
 
 #include "kernels/attention/signatures.h"
-#include "kernels/checks_cuda.cuh"
 #include "kernels/matmul/sums_cuda.cuh"
+#include "kernels/shared/checks_cuda.cuh"
 
 namespace jagged::cuda {
 

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "kernels/checks_cpu.h"
+#include "kernels/shared/checks_cpu.h"
 
 namespace jagged::cpu {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/edges/signatures.h"
-#include "kernels/segment/packed_cpu.h"
+#include "kernels/shared/packed_cpu.h"
 
 namespace jagged::cpu {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/edges/signatures.h"
-#include "kernels/segment/fold_cuda.cuh"
+#include "kernels/shared/fold_cuda.cuh"
 
 namespace jagged::cuda {
 

@@ -1,6 +1,6 @@
 #include "kernels/edges/edges_cuda.cuh"
-#include "kernels/scan_cuda.cuh"
 #include "kernels/segment/reduce_cuda.cuh"
+#include "kernels/shared/scan_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {

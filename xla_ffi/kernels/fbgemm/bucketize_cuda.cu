@@ -1,6 +1,6 @@
 #include "kernels/fbgemm/bucketize.h"
-#include "kernels/segment/ordering_cuda.cuh"
-#include "kernels/sort/segments_cuda.cuh"
+#include "kernels/shared/ordering_cuda.cuh"
+#include "kernels/sorting/segments_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <numeric>
 
-#include "kernels/checks_cpu.h"
-#include "kernels/sort/segments_cpu.h"
+#include "kernels/shared/checks_cpu.h"
+#include "kernels/sorting/segments_cpu.h"
 
 namespace jagged::cpu {
 namespace {

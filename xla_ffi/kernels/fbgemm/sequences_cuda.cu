@@ -1,6 +1,6 @@
 #include "kernels/fbgemm/sequences.h"
-#include "kernels/scan_cuda.cuh"
-#include "kernels/sort/segments_cuda.cuh"
+#include "kernels/shared/scan_cuda.cuh"
+#include "kernels/sorting/segments_cuda.cuh"
 
 namespace jagged::cuda {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/checks_cpu.h"
 #include "kernels/jagged/bounds.h"
+#include "kernels/shared/checks_cpu.h"
 
 namespace jagged::cpu {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/checks_cuda.cuh"
 #include "kernels/jagged/bounds.h"
+#include "kernels/shared/checks_cuda.cuh"
 
 namespace jagged::cuda {
 

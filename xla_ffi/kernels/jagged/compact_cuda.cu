@@ -1,6 +1,6 @@
 #include "kernels/jagged/compact.h"
 
-#include "kernels/rows/move_cuda.cuh"
+#include "kernels/shared/move_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {

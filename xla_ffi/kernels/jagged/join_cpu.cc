@@ -1,7 +1,7 @@
 #include "kernels/jagged/join.h"
 
 #include "kernels/jagged/bounds_cpu.h"
-#include "kernels/rows/writer_cpu.h"
+#include "kernels/shared/writer_cpu.h"
 
 namespace jagged::cpu {
 namespace {

@@ -1,8 +1,8 @@
 #include "kernels/jagged/join.h"
 
 #include "kernels/jagged/bounds_cuda.cuh"
-#include "kernels/rows/convert_cuda.cuh"
-#include "kernels/rows/move_cuda.cuh"
+#include "kernels/shared/convert_cuda.cuh"
+#include "kernels/shared/move_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {

@@ -1,7 +1,7 @@
 #include "kernels/jagged/labels.h"
 
 #include "kernels/jagged/bounds_cuda.cuh"
-#include "kernels/search_cuda.cuh"
+#include "kernels/shared/search_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {

@@ -1,7 +1,7 @@
 #include "kernels/jagged/padding.h"
 
 #include "kernels/jagged/bounds_cuda.cuh"
-#include "kernels/rows/move_cuda.cuh"
+#include "kernels/shared/move_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {

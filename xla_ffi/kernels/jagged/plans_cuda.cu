@@ -1,7 +1,7 @@
 #include "kernels/jagged/plans.h"
 
 #include "kernels/jagged/bounds_cuda.cuh"
-#include "kernels/scan_cuda.cuh"
+#include "kernels/shared/scan_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {

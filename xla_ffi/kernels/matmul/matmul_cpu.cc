@@ -1,8 +1,8 @@
 #include <array>
 
-#include "kernels/checks_cpu.h"
 #include "kernels/matmul/gemm_cpu.h"
 #include "kernels/matmul/merged_cpu.h"
+#include "kernels/shared/checks_cpu.h"
 #include "runtime/cpu/kernel.h"
 
 namespace jagged::cpu {

@@ -1,7 +1,7 @@
-#include "kernels/checks_cuda.cuh"
 #include "kernels/matmul/gemm_cuda.cuh"
 #include "kernels/matmul/merged_cuda.cuh"
-#include "kernels/search_cuda.cuh"
+#include "kernels/shared/checks_cuda.cuh"
+#include "kernels/shared/search_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {

@@ -1,8 +1,8 @@
 // Long segments are cut into pieces, whose partial sums a second pass adds up in order.
-#include "kernels/checks_cuda.cuh"
 #include "kernels/matmul/gemm_cuda.cuh"
 #include "kernels/matmul/merged_cuda.cuh"
-#include "kernels/search_cuda.cuh"
+#include "kernels/shared/checks_cuda.cuh"
+#include "kernels/shared/search_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {

@@ -1,7 +1,7 @@
-// The routes are on the device, so small launches first turn them into a list of terms for each column
-// of the targets. Columns are numbered across all ins, and across all outs.
+// The routes are on the device, so small launches first turn them into a list of terms for each
+// column of the targets. Columns are numbered across all ins, and across all outs.
 #include "kernels/regroup/signatures.h"
-#include "kernels/rows/convert_cuda.cuh"
+#include "kernels/shared/convert_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {

@@ -1,5 +1,5 @@
-#include "kernels/segment/packed_cpu.h"
 #include "kernels/segment/signatures.h"
+#include "kernels/shared/packed_cpu.h"
 
 namespace jagged::cpu {
 namespace {

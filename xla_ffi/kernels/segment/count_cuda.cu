@@ -1,5 +1,5 @@
-#include "kernels/row_segments_cuda.cuh"
 #include "kernels/segment/signatures.h"
+#include "kernels/shared/row_segments_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {

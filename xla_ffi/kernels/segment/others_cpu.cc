@@ -1,5 +1,5 @@
-#include "kernels/segment/passes_cpu.h"
 #include "kernels/segment/signatures.h"
+#include "kernels/shared/passes_cpu.h"
 
 namespace jagged::cpu {
 namespace {

@@ -1,8 +1,8 @@
 #include "kernels/segment/reduce_cpu.h"
 
-#include "kernels/checks_cpu.h"
 #include "kernels/segment/product_cpu.h"
 #include "kernels/segment/reduce_unsorted_cpu.h"
+#include "kernels/shared/checks_cpu.h"
 
 namespace jagged::cpu {
 namespace {

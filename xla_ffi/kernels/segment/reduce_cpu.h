@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/segment/packed_cpu.h"
 #include "kernels/segment/signatures.h"
+#include "kernels/shared/packed_cpu.h"
 
 namespace jagged::cpu {
 

@@ -1,8 +1,8 @@
 // Writes a `Statistic` from the states of `reduce_segments`.
 #pragma once
 
-#include "kernels/segment/fold_cuda.cuh"
 #include "kernels/segment/signatures.h"
+#include "kernels/shared/fold_cuda.cuh"
 
 namespace jagged::cuda {
 

@@ -1,7 +1,7 @@
 #include "kernels/segment/reduce_unsorted_cpu.h"
 
-#include "kernels/checks_cpu.h"
 #include "kernels/segment/direct_cpu.h"
+#include "kernels/shared/checks_cpu.h"
 
 namespace jagged::cpu {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/segment/reduce_cpu.h"
-#include "kernels/segment/table_cpu.h"
+#include "kernels/shared/table_cpu.h"
 
 namespace jagged::cpu {
 

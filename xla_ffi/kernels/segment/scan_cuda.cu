@@ -1,7 +1,7 @@
 // Scans within segments. A first sweep reads only what is open at each tile's end, a chain carries
 // that into the next tiles, and a second sweep writes the rows.
 #include "kernels/segment/signatures.h"
-#include "kernels/segment/tiles_cuda.cuh"
+#include "kernels/shared/tiles_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {

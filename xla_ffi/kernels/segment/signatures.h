@@ -11,7 +11,7 @@
 #include "declared/segment_recurrence_v1.h"
 #include "declared/segment_reduce_v1.h"
 #include "declared/share_among_winners_v1.h"
-#include "kernels/segment/reducers.h"
+#include "kernels/shared/reducers.h"
 #include "runtime/grouping.h"
 
 namespace jagged {

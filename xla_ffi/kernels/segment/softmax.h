@@ -3,7 +3,7 @@
 
 #include "declared/segment_softmax_gradient_v1.h"
 #include "declared/segment_softmax_v1.h"
-#include "kernels/segment/reducers.h"
+#include "kernels/shared/reducers.h"
 #include "runtime/grouping.h"
 
 namespace jagged {

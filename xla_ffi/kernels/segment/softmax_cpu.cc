@@ -1,8 +1,8 @@
 #include "kernels/segment/softmax.h"
 
-#include "kernels/checks_cpu.h"
-#include "kernels/segment/packed_cpu.h"
-#include "kernels/segment/table_cpu.h"
+#include "kernels/shared/checks_cpu.h"
+#include "kernels/shared/packed_cpu.h"
+#include "kernels/shared/table_cpu.h"
 
 namespace jagged::cpu {
 namespace {

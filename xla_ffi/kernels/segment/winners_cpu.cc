@@ -1,7 +1,7 @@
-#include "kernels/checks_cpu.h"
-#include "kernels/segment/packed_cpu.h"
 #include "kernels/segment/signatures.h"
-#include "kernels/segment/table_cpu.h"
+#include "kernels/shared/checks_cpu.h"
+#include "kernels/shared/packed_cpu.h"
+#include "kernels/shared/table_cpu.h"
 
 namespace jagged::cpu {
 namespace {

@@ -1,5 +1,5 @@
-#include "kernels/segment/fold_and_map_cuda.cuh"
 #include "kernels/segment/signatures.h"
+#include "kernels/shared/fold_and_map_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {

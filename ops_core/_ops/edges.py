@@ -1,0 +1,131 @@
+"""Ops on gathered rows that never build them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ops_core import _checks as check
+from ops_core._arrays import as_matrix, with_rows_like
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
+from ops_core._grouping import Grouping
+from ops_core._primitives import edges
+from ops_core._primitives.segment.reduce import COMPLEX_PARTS
+from ops_core._segments import checked_segments
+from ops_core._sizes import check_result
+
+
+def gather_reduce(
+    xp: Backend[ArrayLike, Array],
+    table: ArrayLike,
+    indices: ArrayLike,
+    segment_ids: ArrayLike | None = None,
+    num_segments: int | None = None,
+    *,
+    offsets: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduce: str = "sum",
+    fill_value: float | None = 0,
+    out_of_range: str = "raise",
+) -> Array:
+    """Reduces `weights * table[indices]` by segment, without building it forward or backward.
+
+    This is an embedding bag, a round of message passing, or the combining of experts. `weights` is
+    `[N]`, or `[N, H]` for a `[V, H, D]` table. `reduce` is "sum", "mean", "min" or "max". An index
+    of -1 is padding, and counts as no row; any other outside `[0, V)` is bad data, unless its row
+    is slack, or with `out_of_range="ignore"` padding too. An empty segment gives `fill_value`, or
+    with None the reduction's identity. A mean divides by the count, not by the weights. A complex
+    table can be summed or averaged, without weights.
+
+    >>> table, indices = array([[1.0, 2.0], [10.0, 20.0]]), array([0, 1, -1, 1])
+    >>> gather_reduce(table, indices, offsets=array([0, 2, 4]), reduce="mean").tolist()
+    [[5.5, 11.0], [10.0, 20.0]]
+    """
+    x, source, scales, fill = checked_gather(
+        xp, table, indices, weights, reduce, fill_value, out_of_range
+    )
+    target, segments = checked_segments(
+        xp, "gather_reduce", source.array.shape[0], "indices", segment_ids, num_segments, offsets
+    )
+    check_result(xp, "gather_reduce", "num_segments", (segments, *x.shape[1:]), x)
+    out = edges.gather_reduce(
+        xp, as_matrix(x), edges.Edges(source, target), segments, scales, reduce, fill
+    )
+    return with_rows_like(out, x)
+
+
+def checked_gather(
+    xp: AnyBackend,
+    table: Any,
+    indices: Any,
+    weights: Any,
+    reduce: Any,
+    fill_value: Any,
+    out_of_range: Any,
+) -> tuple[Tensor, Grouping, Tensor | None, float | None]:
+    """The table, indices, [N, H] weights and fill of a `gather_reduce`."""
+    op = "gather_reduce"
+    check.choice(op, "reduce", reduce, ("sum", "mean", "min", "max"))
+    dtypes = check.FLOATS if reduce == "mean" else check.NUMBERS
+    ignores = check.choice(op, "out_of_range", out_of_range, ("raise", "ignore")) == "ignore"
+    only_adds = weights is None and reduce in ("sum", "mean")
+    x = check.rows(xp, op, "table", table, (*dtypes, *COMPLEX_PARTS) if only_adds else dtypes)
+    picks = check.index(xp, op, "indices", indices)
+    source = Grouping(picks, "ids" if ignores else "padded", f"{op}: indices")
+    count = source.array.shape[0]
+    scales = None
+    if weights is not None:
+        scales = check.rows(xp, op, "weights", weights, dtypes)
+        check.length(xp, op, "weights", scales, count, "one for each of indices")
+        if scales.ndim > min(2, x.ndim) or (
+            scales.ndim == 2 and not xp.holds(scales.shape[1] == x.shape[1])
+        ):
+            expected = f"be [N], or [N, H] for a table of shape [V, H, ...] = {tuple(x.shape)}"
+            raise ValueError(check.wrong(op, "weights", expected, f"shape {tuple(scales.shape)}"))
+        x, scales = check.mixable(xp, op, "table and weights", [x, scales])[0]
+        scales = edges.weights_for(xp, x, as_matrix(scales))
+    fill = None if fill_value is None else check.fill(xp, op, "fill_value", fill_value, xp.dtype(x))
+    return x, source, scales, fill
+
+
+def gather_dot(
+    xp: Backend[ArrayLike, Array],
+    a: ArrayLike,
+    a_indices: ArrayLike,
+    b: ArrayLike,
+    b_indices: ArrayLike,
+) -> Array:
+    """`sum(a[a_indices] * b[b_indices], -1)`, without building either, forward or backward.
+
+    `a` and `b` have the same trailing shape, of at least one axis. A pair in which either index is
+    -1 is padding, and gives 0.
+
+    >>> a, b = array([[1.0, 2.0], [3.0, 4.0]]), array([[10.0, 1.0]])
+    >>> gather_dot(a, array([1, 0, -1]), b, array([0, 0, 0])).tolist()
+    [34.0, 12.0, 0.0]
+    """
+    op = "gather_dot"
+    left, right = (
+        check.array(xp, op, "a", a, check.FLOATS),
+        check.array(xp, op, "b", b, check.FLOATS),
+    )
+    if left.ndim < 2:
+        raise ValueError(
+            check.wrong(op, "a", "have at least two axes", f"shape {tuple(left.shape)}")
+        )
+    if right.ndim != left.ndim or not all(
+        xp.holds(m == n) for m, n in zip(left.shape[1:], right.shape[1:])
+    ):
+        expected = f"have rows of shape {tuple(left.shape[1:])}, as a"
+        raise ValueError(check.wrong(op, "b", expected, f"shape {tuple(right.shape)}"))
+    source = Grouping(check.index(xp, op, "a_indices", a_indices), "padded", f"{op}: a_indices")
+    target = Grouping(check.index(xp, op, "b_indices", b_indices), "padded", f"{op}: b_indices")
+    count = source.array.shape[0]
+    check.length(xp, op, "b_indices", target.array, count, "one for each of a_indices")
+    left, right = check.mixable(xp, op, "a and b", [left, right])[0]
+    heads = 1
+    for extent in left.shape[1:-1]:
+        heads = heads * extent
+    dots = edges.gather_dot(
+        xp, as_matrix(left), as_matrix(right), edges.Edges(source, target), heads
+    )
+    return dots.reshape((count, *left.shape[1:-1]))

@@ -1,0 +1,259 @@
+"""Reducing rows to segments and, its transpose, copying segments to rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from ops_core._arrays import widened
+from ops_core._backend import AnyBackend, Size, Tensor
+from ops_core._declaration import (
+    FILL,
+    OPTIONAL_FILL,
+    SIZE,
+    Call,
+    Layout,
+    Operand,
+    Param,
+    Spec,
+    Type,
+)
+from ops_core._grouping import Grouping
+from ops_core._integers import OTHER_INTEGERS, AsSigned, limits
+from ops_core._primitive import (
+    BY_ROW,
+    BY_SEGMENT,
+    GROUPING,
+    ByOperand,
+    Degree,
+    Derivatives,
+    Linear,
+    Primitive,
+    Reads,
+    Wanted,
+    add,
+)
+from ops_core._primitives.shared import sparse
+
+COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
+_SHAREABLE = replace(GROUPING, shareable=True)
+
+
+class _GatherRows(Linear):
+    name = "gather_rows"
+    operands = {"table": replace(BY_SEGMENT, layout=Layout.TABLE), "grouping": _SHAREABLE}
+    outputs = {"out": BY_ROW}
+    params = {"rows": SIZE, "fill": FILL}
+
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.rows, call.table.shape[-1]), call.table.dtype)]
+
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        g, segments = cotangents[0], call.table.shape[-2]
+        return {"table": sum_reads(xp, g, call.grouping, segments, wanted["table"])}
+
+
+class _SegmentCount(Primitive):
+    name = "segment_count"
+    operands = {"grouping": GROUPING}
+    outputs = {"out": Operand(1, space="segments")}
+    params = {"rows": SIZE, "segments": SIZE}
+
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.segments,), call.grouping.array.dtype)]
+
+
+class _SegmentReduce(Primitive):
+    name = "segment_reduce"
+    operands = {"data": BY_ROW, "grouping": _SHAREABLE}
+    outputs = {"out": replace(BY_SEGMENT, many=True)}
+    params = {
+        "segments": SIZE,
+        "reduce": Param(Type.TEXT, "sum"),
+        "fill": OPTIONAL_FILL,
+        "correction": Param(Type.SCALAR, 0),
+    }
+
+    def results(self, call: Call) -> list[Spec]:
+        spec = Spec((call.segments, call.data.shape[-1]), call.data.dtype)
+        return [spec] * (call.reduce.count(",") + 1)
+
+    def degree(self, params: Mapping[str, Any]) -> Degree:
+        return Degree.LINEAR if params["reduce"] in ("sum", "mean") else Degree.NONLINEAR
+
+    def reads(self, params: Mapping[str, Any]) -> Reads:
+        return Reads(results="std" in params["reduce"])
+
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        if call.reduce not in ("sum", "min", "max"):  # Kernels skip unused segments by themselves.
+            call, cotangents = _on_used_segments(xp, call, cotangents)
+        pairs = [(own, g) for own, g in zip(Reduction.each(xp, call), cotangents) if g is not None]
+        if "," not in call.reduce:
+            return {"data": pairs[0][0].vjp(pairs[0][1], wanted["data"])}
+        # Not every reduction's rule sums over the batch, and terms have to be alike to be added.
+        return {"data": add(*(widened(xp, own.vjp(g, ())) for own, g in pairs))}
+
+    def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
+        return [own.jvp(tangents["data"]) for own in Reduction.each(xp, call)]
+
+
+def _on_used_segments(
+    xp: AnyBackend, call: Call, cotangents: Derivatives
+) -> tuple[Call, Derivatives]:
+    """The same reduction and cotangents, for just the segments that have rows if those are few."""
+    if not sparse.has_few_used(xp, call.grouping, call.segments):
+        return call, cotangents
+    (ids, used), count = sparse.renumbered(xp, call.grouping, call.segments), call.data.shape[-2]
+    results = [
+        gather_rows(xp, y, used, count) if name == "std" else y
+        for name, y in zip(call.reduce.split(","), call.results)
+    ]
+    picked = [None if g is None else gather_rows(xp, g, used, count) for g in cotangents]
+    return Call(call.with_(grouping=ids, segments=count), results), picked
+
+
+class Reduction:
+    """The derivatives of one result of `segment_reduce`. A subclass says which `names` it is for.
+
+    The nonlinear ones lie beside the kernels that they call, whose own rules sum and gather rows.
+    """
+
+    _by_name: ClassVar[dict[str, type[Reduction]]] = {}
+
+    def __init_subclass__(cls, names: Sequence[str]) -> None:
+        cls._by_name.update(dict.fromkeys(names, cls))
+
+    def __init__(self, xp: AnyBackend, call: Call, name: str, result: Tensor) -> None:
+        self.xp, self.name, self.result = xp, name, result
+        self.data, self.grouping = call.data, call.grouping
+        self.rows, self.segments = self.data.shape[-2], call.segments
+        self.correction = call.correction
+
+    @classmethod
+    def each(cls, xp: AnyBackend, call: Call) -> list[Reduction]:
+        pairs = zip(call.reduce.split(","), call.results)
+        return [cls._by_name[name](xp, call, name, result) for name, result in pairs]
+
+    def vjp(self, cotangent: Tensor, summed: tuple[int, ...]) -> Tensor:
+        raise NotImplementedError
+
+    def jvp(self, tangent: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def gather(self, table: Tensor, summed: tuple[int, ...] = ()) -> Tensor:
+        return gather_rows(self.xp, table, self.grouping, self.rows, summed)
+
+    def sum(self, rows: Tensor) -> Tensor:
+        return sum_rows(self.xp, rows, self.grouping, self.segments)
+
+    def inverse_counts(self, like: Tensor, correction: float = 0) -> Tensor:
+        counts = count_rows(self.xp, self.grouping, self.rows, self.segments)
+        return inverse_counts(self.xp, counts, like, correction)
+
+
+class _SumOrMean(Reduction, names=("sum", "mean")):
+    """These do not read the data, which may not be kept."""
+
+    def vjp(self, cotangent: Tensor, summed: tuple[int, ...]) -> Tensor:
+        if self.name == "mean":
+            wide = widened(self.xp, cotangent)
+            cotangent = self.xp.cast(wide * self.inverse_counts(wide), cotangent.dtype)
+        return self.gather(cotangent, summed)
+
+    def jvp(self, tangent: Tensor) -> Tensor:
+        return reduce_rows(self.xp, tangent, self.grouping, self.segments, self.name, 0)[0]
+
+
+GATHER_ROWS, SEGMENT_COUNT, SEGMENT_REDUCE = _GatherRows(), _SegmentCount(), _SegmentReduce()
+
+
+def gather_rows(
+    xp: AnyBackend, table: Tensor, grouping: Grouping, rows: Size, summed: tuple[int, ...] = ()
+) -> Tensor:
+    """[S, D] to [rows, D]: each row gets its segment's, and slack gets 0."""
+    return xp.bind(GATHER_ROWS, table=table, grouping=grouping, rows=rows, summed=summed)[0]
+
+
+def count_rows(xp: AnyBackend, grouping: Grouping, rows: Size, segments: Size) -> Tensor:
+    return xp.bind(SEGMENT_COUNT, grouping=grouping, rows=rows, segments=segments)[0]
+
+
+def inverse_counts(xp: AnyBackend, counts: Tensor, like: Tensor, correction: float = 0) -> Tensor:
+    """[S, 1]: 1 / (count - correction), or 0. XLA multiplies by this even when asked to divide."""
+    counts = counts[..., None]
+    freedom = xp.cast(counts, COMPLEX_PARTS.get(xp.dtype(like), like.dtype)) - correction
+    has_any = (freedom > 0) & (counts > 0)
+    return xp.cast(xp.where(has_any, 1 / xp.where(has_any, freedom, 1), 0), like.dtype)
+
+
+def with_real_fill(xp: AnyBackend, result: Tensor, counts: Tensor, fill: float) -> Tensor:
+    """Kernels see a complex number as two reals, and would write a fill to both."""
+    return xp.where(counts[..., None] == 0, fill, result)
+
+
+def reduce_rows(
+    xp: AnyBackend,
+    data: Tensor,
+    grouping: Grouping,
+    segments: Size,
+    reduce: str,
+    fill: float | None = None,
+    correction: float = 0,
+) -> Sequence[Tensor]:
+    """[N, D] to [segments, D], for each name in the comma-separated `reduce`.
+
+    Bools count as int32, but their min and max are bools again.
+    """
+    dtype = xp.dtype(data)
+    if dtype == "bool":
+        numbers = reduce_rows(xp, xp.cast(data, "int32"), grouping, segments, reduce, fill)
+        return [
+            y > 0 if name in ("min", "max") else y for name, y in zip(reduce.split(","), numbers)
+        ]
+    if dtype in OTHER_INTEGERS:
+        return [_as_signed(xp, data, grouping, segments, name, fill) for name in reduce.split(",")]
+    if dtype in COMPLEX_PARTS and fill is not None and fill != 0:
+        counts = count_rows(xp, grouping, data.shape[-2], segments)
+        return [
+            with_real_fill(xp, y, counts, fill)
+            for y in reduce_rows(xp, data, grouping, segments, reduce)
+        ]
+    return xp.bind(
+        SEGMENT_REDUCE,
+        data=data,
+        grouping=grouping,
+        segments=segments,
+        reduce=reduce,
+        fill=fill,
+        correction=correction,
+    )
+
+
+def _as_signed(
+    xp: AnyBackend, data: Tensor, grouping: Grouping, segments: Size, name: str, fill: float | None
+) -> Tensor:
+    least, most = limits(xp.dtype(data))
+    signed = AsSigned(xp, data, in_order=name in ("min", "max"))
+    empty = {"min": most, "max": least, "sum": 0, "prod": 1}[name] if fill is None else fill
+    (out,) = reduce_rows(xp, signed.array, grouping, segments, name, signed.scalar(empty))
+    return signed.back(out)
+
+
+def sum_rows(
+    xp: AnyBackend, data: Tensor, grouping: Grouping, segments: Size, summed: tuple[int, ...] = ()
+) -> Tensor:
+    return xp.bind(SEGMENT_REDUCE, data=data, grouping=grouping, segments=segments, summed=summed)[
+        0
+    ]
+
+
+def sum_reads(
+    xp: AnyBackend, cotangent: Tensor, reads: Grouping, table_rows: Size, summed: tuple[int, ...]
+) -> Tensor:
+    """`sum_rows`, as the gradient of a table."""
+    count, batch = cotangent.shape[-2], cotangent.shape[:-2]
+    if reads.kind == "offsets" or not sparse.pays(xp, cotangent, count, table_rows, summed):
+        return sum_rows(xp, cotangent, reads, table_rows, summed)
+    rows = sparse.UsedRows(xp, reads, table_rows, batch)
+    return rows.spread(sum_rows(xp, sparse.joined(xp, cotangent, batch), rows.ids, rows.count))

@@ -1,0 +1,115 @@
+"""The rows that win a min or max. Small changes of the data do not change which they are."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ops_core._arrays import widened
+from ops_core._backend import AnyBackend, Size, Tensor
+from ops_core._declaration import (
+    FLAG,
+    SIZE,
+    Call,
+    Spec,
+)
+from ops_core._grouping import Grouping
+from ops_core._primitive import (
+    BY_ROW,
+    BY_SEGMENT,
+    GROUPING,
+    ByOperand,
+    Derivatives,
+    Primitive,
+    Wanted,
+    or_zeros,
+)
+from ops_core._primitives.segment import reduce
+
+
+class _ShareAmongWinners(Primitive):
+    name = "share_among_winners"
+    operands = {"data": BY_ROW, "amounts": BY_SEGMENT, "grouping": GROUPING}
+    outputs = {"out": BY_ROW}
+    params = {"largest": FLAG}
+    linear_in = ("amounts",)
+
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec(call.data.shape[-2:], call.data.dtype)]
+
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        data, gradients = call.data, {}
+        if "data" in wanted:
+            # Zeros rather than None: torch calls a gradient that nothing reaches an error.
+            gradients["data"] = or_zeros(xp, None, data, data)
+        if "amounts" in wanted:
+            g, segments = cotangents[0], call.amounts.shape[-2]
+            gradients["amounts"] = average(xp, data, g, call.grouping, segments, call.largest)
+        return gradients
+
+    def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
+        if "amounts" not in tangents:
+            return [None]
+        return [share(xp, call.data, tangents["amounts"], call.grouping, call.largest)]
+
+
+class _SegmentArgExtreme(Primitive):
+    name = "segment_arg_extreme"
+    operands = {"data": BY_ROW, "grouping": GROUPING}
+    outputs = {"out": replace(BY_SEGMENT, holds_row_numbers=True)}
+    params = {"segments": SIZE, "largest": FLAG}
+
+    def results(self, call: Call) -> list[Spec]:
+        return [Spec((call.segments, call.data.shape[-1]), call.grouping.array.dtype)]
+
+
+class _Extreme(reduce.Reduction, names=("min", "max")):
+    def vjp(self, cotangent: Tensor, summed: tuple[int, ...]) -> Tensor:
+        return share(self.xp, self.data, cotangent, self.grouping, self.name == "max", summed)
+
+    def jvp(self, tangent: Tensor) -> Tensor:
+        return average(
+            self.xp, self.data, tangent, self.grouping, self.segments, self.name == "max"
+        )
+
+
+SHARE_AMONG_WINNERS, SEGMENT_ARG_EXTREME = _ShareAmongWinners(), _SegmentArgExtreme()
+
+
+def first(
+    xp: AnyBackend, data: Tensor, grouping: Grouping, segments: Size, largest: bool
+) -> Tensor:
+    """[N, D] to [S, D]: the first row that holds the extreme, or -1."""
+    data = xp.stop_gradient(data)
+    return xp.bind(
+        SEGMENT_ARG_EXTREME, data=data, grouping=grouping, segments=segments, largest=largest
+    )[0]
+
+
+def share(
+    xp: AnyBackend,
+    data: Tensor,
+    amounts: Tensor,
+    grouping: Grouping,
+    largest: bool,
+    summed: tuple[int, ...] = (),
+) -> Tensor:
+    """[S, D] to [N, D]: each amount, shared evenly among the rows that hold the extreme."""
+    return xp.bind(
+        SHARE_AMONG_WINNERS,
+        data=data,
+        amounts=amounts,
+        grouping=grouping,
+        largest=largest,
+        summed=summed,
+    )[0]
+
+
+def average(
+    xp: AnyBackend, data: Tensor, values: Tensor, grouping: Grouping, segments: Size, largest: bool
+) -> Tensor:
+    """[N, D] to [S, D]: the mean of `values` over the rows that hold the extreme of `data`."""
+    data = widened(xp, xp.stop_gradient(data))
+    ones = xp.full((*[1] * (data.ndim - 2), segments, data.shape[-1]), 1, data.dtype, data)
+    shares = share(xp, data, ones, grouping, largest)
+    terms = xp.where(shares > 0, widened(xp, values), 0) * shares
+    return reduce.sum_rows(xp, terms, grouping, segments)

@@ -1,0 +1,53 @@
+#include "kernels/segment/columns.h"
+
+#include "runtime/cuda/kernel.cuh"
+
+namespace jagged::cuda {
+namespace {
+
+using Tiles = ColumnTiles<Stream>;
+
+// A thread for each number of the tile.
+template <class W>
+struct MoveNumber {
+  Tiles::Move move;
+
+  JO_DEVICE void operator()(int64_t i) const {
+    const int64_t width = move.own.width, row = i / width / move.count;
+    const int64_t element = move.first + i / width - row * move.count;
+    W& apart =
+        move.own.template as<W>()[move.offsets.at(element) + row * move.own.stride + i % width];
+    W& together = static_cast<W*>(move.tile)[i];
+    if (move.is_result) {
+      apart = together;
+    } else {
+      together = apart;
+    }
+  }
+};
+
+bool run_as_columns(const Batch& batch, Stream& stream) {
+  // Launches for each element would cost more than moving rows of any width.
+  const Tiles tiles(batch, 16 << 20, INT64_MAX);
+  if (tiles.count() == 0) return false;
+  char* scratch = stream.scratch<char>(tiles.scratch_bytes());
+  const auto copy = [&](const Tiles::Move& move) {
+    dispatch_word(bytes_of(move.own.dtype), [&]<class W>(W) {
+      for_each(stream, move.own.rows * move.own.width * move.count, MoveNumber<W>{move});
+    });
+  };
+  const int64_t mark = stream.scratch_mark();
+  for (int64_t tile = 0; tile < tiles.count(); ++tile) {
+    stream.begin_element(-1, mark);
+    tiles.run(tile, scratch, stream, copy);
+  }
+  return true;
+}
+
+}  // namespace
+
+#define JO_AS_COLUMNS(name) \
+  JO_CUDA_BATCH_KERNEL(name) { return run_as_columns(batch, stream); }
+JO_FOR_KERNELS_BY_COLUMN(JO_AS_COLUMNS)
+
+}  // namespace jagged::cuda

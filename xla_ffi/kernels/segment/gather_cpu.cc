@@ -1,0 +1,157 @@
+#include "kernels/segment/gather.h"
+#include "kernels/shared/checks_cpu.h"
+#include "kernels/shared/source_cpu.h"
+
+namespace jagged::cpu {
+namespace {
+
+// Rows begin:end of the elements first:last, whose tables lie at `tables`.
+struct Tile {
+  const Steps& tables;
+  int64_t first, last, begin, end;
+};
+
+template <int64_t kBytes, bool kPrefetches, class I>
+void gather_by_ids(const GatherRows& args, const I* ids, const Tile& tile) {
+  constexpr int64_t kAhead = 12;
+  const int64_t bytes = kBytes ? kBytes : args.out.row_bytes(), segments = args.table.rows;
+  const int64_t stride = args.table.stride_bytes(), number = bytes_of(args.table.dtype);
+  const int64_t begin = tile.begin, end = tile.end, prefetched = lesser(bytes, 8 * kCacheLine);
+  const bool fills_zeros = args.fill.as<uint64_t>() == 0;
+  for (int64_t element = tile.first; element < tile.last; ++element) {
+    const char* table = args.table.as<char>() + tile.tables.at(element) * number;
+    char* out = args.out.as<char>() + element * args.out.rows * bytes;
+    for (int64_t row = begin; row < end; ++row) {
+      if (kPrefetches && row + kAhead < end) {
+        prefetch_element(table, static_cast<uint64_t>(ids[row + kAhead]) * stride, prefetched);
+      }
+      const int64_t id = ids[row];
+      if (__builtin_expect(is_within(id, segments), 1)) {
+        copy_row<kBytes>(out + row * bytes, table + id * stride, bytes);
+      } else if (!args.grouping.is_slack(id)) {
+        throw_fault(args.grouping.name, check_index(row, id, segments));
+      } else if (kBytes > 0 && kBytes <= int64_t{sizeof(Fill)}) {
+        memcpy(out + row * bytes, args.fill.bytes, lesser<int64_t>(kBytes, sizeof(Fill)));
+      } else if (fills_zeros) {
+        memset(out + row * bytes, 0, bytes);
+      } else {
+        fill_bytes(out + row * bytes, bytes, args.fill);
+      }
+    }
+  }
+}
+
+void gather_by_ids(const GatherRows& args, const Tile& tile) {
+  const int64_t bytes = args.out.row_bytes();
+  const bool is_cached = args.table.rows * bytes <= kTaskBytes && tile.last - tile.first == 1;
+  args.grouping.array.visit([&](const auto* ids) {
+    with_size<1, 2, 4, 8, 12, 16, 32, 64, 128, 256>(bytes, [&]<int64_t kBytes>() {
+      if constexpr (kBytes == 0 || kBytes >= kCacheLine) {
+        if (!is_cached) return gather_by_ids<kBytes, true>(args, ids, tile);
+      }
+      gather_by_ids<kBytes, false>(args, ids, tile);
+    });
+  });
+}
+
+// Rows begin:end are all inside segments.
+template <int64_t kBytes>
+void gather_by_offsets(const GatherRows& args, int64_t begin, int64_t end) {
+  const int64_t bytes = kBytes ? kBytes : args.table.row_bytes();
+  const int64_t stride = args.table.stride_bytes();
+  const Index offsets = args.grouping.array;
+  const char* table = args.table.as<char>();
+  char* out = args.out.as<char>();
+  for (int64_t segment = last_start_at_or_before(offsets, begin), row = begin; row < end;
+       ++segment) {
+    const int64_t stop = lesser(end, offsets[segment + 1]);
+    if constexpr (kBytes > 0) {
+      // Whole groups run past the segment's end, and the next segment writes over that.
+      constexpr int64_t kGroup = lesser<int64_t>(16, 64 / kBytes);
+      char group[kGroup * kBytes];
+      for (int i = 0; i < kGroup; ++i) memcpy(group + i * kBytes, table + segment * stride, kBytes);
+      for (; row < stop && row + kGroup <= end; row += kGroup) {
+        memcpy(out + row * kBytes, group, sizeof group);
+      }
+    }
+    for (; row < stop; ++row) copy_row<kBytes>(out + row * bytes, table + segment * stride, bytes);
+    row = stop;
+  }
+}
+
+// For a valid grouping.
+int64_t segment_of(const Grouping& grouping, int64_t row) {
+  return grouping.is_offsets() ? last_start_at_or_before(grouping.array, row) : grouping.array[row];
+}
+
+void gather_number_by_number(Pool& pool, const GatherRows& args, const Source& table) {
+  const int64_t bytes = args.out.row_bytes();
+  const int64_t grain = grain_for(args.out.width * kCacheLine);
+  parallel_for(pool, args.out.rows, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t segment = segment_of(args.grouping, row);
+      char* to = args.out.as<char>() + row * bytes;
+      if (is_within(segment, args.table.rows)) {
+        table.read(to, segment * bytes, bytes);
+      } else {
+        fill_bytes(to, bytes, args.fill);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+JO_CPU_KERNEL(gather_rows_v1) {
+  const GatherRows args(call);
+  const Grouping& grouping = args.grouping;
+  const int64_t bytes = args.out.row_bytes(), grain = grain_for(bytes + 4);
+  const bool is_usual = bytes > 0 && args.table.column_stride == 1;
+  if (grouping.is_offsets() || !is_usual) validate_grouping(pool, grouping);
+  if (bytes == 0) return;
+  if (!is_usual) return gather_number_by_number(pool, args, Source(call.table));
+  if (!grouping.is_offsets()) {
+    static constexpr Steps kOnlyTable;
+    return parallel_for(pool, grouping.rows, grain, [&](int64_t begin, int64_t end) {
+      gather_by_ids(args, {kOnlyTable, 0, 1, begin, end});
+    });
+  }
+  const int64_t first = grouping.array[0], last = grouping.array[grouping.segments];
+  fill_rows(pool, args.out, 0, first, args.fill);
+  fill_rows(pool, args.out, last, grouping.rows, args.fill);
+  with_size<1, 2, 4, 8, 12, 16, 32>(bytes, [&]<int64_t kBytes>() {
+    parallel_for(pool, last - first, grain, [&](int64_t begin, int64_t end) {
+      gather_by_offsets<kBytes>(args, first + begin, first + end);
+    });
+  });
+}
+
+JO_CPU_BATCH_KERNEL(gather_rows_v1) {
+  if (!GatherRows::shares_grouping(batch)) return false;
+  const Call element = batch.element(0);
+  GatherRows args{declared::gather_rows_v1(element)};
+  Grouping& grouping = args.grouping;
+  const int64_t rows = grouping.rows, bytes = args.out.row_bytes();
+  if (args.table.column_stride != 1 || (grouping.is_offsets() && rows > 1024)) return false;
+  validate_grouping(pool, grouping);
+  if (rows == 0 || bytes == 0) return true;
+  ScratchIndex ids;
+  if (grouping.is_offsets()) {
+    ids = ScratchIndex(rows, grouping.segments);
+    for (int64_t row = 0; row < rows; ++row) ids.set(row, segment_of(grouping, row));
+    grouping.array = ids, grouping.kind = Grouping::kIds;
+  }
+  const Steps tables = batch.offsets(batch.call().inputs[0]);
+  // Tables that lie side by side share cache lines, so they take a few rows in turn.
+  const bool interleave = tables.steps[tables.rank - 1] < args.table.stride;
+  const int64_t tile_rows = lesser(rows, interleave ? 256 : grain_for(bytes + 4));
+  const int64_t elements = grain_for(tile_rows * (bytes + 4)), parts = ceil_div(rows, tile_rows);
+  parallel_tasks(pool, ceil_div(batch.size(), elements) * parts, [&](int64_t task) {
+    const int64_t first = task / parts * elements, begin = task % parts * tile_rows;
+    gather_by_ids(args, {tables, first, lesser(batch.size(), first + elements), begin,
+                         lesser(rows, begin + tile_rows)});
+  });
+  return true;
+}
+
+}  // namespace jagged::cpu

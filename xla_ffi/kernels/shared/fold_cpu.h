@@ -1,0 +1,216 @@
+// The inner loops of the segment kernels: rows folded into reducers that stay in registers.
+#pragma once
+
+#include <array>
+
+#include "kernels/shared/ordering_cpu.h"
+#include "kernels/shared/reducers.h"
+#include "runtime/cpu/kernel.h"
+#include "runtime/cpu/streaming.h"
+
+namespace jagged {
+
+template <class V>
+  requires(!std::is_arithmetic_v<V> && std::is_same_v<Lane<V>, float>)
+struct Doubles<V> {
+  static constexpr int kParts = 2, kEach = cpu::kLanesOf<V> / kParts;
+  using Part = cpu::Vec<double, kEach>;
+
+  JO_SHARED static Part part(V x, int number) {
+    const auto half = bit_cast<std::array<cpu::Vec<float, kEach>, kParts>>(x)[number];
+    // GCC would convert each half of it apart.
+#if JO_VECTOR_BYTES == 64
+    if constexpr (kEach == 8) return _mm512_maskz_cvtps_pd(0xff, half);
+#endif
+#ifdef __AVX2__
+    if constexpr (kEach == 4) return _mm256_cvtps_pd(half);
+#endif
+    return __builtin_convertvector(half, Part);
+  }
+
+  JO_SHARED static V joined(Part low, Part high) {
+    using Half = cpu::Vec<float, kEach>;
+    const Half first = __builtin_convertvector(low, Half),
+               second = __builtin_convertvector(high, Half);
+    return [&]<size_t... kLane>(std::index_sequence<kLane...>) JO_INLINE {
+      return V{first[kLane]..., second[kLane]...};
+    }(std::make_index_sequence<kEach>());
+  }
+};
+
+}  // namespace jagged
+
+namespace jagged::cpu {
+
+// A row cut into vectors. The last one overlaps its neighbour rather than pass the row's end. A row
+// narrower than a vector is read with whatever follows it, and those lanes are never stored.
+template <class T>
+struct Columns {
+  int64_t width;
+
+  JO_SHARED int64_t vectors() const { return ceil_div(width, kLanes<T>); }
+  JO_SHARED int64_t start(int64_t vector) const {
+    return greater<int64_t>(0, lesser(vector * kLanes<T>, width - kLanes<T>));
+  }
+
+  // Writes the row at `to` from `value(vector, its first column)`.
+  template <class Value>
+  JO_SHARED void write(T* to, const Value& value) const {
+    if (width <= kLanes<T>) return store_first(to, value(0, 0), width);
+    const int64_t last = vectors() - 1;
+    for (int64_t i = 0; i < last; ++i) store(to + i * kLanes<T>, value(i, i * kLanes<T>));
+    store(to + width - kLanes<T>, value(last, width - kLanes<T>));
+  }
+};
+
+// Reads a matrix's rows by position. Other readers combine these, and have the same `row`, `read`
+// and `prefetch`.
+template <class T>
+struct RowReader {
+  using Element = T;
+  const T* data;
+  const T* end;
+  int64_t width, stride;
+  Index order;  // Without data, positions are rows.
+
+  RowReader(const Matrix& matrix, const Index& order)
+      : data(matrix.as<T>()),
+        end(data + matrix.span()),
+        width(matrix.width),
+        stride(matrix.stride),
+        order(order) {}
+
+  JO_SHARED int64_t number(int64_t position) const {
+    return order.data ? order[position] : position;
+  }
+  JO_SHARED const T* at(int64_t number, int64_t column = 0) const {
+    return data + number * stride + column;
+  }
+  JO_SHARED const T* row(int64_t position) const { return at(number(position)); }
+
+  // A count of 1 gives a number.
+  template <bool kMayPassEnd = true, int kCount = kLanes<T>>
+  JO_SHARED auto read(const T* row, int64_t column) const {
+    if constexpr (kCount == 1) {
+      return widen(row[column]);
+    } else {
+      return kMayPassEnd ? load_before<kCount>(row + column, end) : load<kCount>(row + column);
+    }
+  }
+
+  // Asks for `columns` of a row some way past `position`.
+  JO_SHARED void prefetch(int64_t position, int64_t column, int64_t columns) const {
+    constexpr int64_t kRowsAhead = 16;
+    const int64_t bytes = columns * sizeof(T);
+    if (order.data) {
+      const int64_t ahead = order[lesser(position + kRowsAhead, order.size - 1)];
+      prefetch_element(data, ahead * stride + column, bytes);
+    } else if (bytes >= kCacheLine) {
+      prefetch_element(data, (position + kRowsAhead) * stride + column, bytes);
+    }
+  }
+
+  // Asks for the start of a coming row of `like`, which is as wide, if rows are shuffled.
+  JO_SHARED void prefetch_row_of(const T* like, int64_t like_stride, int64_t position) const {
+    if (!order.data) return;
+    const int64_t ahead = order[lesser(position + 8, order.size - 1)];
+    prefetch_element(like, ahead * like_stride, lesser<int64_t>(width * sizeof(T), 8 * kCacheLine));
+  }
+};
+
+// Reverses the order of values when the smallest wins, so that one set of loops serves min and max.
+template <class T>
+struct RankingReader : RowReader<T> {
+  bool largest;
+
+  JO_SHARED Vec<T> ranked(Vec<T> x) const {
+    // The bits that `reversed` flips, or none.
+    using Bits = decltype(Vec<T>{} < Vec<T>{});
+    const Bits flip = bit_cast<Bits>(reversed(Vec<T>{})) & -Lane<Bits>{!largest};
+    return bit_cast<Vec<T>>(bit_cast<Bits>(x) ^ flip);
+  }
+
+  template <bool kMayPassEnd = true>
+  JO_SHARED Vec<T> read(const T* row, int64_t column) const {
+    return ranked(RowReader<T>::template read<kMayPassEnd>(row, column));
+  }
+};
+
+template <int kBlock, class T, class Reader, class State>
+JO_SHARED void fold_block(const Reader& reader, Columns<T> columns, int64_t vector, int64_t begin,
+                          int64_t end, State* states) {
+  State held[kBlock];
+  const int64_t first = vector * kLanes<T>, last = columns.start(vector + kBlock - 1);
+  for (int64_t position = begin; position < end; ++position) {
+    reader.prefetch(position, first, kBlock * kLanes<T>);
+    const auto row = reader.row(position);
+#pragma GCC unroll 8
+    for (int i = 0; i < kBlock; ++i) {
+      const int64_t column = i == kBlock - 1 ? last : first + i * kLanes<T>;
+      held[i].push(reader.template read<kBlock == 1>(row, column));
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kBlock; ++i) states[vector + i] = held[i];
+}
+
+template <class T, class Reader, class State>
+__attribute__((noinline)) void fold_wide(const Reader& shared_reader, Columns<T> columns,
+                                         int64_t begin, int64_t end, State* states) {
+  const Reader reader = shared_reader;
+  // As many reducers as fill half of the sixteen registers.
+  constexpr int kWidest = sizeof(State) <= kVectorBytes       ? 8
+                          : sizeof(State) <= 2 * kVectorBytes ? 4
+                                                              : 2;
+  const int64_t vectors = columns.vectors();
+  int64_t vector = 0;
+  const auto take = [&]<int kBlock>() JO_INLINE {
+    for (; vector + kBlock <= vectors; vector += kBlock) {
+      fold_block<kBlock>(reader, columns, vector, begin, end, states);
+    }
+  };
+  if constexpr (kWidest >= 8) take.template operator()<8>();
+  if constexpr (kWidest >= 4) take.template operator()<4>();
+  take.template operator()<2>();
+  take.template operator()<1>();
+}
+
+// Sets `states`, one for each vector of a row, from positions begin:end.
+template <class T, class Reader, class State>
+JO_SHARED void fold_rows(const Reader& reader, Columns<T> columns, int64_t begin, int64_t end,
+                         State* states) {
+  if (columns.width <= kLanes<T>) {
+    fold_block<1>(reader, columns, 0, begin, end, states);
+  } else {
+    fold_wide(reader, columns, begin, end, states);
+  }
+}
+
+// Writes the rows of `out` at positions begin:end from `value(row of reader, vector, column)`.
+template <class T, class Reader, class Value>
+JO_SHARED void write_rows(const Reader& reader, T* out, int64_t begin, int64_t end,
+                          const Value& value) {
+  const int64_t width = reader.width;
+  const Columns<T> columns{width};
+  // In a large result, rows that are written out of order would each be read from memory first.
+  if (reader.order.data && is_whole_lines(out, width * sizeof(T)) &&
+      reader.order.size * width * int64_t{sizeof(T)} >= kLeastStreamedBytes) {
+    for (int64_t position = begin; position < end; ++position) {
+      const int64_t number = reader.number(position);
+      const auto row = reader.at(number);
+      for (int64_t i = 0; i < columns.vectors(); ++i) {
+        stream(out + number * width + i * kLanes<T>, value(row, i, i * kLanes<T>));
+      }
+    }
+    return;
+  }
+  for (int64_t position = begin; position < end; ++position) {
+    const int64_t number = reader.number(position);
+    const auto row = reader.at(number);
+    reader.prefetch_row_of(out, width, position);
+    columns.write(out + number * width, [&](int64_t vector, int64_t column)
+                                            JO_INLINE { return value(row, vector, column); });
+  }
+}
+
+}  // namespace jagged::cpu

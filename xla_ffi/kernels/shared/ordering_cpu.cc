@@ -1,0 +1,217 @@
+#include "kernels/shared/ordering_cpu.h"
+
+#include <array>
+#include <atomic>
+#include <bit>
+#include <span>
+
+#include "kernels/shared/checks_cpu.h"
+#include "runtime/cpu/kernel.h"
+
+namespace jagged::cpu {
+namespace {
+
+// All slack shares the bucket after the last segment.
+JO_SHARED int64_t bucket_of(int64_t id, int64_t segments) {
+  return is_within(id, segments) ? id : segments;
+}
+
+template <class I, class Count>
+void counting_sort(Pool& pool, const I* ids, int64_t rows, int64_t segments, const Index order,
+                   const Index offsets) {
+  // A histogram for each part, as long as that is less work than the rows themselves. A stable sort
+  // has one answer, so the number of parts may follow the number of threads.
+  const int64_t buckets = segments + 1, stride = ceil_div(buckets, kCacheLine) * kCacheLine;
+  const int64_t parts =
+      std::clamp<int64_t>(rows / greater<int64_t>(buckets, 16384), 1, pool.threads());
+  const Scratch<Count> cursors(parts * stride);
+  parallel_tasks(pool, parts, [&](int64_t part) {
+    Count* counts = &cursors[part * stride];
+    std::fill_n(counts, buckets, 0);
+    const int64_t end = rows * (part + 1) / parts, last = segments;
+    for (int64_t row = rows * part / parts; row < end; ++row) ++counts[bucket_of(ids[row], last)];
+  });
+  Count position = 0;
+  for (int64_t bucket = 0; bucket < buckets; ++bucket) {
+    offsets.set(bucket, position);
+    for (int64_t part = 0; part < parts; ++part) {
+      position += std::exchange(cursors[part * stride + bucket], position);
+    }
+  }
+  order.visit([&]<class Row>(Row* sorted) {
+    parallel_tasks(pool, parts, [&](int64_t part) {
+      Count* next = &cursors[part * stride];
+      const int64_t end = rows * (part + 1) / parts, last = segments;
+      for (int64_t row = rows * part / parts; row < end; ++row) {
+        sorted[next[bucket_of(ids[row], last)]++] = static_cast<Row>(row);
+      }
+    });
+  });
+}
+
+// For more segments than the cache has room to count. Rows go to a few bins of adjacent segments
+// first, and each bin is then sorted by itself.
+template <class I, class Count>
+void binned_sort(Pool& pool, const I* ids, int64_t rows, int64_t segments, const Index order,
+                 const Index offsets) {
+  struct Entry {
+    Count row, bucket;
+  };
+  constexpr int64_t kBins = 64, kGrain = 32768;
+  const int shift = std::bit_width(static_cast<uint64_t>(segments / kBins));
+  std::vector<std::array<Count, kBins>> cursors(ceil_div(rows, kGrain));
+  const auto for_each_row = [&](const auto& visit) {
+    parallel_for(pool, rows, kGrain, [=, &cursors](int64_t begin, int64_t end) {
+      auto next = cursors[begin / kGrain];
+      for (int64_t row = begin; row < end; ++row) {
+        const int64_t bucket = bucket_of(ids[row], segments);
+        visit(next[bucket >> shift]++, Entry{static_cast<Count>(row), static_cast<Count>(bucket)});
+      }
+      cursors[begin / kGrain] = next;
+    });
+  };
+  for_each_row([](Count, Entry) {});
+  Count starts[kBins + 1] = {};
+  for (int64_t bin = 0; bin < kBins; ++bin) {
+    Count& position = starts[bin + 1] = starts[bin];
+    for (auto& next : cursors) position += std::exchange(next[bin], position);
+  }
+  const Scratch<Entry> entries(rows);
+  for_each_row([to = entries.data()](Count position, Entry entry) { to[position] = entry; });
+
+  parallel_tasks(pool, (segments >> shift) + 1, [&, order, offsets](int64_t bin) {
+    const int64_t first = bin << shift, count = lesser(segments + 1 - first, int64_t{1} << shift);
+    const std::span<const Entry> own(entries.data() + starts[bin], starts[bin + 1] - starts[bin]);
+    std::vector<Count> next(count);
+    for (const Entry& entry : own) ++next[entry.bucket - first];
+    Count position = starts[bin];
+    for (int64_t i = 0; i < count; ++i) {
+      offsets.set(first + i, position);
+      position += std::exchange(next[i], position);
+    }
+    for (const Entry& entry : own) order.set(next[entry.bucket - first]++, entry.row);
+  });
+}
+
+// For short segments. Each row marks its segment's end, with no branch to mispredict.
+void mark_boundaries(Pool& pool, const Grouping& grouping, int32_t* offsets) {
+  offsets[0] = 0;
+  parallel_for(pool, grouping.segments, grain_for(32),
+               [&, ends = offsets + 1](int64_t first, int64_t last) {
+                 const auto begin = static_cast<int32_t>(first_row_from(grouping, first)),
+                            end = static_cast<int32_t>(first_row_from(grouping, last));
+                 std::fill(ends + first, ends + last, begin);
+                 grouping.array.visit([&](const auto* ids) {
+                   for (int32_t row = begin; row < end; ++row) ends[ids[row]] = row + 1;
+                 });
+                 int32_t reached = begin;
+                 for (int64_t i = first; i < last; ++i)
+                   ends[i] = reached = greater(reached, ends[i]);
+               });
+}
+
+// Gallops from each boundary to the next, so long segments are not read through.
+template <class I>
+void find_boundaries(Pool& pool, const I* ids, int64_t rows, int64_t segments,
+                     const Index offsets) {
+  parallel_for(pool, segments + 1, grain_for(64), [&](int64_t first, int64_t last) {
+    const auto search = [&](int64_t low, int64_t high, int64_t segment) {
+      const auto is_before = [&](I id) { return bucket_of(id, segments) < segment; };
+      return std::partition_point(ids + low, ids + high, is_before) - ids;
+    };
+    int64_t row = search(0, rows, first);
+    for (int64_t segment = first; segment < last; ++segment) {
+      constexpr int64_t kWindow = 8;
+      int64_t step = kWindow;
+      while (row + step <= rows && bucket_of(ids[row + step - 1], segments) < segment) {
+        row += step;
+        step *= 2;
+      }
+      if (step == kWindow && row + kWindow <= rows) {
+        int64_t before = 0;
+        for (int64_t i = 0; i < kWindow; ++i) before += bucket_of(ids[row + i], segments) < segment;
+        row += before;
+      } else {
+        row = search(row, lesser(rows, row + step), segment);
+      }
+      offsets.set(segment, row);
+    }
+  });
+}
+
+}  // namespace
+
+bool is_sorted(Pool& pool, const Grouping& grouping) {
+  std::atomic<bool> sorted{true};
+  grouping.array.visit([&]<class I>(const I* ids) {
+    using U = std::make_unsigned_t<I>;
+    const auto slack = static_cast<U>(lesser<uint64_t>(grouping.segments, U(-1) / 2 + 1));
+    const auto sweep = [&](int64_t begin, int64_t end) {
+      if (!sorted) return;
+      U decreases = 0;
+      for (int64_t i = begin; i < end; ++i) {
+        decreases |= lesser<U>(ids[i + 1], slack) < lesser<U>(ids[i], slack);
+      }
+      if (decreases) sorted = false;
+    };
+    // Shuffled ids show at once, without waking a thread.
+    const int64_t pairs = greater<int64_t>(grouping.rows - 1, 0);
+    sweep(0, lesser<int64_t>(pairs, 64));
+    if (sorted) parallel_for(pool, pairs, grain_for(4), sweep);
+  });
+  return sorted;
+}
+
+int64_t first_row_from(const Grouping& grouping, int64_t segment) {
+  return grouping.array.visit([&](const auto* ids) -> int64_t {
+    const auto is_before = [&](int64_t id) { return is_within(id, segment); };
+    return std::partition_point(ids, ids + grouping.rows, is_before) - ids;
+  });
+}
+
+void sort_by_id(Pool& pool, const Grouping& grouping, const Index& order, const Index& offsets) {
+  grouping.array.visit([&]<class I>(const I* ids) {
+    constexpr int64_t kMostCounted = 32768;
+    const bool is_wide = greater(grouping.rows, grouping.segments) >= INT32_MAX;
+    const auto sort = lesser(grouping.rows, grouping.segments) > kMostCounted
+                          ? (is_wide ? binned_sort<I, int64_t> : binned_sort<I, int32_t>)
+                          : (is_wide ? counting_sort<I, int64_t> : counting_sort<I, int32_t>);
+    sort(pool, ids, grouping.rows, grouping.segments, order, offsets);
+  });
+}
+
+Ordering group(Pool& pool, const Grouping& grouping) {
+  validate_grouping(pool, grouping);
+  Ordering ordering{grouping.array, {}, grouping.rows, {}, {}};
+  if (grouping.is_offsets()) return ordering;
+  ordering.own_offsets = ScratchIndex(grouping.segments + 1, grouping.rows);
+  ordering.offsets = ordering.own_offsets;
+  if (!is_sorted(pool, grouping)) {
+    ordering.own_order = ScratchIndex(grouping.rows, grouping.rows);
+    ordering.order = ordering.own_order;
+    sort_by_id(pool, grouping, ordering.order, ordering.offsets);
+  } else if (!ordering.offsets.wide && grouping.rows / 64 < grouping.segments) {
+    mark_boundaries(pool, grouping, static_cast<int32_t*>(ordering.offsets.data));
+  } else {
+    grouping.array.visit([&](const auto* ids) {
+      find_boundaries(pool, ids, grouping.rows, grouping.segments, ordering.offsets);
+    });
+  }
+  return ordering;
+}
+
+void fill_slack(Pool& pool, const Ordering& ordering, const Matrix& out, const Fill& fill) {
+  const int64_t tail = ordering.offsets[ordering.segments()], bytes = out.row_bytes();
+  if (!ordering.order.data) {
+    fill_rows(pool, out, 0, ordering.offsets[0], fill);
+    fill_rows(pool, out, tail, out.rows, fill);
+    return;
+  }
+  parallel_for(pool, out.rows - tail, grain_for(bytes), [&](int64_t begin, int64_t end) {
+    for (int64_t position = tail + begin; position < tail + end; ++position) {
+      fill_bytes(out.as<char>() + ordering.order[position] * bytes, bytes, fill);
+    }
+  });
+}
+
+}  // namespace jagged::cpu

@@ -1,0 +1,160 @@
+// Narrow rows, several to a vector.
+#pragma once
+
+#include <array>
+#include <bit>
+
+#include "kernels/shared/passes_cpu.h"
+
+namespace jagged::cpu {
+
+// Fewer rows than this are quicker one by one.
+inline constexpr int64_t kLeastPackedRows = 4;
+
+// How a vector holds several adjacent rows: a power of two of them, which may leave lanes over.
+template <class T>
+struct Packing {
+  using Lanes = decltype(Vec<T>{} < Vec<T>{});
+  int64_t width;
+  int64_t step = 0;  // The elements of those rows, or 0 if rows do not pack.
+  Lanes columns{};   // The column in each lane.
+
+  explicit Packing(const RowReader<T>& reader) : width(reader.width) {
+    if (reader.order.data || width == 0 || 2 * width > kLanes<T>) return;
+    step = width * std::bit_floor<uint64_t>(kLanes<T> / width);
+    for (int lane = 0, column = 0; lane < kLanes<T>; ++lane) {
+      columns[lane] = column;
+      if (++column == width) column = 0;
+    }
+  }
+
+  explicit operator bool() const { return step > 0; }
+};
+
+// Room for the rows of a piece that pack, and for the vector that runs past them.
+template <class T>
+using PieceBuffer = T[(kPieceRows / 2 + 1) * kLanes<T>];
+
+template <class T>
+__attribute__((noinline)) void copy_piece(const T* from, int64_t stride, int64_t rows,
+                                          int64_t width, T* to) {
+  for (int64_t column = 0; column < width; ++column) {
+    for (int64_t row = 0; row < rows; ++row) to[row * width + column] = from[row * stride + column];
+  }
+  set_bytes(to + rows * width, 0, kLanes<T> * sizeof(T));
+}
+
+// Reads rows begin:end, which pack, as a function of an element's number among them. Rows that are
+// not adjacent are copied, so that a stride changes no bit of a result.
+template <class T>
+JO_SHARED auto adjacent_rows(const RowReader<T>& reader, int64_t begin, int64_t end,
+                             PieceBuffer<T>& buffer) {
+  const T *first = reader.at(begin), *stop = reader.end;
+  if (__builtin_expect(reader.stride != reader.width, 0)) {
+    copy_piece(first, reader.stride, end - begin, reader.width, buffer);
+    first = buffer, stop = std::end(buffer);
+  }
+  return [first, stop](int64_t at) JO_INLINE { return load_before(first + at, stop); };
+}
+
+// Reducers whose lanes can have seen different rows: those that keep no count of them, and no
+// wider lanes.
+template <class State>
+concept Packable = !requires(State state) { state.origin; } && !requires(State state) {
+  state.place;
+} && !requires(State state) { state.parts; };
+
+// A state with `change` applied to each of its vectors, and to the same vectors of `others`.
+template <class T, class State, class Change, class... Others>
+JO_SHARED State map_vectors(const Change& change, const State& state, const Others&... others) {
+  using Vectors = std::array<Vec<T>, sizeof(State) / kVectorBytes>;
+  auto vectors = bit_cast<Vectors>(state);
+#pragma GCC unroll 4
+  for (size_t i = 0; i < vectors.size(); ++i) {
+    vectors[i] = change(vectors[i], bit_cast<Vectors>(others)[i]...);
+  }
+  return bit_cast<State>(vectors);
+}
+
+// Gives each lane the state of its column, which is in the first lanes.
+template <class T, class State>
+JO_SHARED State in_all_lanes(const Packing<T>& packing, const State& state) {
+  return map_vectors<T>([&](Vec<T> x) { return permuted(x, packing.columns); }, state);
+}
+
+// Merges lanes that hold the same column, so that each has that column's state over all rows.
+template <int kDistance, class T, class State>
+JO_SHARED void merge_packed_lanes(State& state, int64_t width) {
+  if constexpr (kDistance >= 1) {
+    if (kDistance < width) return;
+    state.merge(map_vectors<T>([](Vec<T> v) { return swap_lanes<kDistance>(v); }, state));
+    merge_packed_lanes<kDistance / 2, T>(state, width);
+  }
+}
+
+// Folds `size` adjacent elements, `step` at a time, each lane for itself.
+template <Packable State, class T, class Load>
+JO_SHARED State fold_lanes(int64_t size, int64_t step, const Load& load_at) {
+  State state;
+  int64_t at = 0;
+  for (; at + step < size; at += step) state.push(load_at(at));
+  const State before = state;
+  state.push(load_at(at));
+  const auto is_inside = lane_numbers<T>() < constant<Vec<T>>(static_cast<int>(size - at));
+  return map_vectors<T>([&](Vec<T> now, Vec<T> then) { return is_inside ? now : then; }, state,
+                        before);
+}
+
+// Folds `rows` rows that pack. Each lane ends with its column's state over all of them.
+template <Packable State, class T, class Load>
+JO_SHARED State fold_packed(const Packing<T>& packing, int64_t rows, const Load& load_at) {
+  State state = fold_lanes<State, T>(rows * packing.width, packing.step, load_at);
+  if (kLanes<T> < 8 || packing.step == kLanes<T>) {
+    merge_packed_lanes<kLanes<T> / 2, T>(state, packing.width);
+    return state;
+  }
+  using Number = Lane<typename Packing<T>::Lanes>;
+  const auto moved = [&](auto lanes) JO_INLINE {
+    return map_vectors<T>([&](Vec<T> v) { return permuted(v, lanes); }, state);
+  };
+  for (int64_t distance = packing.step / 2; distance >= packing.width; distance /= 2) {
+    state.merge(moved(lane_numbers<Number>() + static_cast<Number>(distance)));
+  }
+  return in_all_lanes(packing, state);
+}
+
+// Moments and places are worth packing only in longer runs.
+inline constexpr int64_t kLeastCountedPackedRows = 64;
+
+// `fold_packed` for moments, whose lanes share a count: the rows that do not fill a last vector are
+// pushed one by one.
+template <class T, class Load>
+__attribute__((noinline)) Moments<Vec<T>> fold_packed_moments(const Packing<T>& packing,
+                                                              int64_t rows, const Load load_at) {
+  using Number = Lane<typename Packing<T>::Lanes>;
+  const int64_t size = rows * packing.width;
+  Moments<Vec<T>> state;
+  const auto moved = [&](auto lanes) JO_INLINE {
+    return Moments<Vec<T>>{permuted(state.origin, lanes), permuted(state.mean, lanes),
+                           permuted(state.squares, lanes), state.count};
+  };
+  int64_t at = 0;
+  for (; at + packing.step <= size; at += packing.step) state.push(load_at(at));
+  for (int64_t distance = packing.step / 2; distance >= packing.width; distance /= 2) {
+    state.merge(moved(lane_numbers<Number>() + static_cast<Number>(distance)));
+  }
+  for (; at < size; at += packing.width) state.push(load_at(at));
+  return moved(packing.columns);
+}
+
+// Writes `rows` rows that pack, from `value_at(first element)`.
+template <class T, class Value>
+JO_SHARED void write_packed(const Packing<T>& packing, T* to, int64_t rows, const Value& value_at) {
+  const int64_t size = rows * packing.width;
+  int64_t at = 0;
+  for (; at + kLanes<T> < size; at += packing.step) store(to + at, value_at(at));
+  if (packing.step == kLanes<T> && at > 0) at = size - kLanes<T>;
+  store_first(to + at, value_at(at), size - at);
+}
+
+}  // namespace jagged::cpu

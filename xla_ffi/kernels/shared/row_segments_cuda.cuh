@@ -1,0 +1,43 @@
+// The segment of each row, from offsets or from ids, without a sort.
+#pragma once
+
+#include "kernels/shared/checks_cuda.cuh"
+#include "kernels/shared/search_cuda.cuh"
+
+namespace jagged::cuda {
+
+struct RowSegments {
+  Grouping grouping;  // Offsets among them are valid.
+  Faults faults;
+
+  // Checks offsets now, and ids as they are read.
+  static RowSegments checked(Stream& stream, Grouping grouping) {
+    if (!grouping.is_offsets()) return {grouping, stream.faults(grouping.name)};
+    grouping.array = valid_offsets(stream, grouping.array, grouping.rows, grouping.name);
+    return {grouping, {}};
+  }
+
+  // A whole block calls this. The result maps rows begin:end to segments, and slack to -1.
+  JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
+    int64_t low = 0, high = 0;
+    if (grouping.is_offsets()) {
+      const SegmentWindow window = block_window(grouping.array, begin, end);
+      low = window.low;
+      high = window.high;
+    }
+    // By value: through a captured `this`, nvcc 13.0 has read global arrays as local memory.
+    return [*this, low, high](int64_t row) {
+      return grouping.is_offsets() ? SegmentWindow{grouping.array, low, high}.segment_of(row)
+                                   : of_id(row);
+    };
+  }
+
+  JO_DEVICE int64_t of_id(int64_t row) const {
+    const int64_t id = grouping.array[row];
+    if (is_within(id, grouping.segments)) return id;
+    faults.record(grouping.check_id(row, id));
+    return -1;
+  }
+};
+
+}  // namespace jagged::cuda

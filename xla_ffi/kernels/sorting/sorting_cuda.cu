@@ -1,0 +1,99 @@
+#include <algorithm>
+
+#include "kernels/shared/ordering_cuda.cuh"
+#include "kernels/shared/scan_cuda.cuh"
+#include "kernels/sorting/segments_cuda.cuh"
+#include "kernels/sorting/signatures.h"
+
+namespace jagged::cuda {
+namespace {
+
+// The first position to hold a number claims its result, and any later one is a repeat. Results
+// that none claims keep -1, which is the largest `Unsigned`.
+template <class Unsigned>
+void invert(Stream& stream, const InvertPermutation& args) {
+  const Index order = args.order;
+  auto* out = static_cast<Unsigned*>(args.out.data);
+  const Faults faults = stream.faults(args.name);
+  stream.set_bytes(out, 0xff, order.size * sizeof(Unsigned));
+  for_each(stream, order.size, [=] __device__(int64_t i) {
+    if (is_within(order[i], order.size)) atomicMin(out + order[i], static_cast<Unsigned>(i));
+  });
+  for_each(stream, order.size, [=] __device__(int64_t i) {
+    const int64_t value = order[i];
+    if (faults.record(check_index(i, value, order.size))) return;
+    if (out[value] != static_cast<Unsigned>(i)) faults.record({Fault::kRepeated, i, value});
+  });
+}
+
+template <class Bits>
+void write_best(Stream& stream, const SegmentTopk& args, const SortedRows& sorted) {
+  for_each(stream, args.rows.size, [=] __device__(int64_t i) {
+    const int64_t segment = i / args.k(), position = sorted.offsets[segment] + i % args.k();
+    const int64_t row = position < sorted.offsets[segment + 1] ? sorted.row(position) : -1;
+    args.rows.set(i, row);
+    args.values.as<Bits>()[i] =
+        row < 0 ? args.fill.as<Bits>() : args.data.as<Bits>()[row * args.data.stride];
+  });
+}
+
+}  // namespace
+
+JO_CUDA_KERNEL(group_by_v1) {
+  const GroupBy args(call);
+  sort_by_id(stream, args.ids, args.order, args.offsets);
+}
+
+JO_CUDA_KERNEL(invert_permutation_v1) {
+  const InvertPermutation args(call);
+  (args.out.wide ? invert<unsigned long long> : invert<unsigned>)(stream, args);
+}
+
+JO_CUDA_KERNEL(segment_argsort_v1) {
+  const SegmentArgsort args(call);
+  const SortedRows sorted = sort_segments(stream, args.data, args.grouping, args.descending);
+  const Index out = args.out;
+  for_each(stream, out.size, [=] __device__(int64_t position) {
+    out.set(position, position < sorted.live() ? sorted.row(position) : -1);
+  });
+}
+
+JO_CUDA_KERNEL(segment_topk_v1) {
+  const SegmentTopk args(call);
+  const SortedRows sorted = sort_segments(stream, args.data, args.grouping, args.largest);
+  const int64_t bytes = args.data.row_bytes();
+  const auto write = bytes == 2   ? write_best<uint16_t>
+                     : bytes == 4 ? write_best<uint32_t>
+                                  : write_best<uint64_t>;
+  write(stream, args, sorted);
+}
+
+JO_CUDA_KERNEL(jagged_unique_v1) {
+  const JaggedUnique args(call);
+  const SortedRows sorted = sort_segments(stream, args.data, args.grouping, false);
+  const Faults of_capacity = stream.faults(args.capacity_name);
+  const int64_t rows = args.data.rows, capacity = args.out.size;
+  const Index values{args.data.data, rows, args.out.wide};
+  // 1 where a new value starts, and after the scan the number of those before each position.
+  const Index news = stream.scratch_index(rows + 1, rows);
+  for_each(stream, rows, [=] __device__(int64_t i) {
+    news.set(i, i < sorted.live() && (i == 0 || sorted.segment(i) != sorted.segment(i - 1) ||
+                                      values[sorted.row(i)] != values[sorted.row(i - 1)]));
+  });
+  exclusive_scan(
+      stream, rows, [=] __device__(int64_t i) { return news[i]; },
+      [=] __device__(int64_t i, int64_t before) { news.set(i, before); });
+  for_each(stream, std::max({rows, capacity, args.out_offsets.size}), [=] __device__(int64_t i) {
+    if (i == 0) of_capacity.record(args.check_total(news[rows]));
+    if (i < args.out_offsets.size)
+      args.out_offsets.set(i, lesser(news[sorted.offsets[i]], capacity));
+    if (i >= news[rows] && i < capacity) args.out.set(i, args.fill);
+    if (i >= rows) return;
+    const int64_t row = sorted.row(i), number = news[i + 1] - 1;
+    const bool is_kept = i < sorted.live() && number < capacity;
+    args.inverse.set(row, is_kept ? number : -1);
+    if (is_kept && news[i] == number) args.out.set(number, values[row]);
+  });
+}
+
+}  // namespace jagged::cuda
