@@ -30,11 +30,11 @@ def gather_reduce(
     """Reduces `weights * table[indices]` by segment, without building it forward or backward.
 
     This is an embedding bag, a round of message passing, or the combining of experts. `weights` is
-    `[N]`, or `[N, H]` for a `[V, H, D]` table. `reduce` is "sum", "mean", "min" or "max". An index
-    of -1 is padding, and counts as no row; any other outside `[0, V)` is bad data, unless its row
-    is slack, or with `out_of_range="ignore"` padding too. An empty segment gives `fill_value`, or
-    with None the reduction's identity. A mean divides by the count, not by the weights. A complex
-    table can be summed or averaged, without weights.
+    `[N]`, or `[N, H]` for a `[V, H]` or `[V, H, D]` table. `reduce` is "sum", "mean", "min" or
+    "max". An index of -1 is padding, and counts as no row; any other outside `[0, V)` is bad data,
+    unless its row is slack, or with `out_of_range="ignore"` padding too. An empty segment gives
+    `fill_value`, or with None the reduction's identity. A mean divides by the count, not by the
+    weights. A complex table can be summed or averaged, without weights.
 
     >>> table, indices = array([[1.0, 2.0], [10.0, 20.0]]), array([0, 1, -1, 1])
     >>> gather_reduce(table, indices, offsets=array([0, 2, 4]), reduce="mean").tolist()
