@@ -177,5 +177,6 @@ class TorchBackend:
 
 
 TORCH = TorchBackend()
-_library.define_all(TORCH)
+# A call by name alone gets the first overload that fits, which has to be the released one.
 _released.define_all()
+_library.define_all(TORCH)

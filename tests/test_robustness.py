@@ -57,10 +57,11 @@ loader = torch.utils.data.DataLoader(
 )
 print(sum(torch.equal(sums, expected) for sums in loader))
 
-limit = psutil.Process().memory_info().vms + 2**30
+scores, offsets = torch.rand(2**25), torch.tensor([0, 2**25], dtype=torch.int32)
+limit = psutil.Process().memory_info().vms + 2**28  # Enough for the result alone.
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 try:
-    ops_torch.segment_softmax(x, ids, 2**30)
+    ops_torch.segment_argsort(scores, offsets=offsets)
 except MemoryError as error:
     print(error)
 print(torch.equal(ops_torch.segment_sum(x, ids, 50), expected))

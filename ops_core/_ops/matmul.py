@@ -79,7 +79,8 @@ def jagged_matmul(
     bounds = check.offsets(xp, op, "offsets", offsets)
     w = check.array(xp, op, "weights", weights, check.FLOATS, 3)
     check.length(xp, op, "weights", w, bounds.shape[0] - 1, "one for each segment")
-    inner, columns = (2, 1) if check.flag(op, "transposed", transposed) else (1, 2)
+    transposed = check.flag(op, "transposed", transposed)
+    inner, columns = (2, 1) if transposed else (1, 2)
     check_extent(xp, op, "weights", w, inner, x.shape[1], "one for each column of values")
     b = None
     if bias is not None:

@@ -131,6 +131,7 @@ def segment_topk(
         offsets,
     )
     k = check.size(xp, op, "k", k)
+    check_result(xp, op, "num_segments", (segments,), x)
     check_result(xp, op, "k", (segments, k), x)
     values, rows = xp.bind(
         SEGMENT_TOPK,

@@ -23,7 +23,8 @@ SANITIZERS = {"plain": "", "asan": "address,undefined", "tsan": "thread"}
 ENVIRONMENT = os.environ | {
     "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"],
     "ASAN_OPTIONS": "abort_on_error=1:allocator_may_return_null=1:malloc_context_size=0:"
-    "quarantine_size_mb=16",
+    # The leak check can crash on what that interceptor takes for a library's thread-local storage.
+    "quarantine_size_mb=16:intercept_tls_get_addr=0",
     "UBSAN_OPTIONS": "abort_on_error=1",
     "TSAN_OPTIONS": "halt_on_error=1:allocator_may_return_null=1",
 }

@@ -57,7 +57,7 @@ def test_a_released_op_keeps_its_schema_and_meaning(schema):
         ):
             continue
         operands, params = primitive.flat(arguments)
-        results = released(operands, **{k: params[k] for k in wanted})
+        results = released(operands, *(params[k] for k in wanted))
         expected = dispatch(primitive, arguments)
         assert type(results) is list
         torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True)

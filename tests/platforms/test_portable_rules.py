@@ -113,7 +113,7 @@ def test_every_primitive_lowers_for_tpu_without_a_custom_call():
     """Other ops than those of the sample are tried for as long as some primitive is missing."""
     missing = set(PRIMITIVES)
     few_rows = jax.grad(lambda table: JAX.ops.index_select(table, 0, jnp.arange(3)).sum())
-    curvature = jax.hessian(lambda x: JAX.ops.segment_prod(x, jnp.zeros(3, "int32"), 1))
+    curvature = jax.jacrev(jax.jacrev(lambda x: JAX.ops.segment_prod(x, jnp.zeros(3, "int32"), 1)))
     traces = [jax.jit(few_rows).trace(jnp.ones(5000)), jax.jit(curvature).trace(jnp.ones(3))]
     sampled = [case for name in SAMPLE for case in sampled_cases(name)]
     others = (example.case() for example in EXAMPLES if missing)

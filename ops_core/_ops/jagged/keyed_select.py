@@ -6,6 +6,7 @@ from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import Array, ArrayLike, Backend
 from ops_core._primitives.jagged.ranges import KEYED_SELECT_PLAN, copy_ranges
+from ops_core._sizes import check_result
 
 
 def keyed_jagged_index_select_dim1(
@@ -64,6 +65,8 @@ def keyed_jagged_index_select_dim1(
     )
     if not given:
         capacity = xp.read_size(op, name, out_offsets[-1])
+    for x in moved:
+        check_result(xp, op, name, (capacity, *x.shape[1:]), x)
     out = [
         with_rows_like(
             copy_ranges(xp, as_matrix(x), starts, out_offsets, capacity, f"{op}: offsets"), x
