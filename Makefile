@@ -29,9 +29,10 @@ demo: install
 test: install lint
 	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal
 
-# For use between commits: it leaves out the emulator, compilers, other processes and most transforms.
+# For use between commits: every op's results, derivatives and errors on the CPU.
 test-fast: install
-	$(VENV)/bin/python -m pytest -q -x -n auto --dist worksteal -m "not slow and not costly"
+	$(VENV)/bin/python -m pytest -q -x -n auto --dist worksteal tests/ops tests/test_docs.py \
+		$(patsubst %,tests/rules/test_%.py,parity bad_input cost shortcuts)
 
 # torch-scatter comes only as source, which takes minutes to build against the installed torch.
 $(VENV)/torch-scatter: $(VENV)/requirements

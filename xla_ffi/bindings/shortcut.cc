@@ -16,7 +16,7 @@ struct Setting {
 PyObject *plain_type, *parameter_type, *is_grad_enabled;
 std::vector<PyObject*> switches;
 std::vector<Setting> settings;
-const Name kIsCpu("is_cpu"), kIsCuda("is_cuda"), kIsNeg("is_neg"), kRequiresGrad("requires_grad");
+const Name kIsCuda("is_cuda"), kIsNeg("is_neg"), kRequiresGrad("requires_grad");
 
 bool is_on(PyObject* function) {
   return PyObject_IsTrue(Owned(PyObject_CallNoArgs(function))) != 0;
@@ -38,8 +38,8 @@ class Arguments {
   std::string key;
   int device = kCpu;
 
-  Arguments() {
-    values.reserve(12);
+  explicit Arguments(Py_ssize_t count) {
+    values.reserve(count + 1);  // And one result.
     key.reserve(160);
   }
 
@@ -80,7 +80,7 @@ class Arguments {
     const Tensor& tensor = value.tensor = tensor_of(value.object);
     const Array& array = tensor.array;
     if (array.rank == 0 || array.size() == 0 || array.dtype >= DType::kComplex32) return false;
-    if ((tensor.device == kCpu ? kIsCpu : kIsCuda).of(value.object) != Py_True) return false;
+    if (!tensor.is_cpu && kIsCuda.of(value.object) != Py_True) return false;
     if (std::exchange(has_tensor_, true) && tensor.device != device) return false;
     device = tensor.device;
     const bool is_float = array.dtype >= DType::kFloat8;
@@ -105,7 +105,7 @@ class Shortcut {
   }
 
   std::optional<Owned> call(PyObject* args, PyObject* kwargs) {
-    Arguments arguments;
+    Arguments arguments(greater<Py_ssize_t>(PyTuple_Size(args), 0) + PyDict_Size(kwargs));
     bool is_covered = false;
     status_of([&] { is_covered = is_unwatched() && read(args, kwargs, arguments); });
     if (!is_covered) {

@@ -12,7 +12,7 @@ PyObject *dtype_codes, *byte_dtype, *empty_cpu;
 PyObject *empty_cuda, *select_device, *restore_device, *current_stream;
 bool cuda_takes_cpu = false;
 const Name kDataPtr("data_ptr"), kDtype("dtype"), kShape("shape"), kStride("stride"),
-    kGetDevice("get_device"), kCopy("copy_"), kStorageOffset("storage_offset");
+    kIsCpu("is_cpu"), kGetDevice("get_device"), kCopy("copy_"), kStorageOffset("storage_offset");
 
 void* address_of(PyObject* tensor, const Array& array) {
   void* data = PyLong_AsVoidPtr(kDataPtr.call_on(tensor));
@@ -83,7 +83,8 @@ Tensor tensor_of(PyObject* object) {
   read_extents(kStride.call_on(object), array.strides);
   array.set_strides(false);
   array.data = address_of(object, array);
-  tensor.device = static_cast<int>(integer_of(kGetDevice.call_on(object)));
+  tensor.is_cpu = kIsCpu.of(object) == Py_True;
+  tensor.device = tensor.is_cpu ? kCpu : static_cast<int>(integer_of(kGetDevice.call_on(object)));
   return tensor;
 }
 

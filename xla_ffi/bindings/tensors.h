@@ -16,6 +16,7 @@ struct Tensor {
   Array array;
   PyObject* dtype;  // torch keeps these alive.
   int device;
+  bool is_cpu = false;  // Some other kinds of device have its number too.
 };
 
 // `dtypes` maps torch's to our codes. `empty_on_cpu` takes sizes, strides and a dtype.

@@ -112,7 +112,10 @@ JO_CPU_KERNEL(gather_rows_v1) {
   if (!is_usual) return gather_number_by_number(pool, args, Source(call.table));
   if (!grouping.is_offsets()) {
     static constexpr Steps kOnlyTable;
-    return parallel_for(pool, grouping.rows, grain, [&](int64_t begin, int64_t end) {
+    // Each row is read and written. Shares are even, as a small call has only two.
+    const int64_t tasks = greater<int64_t>(1, ceil_div(2 * grouping.rows, grain));
+    const int64_t share = greater<int64_t>(1, ceil_div(grouping.rows, tasks));
+    return parallel_for(pool, grouping.rows, share, [&](int64_t begin, int64_t end) {
       gather_by_ids(args, {kOnlyTable, 0, 1, begin, end});
     });
   }

@@ -54,7 +54,10 @@ void run_passes(Pool& pool, const Ordering& ordering, int64_t row_bytes, const P
   constexpr int64_t kLeastRowCost = 16;
   const int64_t grain = grain_for(greater(row_bytes, kLeastRowCost));
   const int64_t pieces_per_task = ceil_div(grain, kPieceRows);
-  const int64_t short_tasks = ceil_div(offsets[segments] - offsets[0] + segments, grain);
+  const int64_t work = offsets[segments] - offsets[0] + segments;
+  // Even shares, as a small call has only two.
+  const int64_t short_tasks = ceil_div(work, grain);
+  const int64_t share = ceil_div(work, greater<int64_t>(short_tasks, 1));
   const int64_t piece_tasks = ceil_div(pieces, pieces_per_task);
   SerialPool serial;
   Pool& threads = short_tasks > 1 ? pool : serial;
@@ -67,8 +70,8 @@ void run_passes(Pool& pool, const Ordering& ordering, int64_t row_bytes, const P
 
   parallel_tasks(threads, short_tasks + piece_tasks, [&](int64_t task) {
     if (task >= short_tasks) return for_pieces(task - short_tasks, &Pass::fold);
-    const int64_t first = segment_after(offsets, task * grain);
-    const int64_t last = segment_after(offsets, (task + 1) * grain);
+    const int64_t first = segment_after(offsets, task * share);
+    const int64_t last = segment_after(offsets, (task + 1) * share);
     if (first == last) return;
     for (const auto& pass : passes) pass->run_short(first, last);
   });
