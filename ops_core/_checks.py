@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -157,8 +158,17 @@ def sequence(op: str, name: str, value: Any) -> Sequence[Any]:
     return value
 
 
-def real(op: str, name: str, value: Any) -> float:
+def _number(value: Any) -> Any:
+    """A JAX array without axes counts as one too, unless it is traced."""
     value = python_scalar(value)
+    if not isinstance(value, (int, float)) and hasattr(value, "__array_namespace__"):
+        with suppress(TypeError):
+            return value.item() if value.ndim == 0 else value
+    return value
+
+
+def real(op: str, name: str, value: Any) -> float:
+    value = _number(value)
     if not isinstance(value, (int, float, np.longdouble)):
         raise TypeError(wrong(op, name, "be a Python or NumPy scalar", type(value).__name__))
     return float(value)
@@ -166,7 +176,7 @@ def real(op: str, name: str, value: Any) -> float:
 
 def fill(xp: AnyBackend, op: str, name: str, value: Any, dtype: str) -> float:
     """A Python scalar that `dtype` can hold."""
-    value = python_scalar(value)
+    value = _number(value)
     number = real(op, name, value)
     if (dtype.startswith("float8") or dtype == "complex32") and not xp.holds(number == 0):
         raise ValueError(wrong(op, name, f"be 0, the only fill offered for {dtype}", value))

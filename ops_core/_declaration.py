@@ -166,6 +166,8 @@ class Declaration:
             k for k, p in self.params.items() if p.default is None and p.reaches_kernel
         ]
         self.scalars = [k for k, p in self.params.items() if p.type in (Type.SCALAR, Type.FILL)]
+        self.lists = [k for k, x in self.operands.items() if x.many]
+        self.lists += [k for k, p in params.items() if p.type in (Type.SIZES, Type.INTS)]
         self.attributes = {
             k: x.attribute or k for k, x in self.operands.items() if isinstance(x, Grouped)
         }

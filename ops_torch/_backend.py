@@ -64,6 +64,8 @@ class TorchBackend:
         if not value.is_cpu and value.device.type not in ("cuda", "meta"):
             expected = "be on the CPU or a CUDA device, the only ones with kernels"
             raise NotImplementedError(wrong(op, name, expected, f"a tensor on {value.device}"))
+        if not is_dynamo_compiling() and _private.has_lost_storage(value):
+            raise ValueError(wrong(op, name, "have data", "a tensor whose storage was freed"))
         return value
 
     def size(self, op: str, name: str, value: Any) -> Size:

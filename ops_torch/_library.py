@@ -103,6 +103,9 @@ def arguments_of(primitive: Primitive, values: Sequence[Any]) -> dict[str, Any]:
         array, *prepared = arguments[name]
         arguments[name] = Grouping(array, next(rest), next(rest), tuple(prepared))
     arguments |= dict(zip(primitive.all_params, rest))
+    for name in primitive.lists:
+        if arguments[name] is None:  # That is how AOTInductor passes an empty one.
+            arguments[name] = []
     for setting in next(rest, "").split():
         name, _, value = setting.partition("=")
         arguments[name] = float(value)
@@ -148,7 +151,7 @@ def define(xp: AnyBackend, primitive: Primitive) -> None:
         operands, params, _ = flat(values)
         below = _private.below_autograd(op, keyset)
         if not _autograd.is_recorded(primitive, operands):
-            return below(*values)
+            return returned(again(below, operands, params))
         recording = _autograd.Recording(xp, primitive, params)
         return returned(
             _autograd.differentiable(recording, lambda x: again(below, x, params), operands)

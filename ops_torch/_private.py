@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,6 +76,7 @@ def nothing_intercepts(tensors: Sequence[torch.Tensor]) -> bool:
 SHORTCUT_CHECKS = (
     _PLAIN_TYPES,
     torch.is_grad_enabled,
+    partial(_C._autograd._top_saved_tensors_default_hooks, True),
     (
         _in_function_mode,
         _C._len_torch_dispatch_stack,
@@ -83,6 +85,11 @@ SHORTCUT_CHECKS = (
     ),
     ((profiler, "_is_profiler_enabled", False), (forward_ad, "_current_level", -1)),
 )
+
+
+def has_lost_storage(x: torch.Tensor) -> bool:
+    """As a parameter does that FSDP has freed. torch's own ops crash on it."""
+    return nothing_intercepts([x]) and x.untyped_storage().nbytes() == 0 and x.numel() > 0
 
 
 def keep_in_order(op: Any) -> None:

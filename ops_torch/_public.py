@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from ops_core._backend import Backend
 from ops_core._public import presented_as
 from ops_torch._backend import TORCH
+from ops_torch._pinned import pinned
 from ops_torch._shortcuts import shortcut
 from ops_torch._wrapped import call_wrapped, first_wrapped
 
@@ -24,10 +25,15 @@ def public(
     quickly, names = shortcut(op), tuple(inspect.signature(op).parameters)[1:]
 
     def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not is_dynamo_compiling() and (result := quickly(args, kwargs)) is not None:
+        if is_dynamo_compiling():
+            args = (*map(pinned, names, args), *args[len(names) :])  # type: ignore[assignment]
+            kwargs = {k: pinned(k, x) for k, x in kwargs.items()}  # type: ignore[assignment]
+        elif (result := quickly(args, kwargs)) is not None:
             return result
         if (wrapped := first_wrapped((*args, *kwargs.values()))) is not None:
             return call_wrapped(function, names, wrapped, args, kwargs)
         return op(TORCH, *args, **kwargs)
 
+    if "out" in names:
+        torch.fx.node.has_side_effect(function)
     return presented_as(op, function, module)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
+from ops_core._checks import python_scalar
+
 _PLAIN = (torch.Tensor, torch.nn.Parameter, int, float, bool, str, type(None))
 
 
@@ -37,7 +39,8 @@ def call_wrapped(
 ) -> Any:
     """Calls a public function, whose parameters are `names`, with `wrapped` among the arguments."""
     if isinstance(wrapped, torch.fx.Proxy):
-        return wrapped.tracer.create_proxy("call_function", function, args, dict(kwargs))
+        plain = tree_map(python_scalar, (args, dict(kwargs)))
+        return wrapped.tracer.create_proxy("call_function", function, *plain)
 
     from torch.distributed.tensor import DTensor, Replicate
 

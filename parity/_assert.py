@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from parity import _frameworks
@@ -77,8 +76,6 @@ def _allowed(actual: NDArray, expected: NDArray, rtol: float | None, atol: float
     if rtol is None:
         rtol = epsilon(expected.dtype) * (4 if expected.dtype.itemsize == 2 else 128)
     sizes = np.abs(np.nan_to_num(expected.astype(np.float64), posinf=0, neginf=0))
-    # A fill such as -1e9 would drown every difference.
-    usual = sizes[
-        (sizes < min(1e9, float(ml_dtypes.finfo(expected.dtype).max))) | (actual != expected)
-    ]
+    # A fill such as -1e4 or -1e9 would drown every difference.
+    usual = sizes[(sizes < 9900) | (actual != expected)]
     return rtol * sizes + (rtol * usual.sum() / max(usual.size, 1) if atol is None else atol)

@@ -109,8 +109,8 @@ def test_results_are_paired_by_path_or_else_in_order(in_jax, in_torch):
         (lambda x: Forward(x, -x), lambda x: Backward(x, -x), AssertionError, "result 0 at"),
         (lambda x: (x, 2), lambda x: (x, 3), AssertionError, "result 1.* is 3"),
         (
-            lambda x: jnp.where(x > 0, x, -1e30),
-            lambda x: torch.where(x > 0, 2 * x, -1e30),
+            lambda x: jnp.where(x > 0, x, -1e7),
+            lambda x: torch.where(x > 0, 2 * x, -1e7),
             AssertionError,
             "result 0 at",
         ),

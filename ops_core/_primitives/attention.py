@@ -64,6 +64,7 @@ class _JaggedAttention(_FirstOrderOnly):
 class _JaggedAttentionBackward(_FirstOrderOnly):
     name = "jagged_attention_backward"
     operands = {**_FirstOrderOnly.operands, "out": _PACKED, "norms": _PACKED, "d_out": _HEADS}
+    linear_in = ("d_out",)  # So that its transpose is refused in the op's own words.
     outputs = {"d_q": _PACKED, "d_k": _PACKED, "d_v": _PACKED}
 
     def results(self, call: Call) -> list[Spec]:

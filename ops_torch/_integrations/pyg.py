@@ -13,7 +13,9 @@ from ops_core import _checks as check
 from ops_core._grouping import Grouping
 from ops_core._ops.shared.axis import as_matrices, shared, with_axes_like
 from ops_core._primitives.segment.reduce import count_rows, reduce_rows
+from ops_core._sizes import check_result
 from ops_torch._backend import TORCH
+from ops_torch._wrapped import call_wrapped, first_wrapped
 
 _OP = "SegmentAggregation"
 _KERNELS = {name: name for name in ("sum", "mean", "min", "max", "var", "std")}
@@ -58,10 +60,16 @@ class SegmentAggregation(MultiAggregation):  # type: ignore[misc]
         dim_size: int | None = None,
         dim: int = -2,
     ) -> torch.Tensor:
+        given = x, index, ptr, dim_size, dim
+        if isinstance(wrapped := first_wrapped(given), torch.Tensor):
+            return call_wrapped(self.forward, (), wrapped, given, {})
         data = check.rows(TORCH, _OP, "x", x, self._dtypes)
         dim = check.axis(_OP, "dim", dim, data.ndim)
         rows, matrices = data.shape[dim], as_matrices(TORCH, data, dim)
         grouping, groups = _groups(rows, index, ptr, dim_size)
+        check_result(
+            TORCH, _OP, "dim_size", (*data.shape[:dim], groups, *data.shape[dim + 1 :]), data
+        )
         results = reduce_rows(TORCH, matrices, shared(grouping, matrices), groups, self._reduce, 0)
         statistics = []
         for name, result in zip(self._names, results):

@@ -4,6 +4,7 @@ import inspect
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -347,3 +348,29 @@ def _suits_the_original(name, args):
     ):
         return index.shape != (2, 1)  # It counts entries before it broadcasts the index.
     return True
+
+
+def test_out_is_one_more_factor(fw):
+    for src, held, product in [([2.0] * 639, 0.0, 0), ([1e20, 1e20], 1e-30, 1e10)]:
+        index, out = fw.array([0] * len(src)), fw.array([held])
+        fw.assert_close(function(fw, "scatter_mul")(fw.array(src), index, out=out), [product])
+
+
+def test_fx_keeps_a_call_that_writes_to_out():
+    def model(x, index):
+        ours.scatter_logsumexp(x, index, out=(out := x * 0), eps=np.float32(0))
+        return out
+
+    traced, arrays = torch.fx.symbolic_trace(model), (torch.ones(2), torch.tensor([0, 0]))
+    traced.graph.eliminate_dead_code()
+    traced.recompile()
+    assert traced(*arrays).tolist() == model(*arrays).tolist() != [0, 0]
+
+
+def test_jax_with_strict_promotion_and_weak_types():
+    x, index = jnp.ones((2, 3), "bfloat16"), jnp.array([0, 0])
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        for name in ("scatter_std", "scatter_max", "scatter_logsumexp"):
+            assert leaves(function(JAX, name)(x, index, 0, out=x))[0].dtype == x.dtype
+    sums = function(JAX, "scatter_add")(jnp.full((2, 3), 0.5), index, 0, out=x)
+    assert sums.dtype == x.dtype and sums[:, 0].tolist() == [2, 1]

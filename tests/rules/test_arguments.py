@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from cuda_device import COMPAT_EXAMPLES
 from examples_of_ops import (
+    EXAMPLES,
     assert_same,
     call_of,
     every_example,
@@ -101,7 +103,7 @@ def test_freed_storage_is_an_error(example):
         flat = torch.cat([x.new_zeros(40), x.flatten()])
         view = flat[40:].view(x.shape)
         flat.untyped_storage().resize_(0)
-        with pytest.raises((ValueError, RuntimeError), match=r"no data|storage|not allocated"):
+        with pytest.raises(ValueError, match=rf"{example.op.name}: .* storage was freed"):
             function(*arrays[:place], view, *arrays[place + 1 :])
 
 
@@ -146,6 +148,16 @@ def test_replicated_tensors(example, mesh):
         assert_same(TORCH, [y.full_tensor() for y in outcome], expected)
 
 
+def test_an_aggregation_of_replicated_tensors(mesh):
+    from ops_torch.compat.pyg import SegmentAggregation
+
+    x, index = (distribute_tensor(x, mesh) for x in (torch.eye(2), torch.tensor([1, 1])))
+    assert SegmentAggregation("max")(x, index, dim_size=2).full_tensor().tolist() == [
+        [0, 0],
+        [1, 1],
+    ]
+
+
 def test_sharded_tensors_are_gathered_but_not_written(mesh):
     x, ids = distribute_tensor(torch.ones(4), mesh, [Shard(0)]), torch.tensor([0, 1, 1, 3])
     compiled = torch.compile(ops_torch.segment_sum, fullgraph=True, backend="aot_eager")
@@ -155,7 +167,14 @@ def test_sharded_tensors_are_gathered_but_not_written(mesh):
         ops_torch.compat.torch_scatter.scatter_add(x, ids, 0, x)
 
 
-@every_example(lambda op: "bfloat16" in op.dtypes and op.name != "keyed_jagged_index_select_dim1")
+def _mixes(op):
+    """Values and their weights are moved side by side, and never meet."""
+    return "bfloat16" in op.dtypes and not any(x in op.name for x in ("keyed_jagged", "sparse_"))
+
+
+@pytest.mark.parametrize(
+    "example", [x for x in EXAMPLES + COMPAT_EXAMPLES if _mixes(x.op)], ids=str
+)
 def test_a_weak_type_takes_that_of_the_others(example):
     function, arrays = call_of(JAX, example.case(dtype="bfloat16"))
     for chosen in floats(arrays) if floats(arrays)[1:] else []:

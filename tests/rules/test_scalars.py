@@ -3,6 +3,7 @@
 import inspect
 import io
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -10,7 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from examples_of_ops import EXAMPLES, assert_close, assert_same, every_example, has_gradient
+from examples_of_ops import (
+    EXAMPLES,
+    assert_close,
+    assert_same,
+    call_of,
+    every_example,
+    has_gradient,
+)
 from frontends import JAX, TORCH
 from torch_calls import train
 
@@ -27,7 +35,7 @@ def _with_reals():
     found = {}
     for example in EXAMPLES:
         for name in inspect.signature(TORCH.function(example.op.name)).parameters:
-            if name in REALS and "float32" in example.op.dtypes:
+            if name in REALS and "float32" in example.op.dtypes and example.op.gradient:
                 found.setdefault(f"{example.op.name}-{name}", (example, name))
     return found
 
@@ -121,6 +129,19 @@ def test_numpy_arithmetic_on_sizes_compiles_whole():
         assert_same(TORCH, compiled(*arrays), attend(*arrays))
 
 
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_compiled_numpy_flags_and_constants_are_never_stale(fullgraph):
+    def top(x, k, largest):
+        return ops_torch.segment_topk(x, offsets=torch.tensor([0, 3]), k=k, largest=largest)[0]
+
+    compiled = torch.compile(top, fullgraph=fullgraph)
+    x = torch.tensor([1.0, 3.0, 8.0], requires_grad=True)
+    assert compiled(x, np.int64(2), np.True_).tolist() == [[8, 3]]
+    assert compiled(x, np.int64(1), np.True_).tolist() == [[8]]
+    with pytest.raises(RuntimeError) if fullgraph else nullcontext():
+        assert compiled(x, np.int64(1), np.False_).tolist() == [[1]]
+
+
 def test_a_compiled_integer_fill_follows_its_value():
     def pad(x, fill):
         return ops_torch.jagged_to_padded(x, torch.tensor([0, 1]), 2, fill_value=fill)
@@ -152,9 +173,11 @@ def test_saved_programs_keep_a_real(key):
     assert_same(JAX, loaded.call(*arrays), function(*arrays))
 
 
-@pytest.mark.slow
-def test_ahead_of_time_programs_keep_a_real(tmp_path):
+@pytest.mark.parametrize("ops", ["with reals", pytest.param("all", marks=pytest.mark.slow)])
+def test_ahead_of_time_programs_run_and_keep_a_real(tmp_path, ops):
     calls = [with_each_value(TORCH, key) for key in QUICK]
+    if ops == "all":
+        calls = [call_of(TORCH, x.case()) for x in {x.op.name: x for x in EXAMPLES}.values()]
 
     def function(*groups):
         return [y for (own, _), arrays in zip(calls, groups) for y in own(*arrays)]
@@ -162,7 +185,9 @@ def test_ahead_of_time_programs_keep_a_real(tmp_path):
     groups = tuple(arrays for _, arrays in calls)
     program = torch.export.export(Module(function), groups)
     path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
-    assert_same(TORCH, torch._inductor.aoti_load_package(path)(*groups), function(*groups))
+    for mode in (nullcontext, torch.inference_mode):
+        with mode():
+            assert_same(TORCH, torch._inductor.aoti_load_package(path)(*groups), function(*groups))
 
 
 def _as_numpy(value):
@@ -181,6 +206,7 @@ def test_the_least_bfloat16_is_a_fill(fw):
     least = jnp.finfo(jnp.bfloat16).min
     x, offsets = fw.array([1], "bfloat16"), fw.array([0, 0, 1])
     fw.assert_equal(fw.ops.segment_max(x, offsets=offsets, fill_value=least), [float(least), 1])
+    fw.assert_equal(fw.ops.segment_max(x, offsets=offsets, fill_value=jnp.float32(2)), [2, 1])
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from examples_of_ops import assert_same, call_of, every_example, has_gradient, resized_cases
 from frontends import TORCH
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -149,3 +150,19 @@ def test_a_graph_is_freed_with_its_result():
 def test_second_derivatives_on_the_short_way(name):
     x = X.double().sin().requires_grad_()
     assert torch.autograd.gradgradcheck(lambda x: floats([CALLS[name](x)])[0].sin(), x)
+
+
+def test_checkpointing_recomputes_what_it_saved():
+    """No other test has this shape, so the first call has no recipe and the next one would."""
+    x, ids = torch.randn(5, 7, 11, requires_grad=True), torch.tensor([0, 0, 2, 1, 2])
+
+    def loss(x):
+        return TORCH.ops.segment_softmax(x, ids, 3).square().sum()
+
+    saving = torch.utils.checkpoint.checkpoint(loss, x, use_reentrant=False)
+    assert torch.equal(*(torch.autograd.grad(y, x)[0] for y in (saving, loss(x))))
+
+
+def test_lazily_negated_integers_keep_their_sign():
+    x, ids = torch._neg_view(torch.arange(3)), torch.tensor([0, 0, 1])
+    assert [TORCH.ops.segment_sum(x, ids, 2).tolist() for _ in range(3)] == [[-1, -2]] * 3

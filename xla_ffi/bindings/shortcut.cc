@@ -13,7 +13,7 @@ struct Setting {
   PyObject *object, *name, *value;
 };
 
-PyObject *plain_type, *parameter_type, *is_grad_enabled;
+PyObject *plain_type, *parameter_type, *is_grad_enabled, *saving_is_watched;
 std::vector<PyObject*> switches;
 std::vector<Setting> settings;
 const Name kIsCuda("is_cuda"), kIsNeg("is_neg"), kRequiresGrad("requires_grad");
@@ -84,10 +84,14 @@ class Arguments {
     if (std::exchange(has_tensor_, true) && tensor.device != device) return false;
     device = tensor.device;
     const bool is_float = array.dtype >= DType::kFloat8;
-    if (is_float && kIsNeg.call_on(value.object) == Py_True) return false;
+    if (kIsNeg.call_on(value.object) == Py_True) return false;
     value.size = array.shape[0];
     note(tensor.dtype), note(array.rank);
-    note(is_float && kRequiresGrad.of(value.object) == Py_True && is_on(is_grad_enabled));
+    const bool moves =
+        is_float && kRequiresGrad.of(value.object) == Py_True && is_on(is_grad_enabled);
+    // A recipe saves tensors in other shapes than the op does, and checkpointing compares them.
+    if (moves && is_on(saving_is_watched)) return false;
+    note(moves);
     for (int axis = 1; axis < array.rank; ++axis) note(array.shape[axis]);
     return true;
   }
@@ -191,8 +195,9 @@ PyMethodDef take_definition{"shortcut", fast_call(take), METH_FASTCALL, nullptr}
 
 PyObject* attach_shortcuts(PyObject*, PyObject* args) {
   PyObject *functions, *triples;
-  if (!PyArg_ParseTuple(Py_NewRef(args), "(OO)OO!O!", &plain_type, &parameter_type,
-                        &is_grad_enabled, &PyTuple_Type, &functions, &PyTuple_Type, &triples)) {
+  if (!PyArg_ParseTuple(Py_NewRef(args), "(OO)OOO!O!", &plain_type, &parameter_type,
+                        &is_grad_enabled, &saving_is_watched, &PyTuple_Type, &functions,
+                        &PyTuple_Type, &triples)) {
     return nullptr;
   }
   for (Py_ssize_t i = 0; i < PyTuple_Size(functions); ++i)

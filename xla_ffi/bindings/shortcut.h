@@ -5,8 +5,9 @@
 
 namespace jagged {
 
-// attach_shortcuts(plain_types, is_grad_enabled, switches, settings). A shortcut is taken only
-// while all `switches` return something false, and each (object, name, value) of `settings` holds.
+// attach_shortcuts(plain_types, is_grad_enabled, saving_is_watched, switches, settings). A shortcut
+// is taken only while all `switches` return something false, and each (object, name, value) of
+// `settings` holds. For a call that needs a gradient, `saving_is_watched` is one more switch.
 PyObject* attach_shortcuts(PyObject* module, PyObject* args);
 
 // new_shortcut(record, sizes): a function of (args, kwargs) that gives the op's result, or None.

@@ -139,6 +139,10 @@ def _operands(
     x = check.rows(xp, op, "x_values", x_values, check.NUMBERS)
     levels = levels_of(xp, op, "x_offsets", x_offsets)
     dense = _dense(xp, op, "y", y, levels)
+    if (xp.is_weak(x) or xp.is_weak(dense)) and is_inexact(xp.dtype(x)) == is_inexact(
+        xp.dtype(dense)
+    ):
+        x, dense = check.mixable(xp, op, "x_values and y", [x, dense])[0]
     row = dense.shape[len(levels) + 1 :]
 
     def fits(*extents: Size) -> bool:

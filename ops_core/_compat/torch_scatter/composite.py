@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from ops_core import _checks as check
@@ -12,7 +11,6 @@ from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._compat.switches import switch
 from ops_core._compat.torch_scatter.layout import Layout, by_index
 from ops_core._compat.torch_scatter.reduction import checked_src, counts_of, first_extreme
-from ops_core._grouping import Grouping
 from ops_core._primitives.segment.reduce import reduce_rows
 from ops_core._primitives.segment.softmax import softmax
 
@@ -46,7 +44,7 @@ def scatter_std(
         own = reduce_rows(xp, widened(xp, data), grouping, segments, "var", 0, lost - _STD_EPSILON)
         freedom = counts_of(layout) - lost
         divisor = xp.cast(xp.where(freedom < 1, 1, freedom), own[0].dtype) + _STD_EPSILON
-        variance = own[0] + layout.matrix(target) * (1 / divisor)
+        variance = own[0] + widened(xp, layout.matrix(target)) * (1 / divisor)
         result = xp.where(variance == 0, 0, xp.where(variance == 0, 1, variance) ** 0.5)
     return layout.finished(result, layout.groups, x, target)
 
@@ -71,7 +69,7 @@ def scatter_logsumexp(
     target = layout.checked_out(out, x, layout.groups)
     data = layout.matrix(x)
     extra = _eps_entries(layout, data, eps) + ([] if target is None else [layout.matrix(target)])
-    result = reduce_rows(xp, *_joined(layout, data, extra), layout.segments(), "logsumexp")[0]
+    result = reduce_rows(xp, *layout.joined(data, extra), layout.segments(), "logsumexp")[0]
     if target is None:
         result = xp.where(result == -math.inf, 0, result)
     return layout.finished(result, layout.groups, x, target)
@@ -107,7 +105,7 @@ def _softmax(
     layout = by_index(xp, op, x, index, dim, None, dim_size)
     data = layout.matrix(x)
     extra = _eps_entries(layout, data, eps)
-    result = softmax(xp, *_joined(layout, data, extra), layout.segments(), log)
+    result = softmax(xp, *layout.joined(data, extra), layout.segments(), log)
     result = result[..., : data.shape[-2], :] if extra else result
     return layout.finished(result, layout.rows, x, None)
 
@@ -123,15 +121,3 @@ def _eps_entries(layout: Layout, data: Tensor, eps: Any) -> list[Tensor]:
     lowest = xp.full((), -math.inf, data.dtype, data)
     largest = first_extreme(layout, data, lowest, largest=True)[0]
     return [widened(xp, largest) + math.log(eps)]
-
-
-def _joined(layout: Layout, data: Tensor, extra: Sequence[Tensor]) -> tuple[Tensor, Grouping]:
-    """The rows and grouping with one more row for each group from each of `extra`."""
-    xp, grouping = layout.xp, layout.grouping
-    if len(extra) == 0:
-        return data, grouping
-    each = xp.arange(layout.segments(), grouping.array.dtype, data)
-    each = each.reshape((*layout.batch_ones, layout.segments()))
-    ids = xp.concat([grouping.array, *[each] * len(extra)], -1)
-    rows = xp.concat([widened(xp, x) for x in (data, *extra)], -2)
-    return rows, Grouping(ids, grouping.kind, grouping.name)

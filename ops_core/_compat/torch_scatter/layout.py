@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from ops_core import _checks as check
+from ops_core._arrays import widened
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._grouping import Grouping
 from ops_core._ops.shared.axis import as_matrices, batch_before, product
@@ -120,6 +122,17 @@ class Layout:
 
     def segments(self) -> Size:
         return self.lanes * self.groups
+
+    def joined(self, data: Tensor, extra: Sequence[Tensor]) -> tuple[Tensor, Grouping]:
+        """The rows and their ids, with one more row for each group from each of `extra`."""
+        xp, grouping = self.xp, self.grouping
+        if len(extra) == 0:
+            return data, grouping
+        each = xp.arange(self.segments(), grouping.array.dtype, data)
+        each = each.reshape((*self.batch_ones, self.segments()))
+        ids = xp.concat([grouping.array, *[each] * len(extra)], -1)
+        rows = xp.concat([widened(xp, x) for x in (data, *extra)], -2)
+        return rows, Grouping(ids, grouping.kind, grouping.name)
 
     def checked_out(self, out: Any, src: Tensor, extent: Size) -> Tensor | None:
         """The user's `out`, which has to be like `src` with `extent` entries along `dim`."""

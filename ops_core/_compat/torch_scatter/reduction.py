@@ -66,8 +66,8 @@ def _for_kernels(layout: Layout, x: Tensor) -> Tensor:
 def _accumulated(layout: Layout, data: Tensor, start: Tensor, reduce: str) -> Tensor:
     xp, grouping, segments = layout.xp, layout.grouping, layout.segments()
     if reduce == "mul":
-        # The gradient reads `start`, which is about to be overwritten, so multiply a copy.
-        return (start * 1) * reduce_rows(xp, data, grouping, segments, "prod")[0]
+        # As one more factor, `start` may bring a product back into range.
+        return reduce_rows(xp, *layout.joined(data, [start]), segments, "prod")[0]
     total = start + sum_rows(xp, data, grouping, segments)
     if reduce == "sum":
         return total
@@ -115,8 +115,11 @@ def _first_winners(
     xp, batch, width = layout.xp, data.shape[:-2], data.shape[-1]
     rows = xp.cast(winners.first(xp, data, grouping, segments, largest), "int64")
     elements = data.shape[-2] * width
+    columns = positions(xp, layout.op, width, elements, rows).reshape(
+        (*[1] * (rows.ndim - 1), width)
+    )
     # That of an empty group is negative, and so slack.
-    places = rows * width + positions(xp, layout.op, width, elements, rows)
+    places = rows * width + columns
     picks = Grouping(places.reshape((*batch, segments * width)), "ids", layout.name)
     best = gather_rows(xp, data.reshape((*batch, elements, 1)), picks, segments * width)
     return best.reshape((*batch, segments, width)), rows

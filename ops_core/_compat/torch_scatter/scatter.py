@@ -14,6 +14,8 @@ def _scatter(
     xp: AnyBackend, op: str, src: Any, index: Any, dim: Any, out: Any, dim_size: Any, reduce: str
 ) -> tuple[Tensor, Tensor]:
     x = checked_src(xp, op, src, reduce)
+    if out is not None and xp.is_weak(x):
+        x = check.mixable(xp, op, "src and out", [x, check.array(xp, op, "out", out)])[0][0]
     return reduced(by_index(xp, op, x, index, dim, out, dim_size), x, out, reduce, floors=True)
 
 
