@@ -17,7 +17,7 @@ from ops_torch import _private
 _CONSTANTS = ("dim", "k", "eps", "padding_value")
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _first_value(x: torch.Tensor) -> Any:
     return x.item()
 
