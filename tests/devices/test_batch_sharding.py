@@ -52,6 +52,15 @@ def with_gradients(function, wanted=True):
     return both
 
 
+def is_batched(function, number, axes, arrays):
+    """Whether a result depends on the batch. One that does not is only a broadcast."""
+    try:
+        jax.eval_shape(jax.vmap(lambda *x: function(*x)[number], axes, None), *arrays)
+    except ValueError:
+        return True
+    return False
+
+
 def assert_partitioned(example, kind, share_floats):
     function, arrays = call_of(JAX, example.case(slack=False))
     shared = [is_float(x.dtype) == share_floats for x in arrays]
@@ -60,14 +69,16 @@ def assert_partitioned(example, kind, share_floats):
         x if one else np.stack([x * (i + 1) if is_float(x.dtype) else x for i in range(8)])
         for x, one in zip(map(np.asarray, arrays), shared)
     ]
-    mapped = jax.vmap(function, tuple(None if one else 0 for one in shared))
-    both, mesh = with_gradients(mapped, example.op.gradient), mesh_of(kind)
+    axes = tuple(None if one else 0 for one in shared)
+    both, mesh = with_gradients(jax.vmap(function, axes), example.op.gradient), mesh_of(kind)
     with jax.set_mesh(mesh):
         placed = [place(mesh, x, *([] if one else ["x"])) for x, one in zip(stacked, shared)]
         actual, text = run(both, *placed)
     # The gradient of a shared operand is a sum over the batch.
     assert collectives(text) <= ({"all-reduce"} if share_floats else set())
-    assert all(y.sharding.shard_shape(y.shape)[0] == 2 for y in actual[0])
+    for number, y in enumerate(actual[0]):
+        is_cut = y.sharding.shard_shape(y.shape)[0] == 2
+        assert is_cut or (number > 0 and not is_batched(function, number, axes, stacked))
     for one, other in zip(jax.tree.leaves(actual), jax.tree.leaves(jax.jit(both)(*stacked))):
         JAX.assert_close(one, other, rtol=1e-4, atol=1e-4)
 
@@ -247,3 +258,14 @@ def test_a_batch_that_the_devices_do_not_divide(batch):
         return jax.vmap(ops_jax.invert_permutation)(orders)
 
     JAX.assert_equal(jax.jit(inverses)(place(mesh, orders)), np.argsort(orders))
+
+
+def test_gradient_of_nested_unpadding_under_an_explicit_batch_axis():
+    levels = [np.array([0, 2, 3], np.int32), np.array([0, 1, 4, 6], np.int32)]
+    padded, mesh = RNG.normal(size=(8, 2, 2, 3, 5)).astype(np.float32), mesh_of(EXPLICIT)
+    rows = jax.vmap(lambda x: ops_jax.padded_to_jagged(x, levels, capacity=6))
+    with jax.set_mesh(mesh):
+        actual, text = run(jax.grad(lambda x: (rows(x) ** 2).sum()), place(mesh, padded, "x"))
+    is_read = np.arange(3) < np.array([[1, 3], [2, 0]])[..., None]
+    assert collectives(text) == set()
+    JAX.assert_equal(actual, np.where(is_read[..., None], 2 * padded, 0))

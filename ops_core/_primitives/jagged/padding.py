@@ -73,9 +73,13 @@ class _UnpadRows(Linear):
         length = slot_length(call.padded, call.maps)
         if any(summed) or _is_sparse(xp, g, (call.rows,), shape[:2]):
             g = sum_reads(xp, g, _unpadded_origins(xp, call, length), shape[0] * shape[1], summed)
-            return {"padded": g.reshape((*g.shape[:-2], *shape))}
-        (g,) = xp.bind(PAD_ROWS, values=g, length=length, **_places(call))
-        return {"padded": g.reshape((*g.shape[:-3], *shape)) if call.maps else g}
+        else:
+            (g,) = xp.bind(PAD_ROWS, values=g, length=length, **_places(call))
+            if not call.maps:
+                return {"padded": g}
+            # In two steps, as JAX cannot both join and split axes of an explicitly sharded array.
+            g = g.reshape((*g.shape[:-3], shape[0] * shape[1], shape[2]))
+        return {"padded": g.reshape((*g.shape[:-2], *shape))}
 
 
 def slot_length(padded: Tensor, maps: Sequence[Tensor]) -> Size:
