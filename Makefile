@@ -71,4 +71,4 @@ bench: install $(VENV)/torch-scatter
 
 # For a machine with a GPU. It uses $(PYTHON) and the frameworks that it has, and no network.
 gpu-check:
-	$(PYTHON) tests/cuda/gpu_check.py
+	$(PYTHON) tests/cuda/gpu_check.py $(ARGS)

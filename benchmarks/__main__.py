@@ -23,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="--sweep, --compile and --growth apply to the main workloads.",
     )
     add = parser.add_argument
-    add("names", nargs="*", help="parts of workloads' names, or main, small, cliff or other")
+    add("names", nargs="*", help="parts of workloads' names, or main, small, cliff, other or gpu")
     add("--framework", choices=["torch", "jax"])
     add("--device", default="cpu", choices=["cpu", "cuda"])
     add("--width", type=int)
@@ -37,12 +37,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=2.0, help="spent timing each row (default: 2)")
     add("--json", type=Path, metavar="FILE")
     add("--write-docs", action="store_true", help="rewrite docs/performance.md from this run")
-    add("--verbose", action="store_true", help="every peer's time")
+    add("--verbose", action="store_true", help="every peer's time, and on a GPU each kernel's")
     return parser
 
 
 def _rows(workload: Workload, options: argparse.Namespace) -> Iterator[Row]:
     given = {k: v for k in vars(Data()) if (v := getattr(options, k)) is not None}
+    if "scale" in given:
+        given["scale"] *= workload.data.scale
     own = replace(workload.data, **given)
     inputs = {str(own) if given else "": own}
     if options.sweep and workload.sweeps and workload.kind == "main":
@@ -53,7 +55,7 @@ def _rows(workload: Workload, options: argparse.Namespace) -> Iterator[Row]:
         race = workload.make(data)
         for framework in (name for name in frameworks if getattr(race, name)):
             row = Row(workload.name, label, framework, 1, "sweep")
-            if not label:
+            if not label or workload.kind == "gpu":
                 row.target, row.kind = workload.targets[framework], workload.kind
             run_race(row, race, options.device, options.seconds, compile_peers)
             if options.growth and row.kind == "main" and framework == frameworks[0]:
@@ -69,11 +71,16 @@ def _describe(row: Row, verbose: bool) -> str:
         text += f"  {row.peer} {row.seconds[row.peer] * 1e3:.3f} ms"
     if row.least_seconds:
         text += f"; {row.least_seconds / row.seconds[OURS]:.0%} of the limit"
+    if row.operations:
+        text += f"; {row.operations / row.seconds[OURS] / 1e12:.0f} TFLOP/s"
+    if row.kernels:
+        text += f"; {len(row.kernels)} launches"
     if row.peak_bytes:
         text += "; peak MB " + " against ".join(f"{b / 1e6:.0f}" for b in row.peak_bytes.values())
     notes = [f"{peer}: left out, as {reason}" for peer, reason in row.absent.items()]
     notes += [f"{name}: {x:.1f}x the time on ten times the rows" for name, x in row.growth.items()]
     notes += [f"{peer}: {s * 1e3:.3f} ms" for peer, s in row.seconds.items() if verbose]
+    notes += [f"{s * 1e3:8.3f} ms in {name[:90]}" for name, s in row.kernels if verbose]
     return "\n    ".join([text, *notes])
 
 
@@ -83,6 +90,9 @@ def main() -> None:
     chosen = [
         w for w in WORKLOADS if any(n in w.name or n == w.kind for n in options.names or [""])
     ]
+    # A GPU's workloads take gigabytes, and so have to be asked for.
+    if not any(name.startswith("gpu") for name in options.names):
+        chosen = [w for w in chosen if w.kind != "gpu"]
     if not chosen:
         parser.error(f"no such workload; they are: {'; '.join(w.name for w in WORKLOADS)}")
     rows = []
@@ -90,8 +100,8 @@ def main() -> None:
     for row in itertools.chain(*sources, example_rows() if options.examples else []):
         print(_describe(row, options.verbose), flush=True)
         rows.append(row)
-    if options.json:
-        options.json.write_text(json.dumps([asdict(row) for row in rows], indent=1))
+        if options.json:
+            options.json.write_text(json.dumps([asdict(row) for row in rows], indent=1))
     if options.write_docs:
         report.write(rows)
 

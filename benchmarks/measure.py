@@ -13,22 +13,25 @@ from pathlib import Path
 from typing import Any
 
 
-def _seconds(step: Callable[[], Any], repeats: int = 1) -> float:
+def _seconds(step: Callable[[], Any], repeats: int, settle: bool) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         step()
     seconds = (time.perf_counter() - start) / repeats
     # XLA frees a step's temporaries after it reports the result, at the next step's expense.
-    if seconds > 0.03:
+    if settle and seconds > 0.03:
         time.sleep(min(0.3 * seconds, 0.5))
     return seconds
 
 
 def median_times(
-    steps: Mapping[str, Callable[[], Any]], budget: float = 2.0, least_rounds: int = 5
+    steps: Mapping[str, Callable[[], Any]],
+    budget: float = 2.0,
+    least_rounds: int = 5,
+    settle: bool = True,
 ) -> dict[str, float]:
     """Times warmed-up steps in turns, so that noise falls on all alike."""
-    first = {name: _seconds(step) for name, step in steps.items()}
+    first = {name: _seconds(step, 1, settle) for name, step in steps.items()}
     # Very quick steps run in bursts, and one far behind the rest is not worth more rounds.
     repeats = {name: max(1, min(200, int(2e-3 / seconds))) for name, seconds in first.items()}
     quickest, runner_up = min(first.values()), sorted(first.values())[:2][-1]
@@ -38,7 +41,7 @@ def median_times(
     end, rounds = time.perf_counter() + budget, 0
     while rounds < least_rounds or (time.perf_counter() < end and rounds < 41):
         for name in close:
-            times[name].append(_seconds(steps[name], repeats[name]))
+            times[name].append(_seconds(steps[name], repeats[name], settle))
         rounds += 1
     return {name: statistics.median(samples) for name, samples in times.items()}
 
@@ -59,18 +62,17 @@ def peak_bytes(step: Callable[[], Any]) -> int:
     return _status_bytes("VmHWM") - before
 
 
-def least_seconds(read: int, written: int, device: str) -> float:
+def least_seconds(read: int, written: int) -> float:
     """The best time for reading so many bytes in order, and writing so many to new memory."""
     import numpy as np
     import torch
 
-    source, size = torch.ones(read // 4, device=device), written // 4
+    source, size = torch.ones(read // 4), written // 4
     copied = min(len(source), size)
 
     def move() -> None:
         # NumPy asks for huge pages, as we do.
-        on_cpu = device == "cpu"
-        out = torch.from_numpy(np.empty(size, np.float32)) if on_cpu else source.new_empty(size)
+        out = torch.from_numpy(np.empty(size, np.float32))
         out[:copied].copy_(source[:copied])
         out[copied:].fill_(1)
         source[copied:].sum().item()

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import measure
+from benchmarks import measure, replay
 from benchmarks.data import Data
-from benchmarks.steps import STEPS
+from benchmarks.steps import STEPS, Step
 from benchmarks.workload import OURS, Kind, Race, Workload
 from parity._tree import NDArray, is_float, leaves
 
@@ -29,6 +29,9 @@ class Row:
     seconds: dict[str, float] = field(default_factory=dict)
     peak_bytes: dict[str, int] = field(default_factory=dict)
     least_seconds: float = 0
+    operations: float = 0
+    # On a GPU: each kernel that we launch, in order, with its seconds.
+    kernels: list[tuple[str, float]] = field(default_factory=list)
     # On ten times the rows: the factor on each time, and on our peak memory if that is measurable.
     growth: dict[str, float] = field(default_factory=dict)
     memory_growth: float | None = None
@@ -50,10 +53,6 @@ class Row:
 
 
 def _agree(ours: NDArray, theirs: NDArray) -> bool:
-    if ours.shape != theirs.shape:
-        return False
-    step = max(1, ours.size // 1_000_003)
-    ours, theirs = ours.reshape(-1)[::step], theirs.reshape(-1)[::step]
     if not is_float(ours.dtype):
         return np.array_equal(ours, theirs)
     # Loose, as peers add in their own dtype; parity is where accuracy is tested. A few elements may
@@ -71,7 +70,15 @@ def run_race(row: Row, race: Race, device: str, budget: float, compile_peers: bo
     contenders = dict(getattr(race, row.framework))
     maker = STEPS[row.framework](race, device)
     steps = {OURS: maker.step(contenders.pop(OURS))}
-    expected = [maker.numpy(y) for y in leaves(steps[OURS]())]
+
+    def sampled(step: Step) -> tuple[list[Any], list[NDArray]]:
+        results = leaves(step())
+        flat = [y.reshape(-1) for y in results]
+        # An odd stride meets every column.
+        samples = [maker.numpy(y[:: len(y) // 250_007 | 1]).copy() for y in flat]
+        return [tuple(y.shape) for y in results], samples
+
+    shapes, expected = sampled(steps[OURS])
     if compile_peers and race.peers_compile and row.framework == "torch":
         import torch
 
@@ -82,26 +89,23 @@ def run_race(row: Row, race: Race, device: str, budget: float, compile_peers: bo
     for name, function in contenders.items():
         try:
             step = maker.step(function)
-            results: Any = leaves(step())
+            own_shapes, results = sampled(step)
         except ImportError as error:
             row.absent[name] = f"{error.name} is not installed"
         except (RuntimeError, NotImplementedError) as error:
             row.absent[name] = f"it failed: {str(error).splitlines()[0][:80]}"
         else:
-            if len(results) == len(expected) and all(
-                map(_agree, expected, map(maker.numpy, results))
-            ):
+            if own_shapes == shapes and all(map(_agree, expected, results)):
                 steps[name] = step
             else:
                 row.absent[name] = "ITS RESULTS DIFFER FROM OURS"
-        results = None
-    del expected
-    row.seconds = measure.median_times(steps, budget)
+    row.seconds, row.operations = maker.seconds(steps, budget), race.operations
+    if device != "cpu" and row.framework == "torch":
+        row.kernels = replay.kernels(steps[OURS])
     if race.read or race.written:
         shrink = 2 if race.moves_ids and row.framework == "jax" else 1
-        row.least_seconds = measure.least_seconds(
-            race.read // shrink, race.written // shrink, device
-        )
+        least = measure.least_seconds if device == "cpu" else replay.least_seconds
+        row.least_seconds = least(race.read // shrink, race.written // shrink)
     if race.memory and device == "cpu":
         row.peak_bytes = {
             k: measure.peak_bytes(steps[k]) for k in (OURS, row.peer) if k is not None

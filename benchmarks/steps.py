@@ -1,17 +1,21 @@
-"""Turns a race's functions into calls without arguments, which return when the work is done."""
+"""Turns a race's functions into calls without arguments, and times those."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from benchmarks import measure, replay
 from benchmarks.workload import Race
 from parity._tree import NDArray, floats, leaves, map_leaves
 
+# On the CPU a step returns when its work is done, and on a GPU when that is queued.
 Step = Callable[[], Any]
+# On a GPU this many steps are queued before the host waits, so that the host is not what is timed.
+BURST = 10
 
 
 class _Steps(ABC):
@@ -21,7 +25,7 @@ class _Steps(ABC):
         self._cotangents: list[Any] = []
 
     @abstractmethod
-    def place(self, x: NDArray) -> Any: ...
+    def place(self, x: Any) -> Any: ...
 
     @abstractmethod
     def numpy(self, x: Any) -> NDArray: ...
@@ -29,23 +33,35 @@ class _Steps(ABC):
     @abstractmethod
     def step(self, function: Callable[..., Any]) -> Step: ...
 
-    def cotangents(self, outputs: list[Any], dtype: Any) -> list[Any]:
-        """Dense and random, as they are inside a model."""
-        if not self._cotangents:
-            rng = np.random.default_rng(9)
-            draws = (rng.random(tuple(y.shape), np.float32) - 0.5 for y in outputs)
-            self._cotangents = [self.place(g.astype(dtype, copy=False)) for g in draws]
-        return self._cotangents
+    @abstractmethod
+    def burst(self, step: Step) -> Step: ...
 
-    @property
-    def dtype(self) -> Any:
-        return leaves(self.race.args[self.race.train[0]])[0].dtype
+    def seconds(self, steps: Mapping[str, Step], budget: float) -> dict[str, float]:
+        if self.device == "cpu":
+            return measure.median_times(steps, budget)
+        bursts = {name: self.burst(step) for name, step in steps.items()}
+        times = measure.median_times(bursts, budget, least_rounds=3, settle=False)
+        return {name: seconds / BURST for name, seconds in times.items()}
+
+    def cotangents(self, outputs: list[Any]) -> list[Any]:
+        """Dense and random, as they are inside a model."""
+        import torch
+
+        if not self._cotangents:
+            generator = torch.Generator(self.device).manual_seed(9)
+            for y in outputs:
+                draw = torch.rand(tuple(y.shape), generator=generator, device=self.device) - 0.5
+                dtype = getattr(torch, str(y.dtype).removeprefix("torch."))
+                self._cotangents.append(self.place(draw.to(dtype)))
+        return self._cotangents
 
 
 class TorchSteps(_Steps):
-    def place(self, x: NDArray) -> Any:
+    def place(self, x: Any) -> Any:
         from parity._torch import to_tensor
 
+        if not isinstance(x, np.ndarray):
+            return x.detach().to(self.device)
         return to_tensor(x, self.device).clone()  # In torch's own, aligned memory.
 
     def numpy(self, x: Any) -> NDArray:
@@ -60,22 +76,24 @@ class TorchSteps(_Steps):
 
         def run() -> Any:
             results = function(*self.args)
-            if moving:
-                outputs = floats(leaves(results))
-                cotangents = self.cotangents(outputs, self.dtype)
-                results = results, torch.autograd.grad(outputs, moving, cotangents)
-            if self.device != "cpu":
-                torch.cuda.synchronize()
-            return results
+            if not moving:
+                return results
+            outputs = floats(leaves(results))
+            return results, torch.autograd.grad(outputs, moving, self.cotangents(outputs))
 
         return run
 
+    def burst(self, step: Step) -> Step:
+        return replay.replayed(step, BURST)
+
 
 class JaxSteps(_Steps):
-    def place(self, x: NDArray) -> Any:
+    def place(self, x: Any) -> Any:
         import jax
 
-        return jax.device_put(x, jax.devices(self.device)[0]).copy()
+        if not isinstance(x, np.ndarray):
+            x = jax.dlpack.from_dlpack(x)
+        return jax.device_put(x, jax.devices(self.device)[0]).copy().block_until_ready()
 
     def numpy(self, x: Any) -> NDArray:
         return np.asarray(x)
@@ -96,9 +114,23 @@ class JaxSteps(_Steps):
         inputs = self.args
         if self.race.train:
             outputs = floats(leaves(jax.eval_shape(function, *self.args)))
-            inputs = self.args, self.cotangents(outputs, self.dtype)
-        compiled = jax.jit(train if self.race.train else function)
-        return lambda: jax.block_until_ready(compiled(*inputs))
+            inputs = self.args, self.cotangents(outputs)
+        # Our float32 products are exact, and on a GPU JAX's would be TF32.
+        with jax.default_matmul_precision("highest"):
+            compiled = jax.jit(train if self.race.train else function).lower(*inputs).compile()
+        if self.device == "cpu":
+            return lambda: jax.block_until_ready(compiled(*inputs))
+        return lambda: compiled(*inputs)
+
+    def burst(self, step: Step) -> Step:
+        import jax
+
+        def run() -> None:
+            for _ in range(BURST - 1):
+                step()
+            jax.block_until_ready(step())
+
+        return run
 
 
 STEPS: dict[str, Callable[[Race, str], _Steps]] = {"torch": TorchSteps, "jax": JaxSteps}

@@ -11,15 +11,15 @@ from benchmarks.data import Data
 OURS = "ours"
 Contenders = Mapping[str, Callable[..., Any]]
 # Which table of the performance page a row is in.
-Kind = Literal["main", "small", "cliff", "other", "sweep", "example"]
+Kind = Literal["main", "small", "cliff", "other", "sweep", "example", "gpu"]
 
 
 @dataclass(frozen=True)
 class Race:
     """Functions of the same arguments that give the same results: `OURS`, and its peers by name.
 
-    NumPy arrays in `args` become the framework's (int64 becomes int32 in JAX), and JAX functions
-    are jitted. A peer imports its library when called, and is reported if that is missing.
+    NumPy arrays and tensors in `args` become the framework's (int64 becomes int32 in JAX), and JAX
+    functions are jitted. A peer imports its library when called, and is reported if it is missing.
     """
 
     args: tuple[Any, ...]
@@ -32,6 +32,8 @@ class Race:
     written: int = 0
     # Whether those bytes are of ids, which are half as wide in JAX.
     moves_ids: bool = False
+    # For a matrix op: its multiplications and additions.
+    operations: float = 0
     # False if the peers loop over the lengths, so that a compiled one would serve only one batch.
     peers_compile: bool = True
     # Whether to measure peak memory too.

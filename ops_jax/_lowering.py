@@ -13,11 +13,14 @@ from jax.interpreters import mlir
 
 from ops_core._primitive import Primitive
 from ops_jax import _sharding
-from xla_ffi import _bindings
+from xla_ffi import _bindings, _loader
 
 # On CUDA a kernel has two targets. The plain one asks XLA's allocator for scratch space. This one
 # gets it as a last result, and so can join a command buffer.
 _WITH_SCRATCH = "_with_scratch"
+# A command buffer runs no handler once it is recorded, so it could never raise a fault. The calls
+# that may join one therefore follow this call, which does not. XLA keeps one for all of them.
+_POLL = "_poll"
 
 _DTYPE_CODES = {name: code for code, name in enumerate(_bindings.dtype_names())}
 
@@ -35,8 +38,9 @@ def register_targets() -> None:
     for target in targets():
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
         jax.ffi.register_ffi_target(target, _bindings.xla_cpu_handler(), "cpu")
-        for name, with_scratch in ((target, False), (target + _WITH_SCRATCH, True)):
-            jax.ffi.register_ffi_target(name, _bindings.xla_cuda_handler(with_scratch), "CUDA")
+        for kind in ("", _WITH_SCRATCH):
+            jax.ffi.register_ffi_target(target + kind, _bindings.xla_cuda_handler(kind), "CUDA")
+    jax.ffi.register_ffi_target("jagged_ops" + _POLL, _bindings.xla_cuda_handler(_POLL), "CUDA")
 
 
 def _attribute(value: Any) -> Any:
@@ -54,11 +58,12 @@ def _must_be_kept(ctx: Any) -> bool:
 def _scratch_of(ctx: Any, attributes: dict[str, Any]) -> Any:
     """The type of a CUDA call's scratch space, or None if it is to be sized when the call runs.
 
-    An exported program may meet other sizes, or a later release whose kernel needs more.
+    An exported program may meet other sizes, or a later release whose kernel needs more. A call
+    that is to wait for its kernel has to stay out of command buffers.
     """
     avals = (*ctx.avals_in, *ctx.avals_out)
     symbolic = any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape)
-    if symbolic or ctx.module_context.lowering_parameters.for_export:
+    if symbolic or ctx.module_context.lowering_parameters.for_export or _loader.CUDA_BLOCKING:
         return None
     inputs, outputs = (
         [(_DTYPE_CODES[aval.dtype.name.partition("_")[0]], aval.shape) for aval in side]
@@ -71,6 +76,15 @@ def _scratch_of(ctx: Any, attributes: dict[str, Any]) -> Any:
         params["kernel"], params["batch_rank"], inputs, outputs, params
     )
     return jax.core.ShapedArray((max(size, 1),), np.dtype(np.uint8))
+
+
+def _after_a_poll(ctx: Any, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    aval = jax.core.ShapedArray((), np.dtype(np.uint8))
+    # XLA merges equal calls only if they have an operand.
+    polled = jax.ffi.ffi_lowering("jagged_ops" + _POLL)(
+        ctx.replace(avals_in=[aval], avals_out=[aval]), mlir.ir_constant(np.uint8(0))
+    )
+    return ctx.replace(avals_in=[*ctx.avals_in, aval]), [*operands, *polled]
 
 
 def _call(
@@ -99,7 +113,7 @@ def _call(
     # XLA would cut a scratch result up with the batch.
     if on_device and not partitioning and (scratch := _scratch_of(ctx, attributes)) is not None:
         target += _WITH_SCRATCH
-        ctx = ctx.replace(avals_out=[*ctx.avals_out, scratch])
+        ctx, operands = _after_a_poll(ctx.replace(avals_out=[*ctx.avals_out, scratch]), operands)
     call = jax.ffi.ffi_lowering(
         target,
         operand_output_aliases={operand: result for result, operand in enumerate(updated)},

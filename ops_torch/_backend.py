@@ -32,6 +32,12 @@ def _cached_constants(build: Callable[..., Sequence[Any]], key: Any, device: Any
         return _new_constants(build, key, device)
 
 
+@functools.cache
+def _captured_constants(build: Callable[..., Sequence[Any]], key: Any, device: Any) -> list[Any]:
+    """A CUDA graph keeps only addresses, and does not say when it is gone."""
+    return _cached_constants(build, key, device)
+
+
 class TorchBackend:
     def bind(self, primitive: Primitive, /, **arguments: Any) -> Sequence[Any]:
         if is_dynamo_compiling() or primitive.updated or _private.in_forward_mode():
@@ -127,7 +133,8 @@ class TorchBackend:
     ) -> Sequence[Any]:
         if is_compiling() or not _private.nothing_intercepts([like]):
             return _new_constants(build, key, like.device)
-        return _cached_constants(build, key, like.device)
+        in_graph = like.is_cuda and torch.cuda.is_current_stream_capturing()
+        return (_captured_constants if in_graph else _cached_constants)(build, key, like.device)
 
     def cast(self, x: Any, dtype: DType) -> Any:
         return x.to(DTYPES[dtype])

@@ -1,3 +1,5 @@
+import torch
+
 from xla_ffi import _bindings
 
 
@@ -9,4 +11,7 @@ def check_errors() -> None:
 
     >>> check_errors()
     """
+    # The library waits for its own calls, but knows nothing of a graph that is being replayed.
+    for device in _bindings.cuda_devices() if torch.cuda.is_initialized() else []:
+        torch.cuda.current_stream(device).synchronize()
     _bindings.check_cuda_errors()

@@ -9,6 +9,7 @@ from xla_ffi import _bindings
 
 LIBRARY_FOLDER = Path(_bindings.__file__).parent
 CUDA_LIBRARY = LIBRARY_FOLDER / "libjagged_cuda.so"
+CUDA_BLOCKING = os.environ.get("JAGGED_OPS_CUDA_BLOCKING") == "1"
 
 _isa = ""
 
@@ -75,4 +76,4 @@ def cuda_blocking(on: bool) -> Iterator[None]:
 
 _load_isa(os.environ.get("JAGGED_OPS_CPU_ISA"))
 _bindings.set_cuda_library(str(CUDA_LIBRARY) if CUDA_LIBRARY.exists() else "")
-_bindings.set_cuda_blocking(os.environ.get("JAGGED_OPS_CUDA_BLOCKING") == "1")
+_bindings.set_cuda_blocking(CUDA_BLOCKING)

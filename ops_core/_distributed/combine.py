@@ -12,7 +12,14 @@ from ops_core._distributed.group import Group
 from ops_core._grouping import Grouping
 from ops_core._primitive import is_inexact
 from ops_core._primitives.segment import winners
-from ops_core._primitives.segment.reduce import count_rows, gather_rows, reduce_rows, sum_rows
+from ops_core._primitives.segment.reduce import (
+    count_rows,
+    gather_rows,
+    inverse_counts,
+    reduce_rows,
+    sum_rows,
+)
+from ops_core._primitives.shared.reciprocal import reciprocal
 from ops_core._segments import checked_grouping
 
 
@@ -53,7 +60,7 @@ class SplitSegments(NamedTuple):
             return total
         lengths = self._lengths()
         if name == "mean":
-            total = total * self._reciprocal(xp.cast(lengths, total.dtype))
+            total = total * inverse_counts(xp, lengths[..., 0], total)
         return xp.where(lengths == 0, 0 if fill is None else fill, total)
 
     def softmax(self, data: Tensor) -> Tensor:
@@ -66,7 +73,7 @@ class SplitSegments(NamedTuple):
         is_live = self._spread(xp.full((self.count, 1), 1, "bool", data))
         powers = xp.exp(xp.where(is_live, shifted, -inf))
         total = self.group.sum(sum_rows(xp, powers, self.grouping, self.count))
-        return xp.where(is_live, powers * self._spread(self._reciprocal(total)), 0)
+        return xp.where(is_live, powers * self._spread(reciprocal(xp, total)), 0)
 
     def _float_extreme(
         self, data: Tensor, local: Tensor, is_max: bool, fill: float | None
@@ -82,7 +89,7 @@ class SplitSegments(NamedTuple):
         is_tied = winners.share(xp, xp.stop_gradient(data), ones, self.grouping, is_max) > 0
         ties = xp.where(wins, sum_rows(xp, xp.cast(is_tied, "int32"), self.grouping, self.count), 0)
         all_ties = self.group.sum(ties)
-        share = xp.cast(ties, own.dtype) * self._reciprocal(xp.cast(all_ties, own.dtype))
+        share = xp.cast(ties, own.dtype) * reciprocal(xp, xp.cast(all_ties, own.dtype))
 
         # Weighing the winners themselves would round them. So what is summed is 0, and carries
         # only the derivative, unless the winner is infinite or NaN, which weighing leaves as it is.
@@ -96,7 +103,3 @@ class SplitSegments(NamedTuple):
 
     def _spread(self, table: Tensor) -> Tensor:
         return gather_rows(self.xp, table, self.grouping, self.rows)
-
-    def _reciprocal(self, x: Tensor) -> Tensor:
-        """1 / x, and 0 for 0."""
-        return self.xp.where(x == 0, 0, 1 / self.xp.where(x == 0, 1, x))

@@ -10,6 +10,7 @@ from jax import Array, lax
 from ops_core._backend import Size
 from ops_core._grouping import Grouping
 from ops_core._primitives.segment import center, reduce, scan, softmax, winners
+from ops_core._primitives.shared.reciprocal import RECIPROCAL
 from ops_jax._portable.shared.arrays import (
     numbers,
     where_rows,
@@ -95,6 +96,11 @@ def _center_and_scale(data: Array, scales: Array, grouping: Grouping, **_: Any) 
     groups = group(grouping, data.shape[0], scales.shape[0])
     factors = groups.spread(scales)
     return [jnp.where(factors == 0, 0, _centered(groups, widened(data)) * factors)]
+
+
+@lowers(RECIPROCAL)
+def _reciprocal(x: Array, **_: Any) -> list[Array]:
+    return [jnp.where(x == 0, 0, 1 / jnp.where(x == 0, 1, x))]
 
 
 def shares(groups: Groups, is_winner: Array, amounts: Array) -> Array:

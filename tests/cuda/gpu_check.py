@@ -1,12 +1,14 @@
 """Builds jagged-ops for this machine's GPU, tests it there and times it: `make gpu-check`.
 
-It needs nvcc and a Python with torch, JAX, pytest, hypothesis and scikit-build-core. Nothing is
-downloaded, and nothing is installed outside build/gpu-check, where the logs go too.
+It needs nvcc and a Python with torch, JAX, pytest, pytest-xdist, hypothesis and scikit-build-core.
+Nothing is downloaded, and nothing is installed outside build/gpu-check.
 """
 
-import importlib.util
+import argparse
+import json
 import os
-import shutil
+import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -18,114 +20,198 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / "build/gpu-check"
-PYTHON = FOLDER / "venv/bin/python"
-DEADLINE = time.monotonic() + 570
-NEEDED = ["torch", "jax", "pytest", "hypothesis", "scikit_build_core", "pip"]
-WORKERS = max(1, min(8, len(os.sched_getaffinity(0)) // 2))
+BUILT_PYTHON = FOLDER / "venv/bin/python"
+TESTS = "tests/cuda/on_device"
+STAGE_SECONDS = 300
+WORKERS = max(1, min(12, len(os.sched_getaffinity(0)) * 3 // 4))
 SETTINGS = {
     "JAGGED_OPS_CUDA": "ON",
     "JAGGED_OPS_CUDA_ARCHS": "native",
     "JAGGED_OPS_TEST_GPU": "1",
     "OMP_NUM_THREADS": "2",
     "PYTHONUNBUFFERED": "1",
-    # Several processes share the card, and even one call is to make a command buffer.
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    "XLA_FLAGS": "--xla_gpu_graph_min_graph_size=1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Several processes share the card.
 }
-PYTEST = [PYTHON, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-TESTS = "tests/cuda/on_device"
+# Even one call is to make a command buffer.
+EAGER_BUFFERS = "XLA_FLAGS=--xla_gpu_graph_min_graph_size=1"
+# What explains a failure, in the log of any stage.
+TELLING = re.compile(
+    r"^(?:FAILED|ERROR|E  |\w*Error\b|=========).*|^.*(?:error[: ]|DIFFER).*", re.M
+)
 
 
-def step(name, command, show=False, may_be_cut=False, **settings):
-    """Runs `command` until the deadline at most, and returns whether it passed."""
-    log, start = FOLDER / f"{name.replace(' ', '-')}.log", time.monotonic()
-    with log.open("w") as out:
-        process = subprocess.Popen(
-            command,
-            cwd=ROOT,
-            env=os.environ | SETTINGS | settings,
-            stdout=out,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        try:
-            verdict = "FAILED" if process.wait(max(1, DEADLINE - start)) else "passed"
-        except subprocess.TimeoutExpired:
-            verdict = "cut short" if may_be_cut else "OUT OF TIME"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-    text = log.read_text(errors="replace")
-    if verdict == "FAILED" and "Device not supported" in text:
-        verdict = "skipped, as it does not support this device"
-    details = text if show else text[-3000:] if verdict.isupper() else ""
-    print(f"{name}: {verdict} ({time.monotonic() - start:.0f} s)\n{details}", end="", flush=True)
-    return not verdict.isupper()
+class Stages:
+    """Each stage gives the commands that it runs side by side. The likeliest failures go first."""
 
-
-def build():
-    """Into an environment of its own that sees this one's packages."""
-    venv.create(FOLDER / "venv", symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": FOLDER / "venv"}))
-    (packages / "borrowed.pth").write_text("\n".join(filter(None, sys.path[1:])))
-    install = (
-        "pip install --no-index --no-build-isolation --no-deps --ignore-installed --editable ."
+    NAMES = (
+        "build",
+        "calls",
+        "kernels",
+        "parity",
+        "memcheck",
+        "racecheck",
+        "rows",
+        "ids",
+        "matrix",
     )
-    folder = f"--config-settings=build-dir={FOLDER / 'native'}"
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    return step("build", [PYTHON, "-m", *install.split(), folder], PATH=path)
 
+    def __init__(self, options):
+        self.options = options
 
-def in_parallel(*steps):
-    with ThreadPoolExecutor(WORKERS) as pool:
-        return all(list(pool.map(lambda run: run(), steps)))
+    def build(self):
+        """Into an environment of its own that sees this one's packages."""
+        venv.create(FOLDER / "venv", symlinks=True)
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": FOLDER / "venv"}))
+        (packages / "borrowed.pth").write_text("\n".join(filter(None, sys.path[1:])))
+        path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+        install = "-m pip install --no-index --no-build-isolation --no-deps --ignore-installed -e ."
+        folder = f"--config-settings=build-dir={FOLDER / 'native'}"
+        return [["env", f"PATH={path}", BUILT_PYTHON, *install.split(), folder]]
 
+    def calls(self):
+        """Streams, graphs and bad data: where a driver differs from the emulator."""
+        return [self._pytest(f"{TESTS}/test_streams.py", f"{TESTS}/test_faults.py")]
 
-def parity(part):
-    program = f"""
+    def kernels(self):
+        """Every other on-device test."""
+        ignored = [f"--ignore={TESTS}/test_{name}.py" for name in ("streams", "faults")]
+        return [self._pytest(TESTS, *ignored)]
+
+    def parity(self):
+        program = f"""
 import sys
 from parity._cli import main
 from parity._ops import OPS
-names = list(dict.fromkeys(op.name for op in OPS))[{part}::{WORKERS}]
-sys.exit(main(["--device", "cuda", "--op", *names]))
+names = [name for name in dict.fromkeys(op.name for op in OPS) if {self.options.only!r} in name]
+names = names[int(sys.argv[1])::{WORKERS}]
+sys.exit(main([*sys.argv[2:], "--op", *names]) if names else 0)
 """
-    return lambda: step(f"parity {part + 1} of {WORKERS}", [PYTHON, "-c", program])
+        command = ["env", EAGER_BUFFERS, *self._python(), "-c", program]
+        # Compiling for the CPU would take minutes, and rehearse nothing.
+        cases = ["--framework=jax"] if self.options.rehearse else []
+        return [[*command, str(part), *self._device(), *cases] for part in range(WORKERS)]
+
+    def memcheck(self):
+        return self._sanitized("memcheck")
+
+    def racecheck(self):
+        return self._sanitized("racecheck")
+
+    def rows(self):
+        return self._timed("rows")
+
+    def ids(self):
+        return self._timed("ids")
+
+    def matrix(self):
+        return self._timed("matrix")
+
+    def _python(self):
+        if self.options.rehearse:
+            return [ROOT / "tests/emulator/run", sys.executable]
+        return [BUILT_PYTHON if BUILT_PYTHON.exists() else sys.executable]
+
+    def _device(self):
+        return ["--device", "cpu" if self.options.rehearse else "cuda"]
+
+    def _pytest(self, *args, under=()):
+        options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-k", self.options.only]
+        options += [] if self.options.rehearse else [f"-n{WORKERS}", "--dist=worksteal"]
+        return ["env", EAGER_BUFFERS, *under, *self._python(), "-m", "pytest", *options, *args]
+
+    def _sanitized(self, tool):
+        """The emulator has sanitizers of its own."""
+        options = (
+            f"--tool {tool} --error-exitcode 1 --report-api-errors no --kernel-name kns=jagged"
+        )
+        # With torch's cache, a stray access would land in another tensor and go unseen.
+        under = ["PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", *options.split()]
+        tests = [f"{TESTS}/test_streams.py::test_schedules{end}" for end in ("", "_in_bfloat16")]
+        tests += [f"{TESTS}/test_matrix_tiles.py::test_{end}" for end in ("products", "attention")]
+        return [self._pytest(*tests, under=[] if self.options.rehearse else under)]
+
+    def _timed(self, group):
+        sizes = ["--seconds=0", "--scale=1e-4"] if self.options.rehearse else ["--seconds=0.1"]
+        options = [*self._device(), *sizes, "--verbose", f"--json={FOLDER / group}.json"]
+        return [[*self._python(), "-m", "benchmarks", f"gpu {group}: {self.options.row}", *options]]
 
 
-def tests(name, *args):
-    return lambda: step(name, [*PYTEST, *args])
+def _run(command, deadline):
+    """Returns its verdict and its output."""
+    process = subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env=os.environ | SETTINGS,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    )
+    try:
+        output = process.communicate(timeout=deadline - time.monotonic())[0]
+        return "passed" if process.returncode == 0 and "DIFFER" not in output else "FAILED", output
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        return "OUT OF TIME", process.communicate()[0]
 
 
-def sanitizer(tool):
-    program = shutil.which("compute-sanitizer")
-    if program is None:
-        return lambda: print(f"{tool}: skipped, as compute-sanitizer is not on the PATH") or True
-    options = f"--tool {tool} --error-exitcode 1 --report-api-errors no --kernel-name kns=jagged"
-    command = [program, *options.split(), *PYTEST, f"{TESTS}/test_streams.py::test_schedules"]
-    # With torch's cache, a stray access would land in another tensor and go unseen.
-    return lambda: step(tool, command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+def run_stage(name, commands, seconds, out):
+    start, figures = time.monotonic(), FOLDER / f"{name}.json"
+    figures.unlink(missing_ok=True)
+    with ThreadPoolExecutor(len(commands)) as pool:
+        verdicts, outputs = zip(*pool.map(lambda own: _run(own, start + seconds), commands))
+    log = "".join(f"$ {shlex.join(map(str, own))}\n{text}" for own, text in zip(commands, outputs))
+    (out / f"{name}.log").write_text(log)
+    failed = [text for verdict, text in zip(verdicts, outputs) if verdict != "passed"]
+    return {
+        "verdict": min(verdicts),
+        "seconds": round(time.monotonic() - start),
+        "problems": [x for text in failed for x in TELLING.findall(text) or text.splitlines()[-3:]],
+        "figures": json.loads(figures.read_text()) if figures.exists() else [],
+    }
+
+
+def _parser():
+    parser = argparse.ArgumentParser("make gpu-check ARGS=", description=__doc__)
+    add = parser.add_argument
+    add("stages", nargs="*", help=f"of {', '.join(Stages.NAMES)} (default: all)")
+    add("--only", default="", metavar="OP", help="only the tests with this in their name")
+    add("--row", default="", metavar="NAME", help="only the timings whose name starts so")
+    add("--out", type=Path, default=FOLDER, help="the folder for logs and summary.json")
+    add("--seconds", type=float, default=STAGE_SECONDS, help="the most for one stage")
+    add("--rehearse", action="store_true", help="on the emulator, after `make install`")
+    return parser
 
 
 def main():
-    if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
-        return f"gpu-check: {sys.executable} lacks {', '.join(missing)}. Choose with PYTHON=."
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    probe = "import jax, torch; print(torch.cuda.get_device_name(), jax.devices('cuda'))"
-    if not step("find a GPU", [sys.executable, "-c", probe], show=True) or not build():
-        return 1
-    passed = in_parallel(
-        tests("streams and graphs", f"{TESTS}/test_streams.py"),
-        tests("bad data", f"{TESTS}/test_faults.py"),
-        tests("tiles", f"{TESTS}/test_tiles.py", f"{TESTS}/test_parity.py", "-k", "not quick"),
-        sanitizer("memcheck"),
-        sanitizer("racecheck"),
-        *map(parity, range(WORKERS)),
-    )
-    passed &= step("against a copy", [PYTHON, "-m", "benchmarks.against_copy"], show=True)
-    peers = [PYTHON, "-m", "benchmarks", "--device", "cuda", "--seconds", "0.2"]
-    passed &= step("against peers", peers, show=True, may_be_cut=True, XLA_FLAGS="")
-    print(f"gpu-check: {'passed' if passed else 'FAILED'}; the logs are in {FOLDER}")
-    return 0 if passed else 1
+    parser = _parser()
+    options = parser.parse_args()
+    if unknown := set(options.stages) - set(Stages.NAMES):
+        parser.error(f"there is no stage {unknown.pop()}")
+    names = options.stages or Stages.NAMES[options.rehearse :]
+    for folder in (FOLDER, options.out):
+        folder.mkdir(parents=True, exist_ok=True)
+    card = "the emulator"
+    if not options.rehearse:
+        query = "nvidia-smi --query-gpu=name,driver_version --format=csv,noheader"
+        status, card = subprocess.getstatusoutput(query)
+        if status != 0:
+            return f"gpu-check: there is no GPU ({card}). Try --rehearse."
+    stages = {}
+    for name in names:
+        commands = getattr(Stages(options), name)()
+        stages[name] = run_stage(name, commands, options.seconds, options.out)
+        print(f"{name} is done", flush=True)
+        summary = json.dumps({"card": card, "stages": stages}, indent=1)
+        (options.out / "summary.json").write_text(summary)
+    print(f"\nOn {card}, with logs and figures in {options.out}:")
+    for name, stage in stages.items():
+        print(f"{name}: {stage['verdict']} ({stage['seconds']} s)")
+        for problem in list(dict.fromkeys(stage["problems"]))[:4]:
+            print(f"    {problem[:160]}")
+    return any(stage["verdict"] != "passed" for stage in stages.values())
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from ops_core._primitive import PRIMITIVES
 from ops_jax import _lowering
 from ops_torch._library import op_of
 from parity._tree import floats, with_floats
-from xla_ffi import _bindings
+from xla_ffi import _bindings, _loader
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def cuda_targets():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax.ffi, "register_ffi_target", register)
         _lowering.register_targets()
-    prefixes = tuple(f"jagged_ops_{kernel}" for kernel in _bindings.cuda_kernels())
+    prefixes = tuple(f"jagged_ops_{kernel}" for kernel in [*_bindings.cuda_kernels(), "poll"])
     return {
         name for name, platform in registered if platform == "CUDA" and name.startswith(prefixes)
     }
@@ -57,7 +57,15 @@ def test_jax_lowers_for_cuda(example, cuda_targets):
     targets = _targets(traced.lower(lowering_platforms=("cuda",)).as_text())
     assert targets
     assert targets <= cuda_targets
-    assert all(target.endswith("_with_scratch") for target in targets)
+    assert [target for target in targets if "_with_scratch" not in target] == ["jagged_ops_poll"]
+
+
+@needs_cuda_library
+def test_blocking_calls_stay_out_of_command_buffers(monkeypatch):
+    monkeypatch.setattr(_loader, "CUDA_BLOCKING", True)
+    traced = jax.jit(lambda x, ids: ops_jax.scatter(x, ids, 0, 2)).trace(np.ones(3), np.arange(3))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert _targets(text) == {"jagged_ops_segment_reduce_v1"}
 
 
 @needs_cuda_library

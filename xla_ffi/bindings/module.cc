@@ -111,9 +111,19 @@ PyObject* check_cuda_errors(PyObject*, PyObject*) {
   return python_result(status);
 }
 
-PyObject* cuda_handler(PyObject*, PyObject* with_scratch) {
-  const auto from = with_scratch == Py_True ? ScratchFrom::kLastResult : ScratchFrom::kAllocator;
-  return PyCapsule_New(xla_cuda_handler(from), nullptr, nullptr);
+PyObject* cuda_devices(PyObject*, PyObject*) {
+  PyObject* list = PyList_New(0);
+  if (!list || !cuda_is_open()) return list;
+  for (const int device : cuda_backend().devices()) {
+    PyList_Append(list, Owned(PyLong_FromLong(device)));
+  }
+  return list;
+}
+
+PyObject* cuda_handler(PyObject*, PyObject* kind) {
+  void* handler = nullptr;
+  const Status status = status_of([&] { handler = xla_cuda_handler(text_of(kind)); });
+  return status.ok() ? PyCapsule_New(handler, nullptr, nullptr) : python_result(status);
 }
 
 PyObject* defer_errors(PyObject*, PyObject* on) {
@@ -144,6 +154,7 @@ PyMethodDef methods[] = {
     {"set_cuda_blocking", set_cuda_blocking, METH_O, nullptr},
     {"cuda_scratch_bytes", fast_call(cuda_scratch_bytes), METH_FASTCALL, nullptr},
     {"check_cuda_errors", check_cuda_errors, METH_NOARGS, nullptr},
+    {"cuda_devices", cuda_devices, METH_NOARGS, nullptr},
     {"xla_cuda_handler", cuda_handler, METH_O, nullptr},
     {"attach_torch_cuda", attach_torch_cuda, METH_VARARGS, nullptr},
     {},

@@ -183,6 +183,7 @@ ffi::Error run_on_stream(void* stream, ffi::RemainingArgs operands, ffi::Remaini
 ffi::Error run_with_scratch(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                             Attributes attributes) {
   return run_on_stream(stream, operands, results, attributes, [](Call& call, Host& host) {
+    take_last(call.inputs);  // The result of `poll`.
     const Array scratch = take_last(call.outputs);
     host.scratch = scratch.data;
     host.scratch_bytes = scratch.bytes();
@@ -201,8 +202,13 @@ ffi::Error run_allocating(void* stream, ffi::ScratchAllocator allocator,
   });
 }
 
+ffi::Error poll(void* stream, ffi::RemainingArgs, ffi::RemainingRets) {
+  return error_of(cuda_is_open() ? cuda_backend().poll_errors(stream) : Status{});
+}
+
 auto on_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>(); }
 
+XLA_FFI_DEFINE_HANDLER(kPoll, poll, on_stream().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kWithScratch, run_with_scratch,
                        on_stream().RemainingArgs().RemainingRets().Attrs<Attributes>(),
                        {ffi::Traits::kCmdBufferCompatible});
@@ -214,8 +220,10 @@ XLA_FFI_DEFINE_HANDLER(
 
 void* xla_cpu_handler() { return reinterpret_cast<void*>(kCpuHandler); }
 
-void* xla_cuda_handler(ScratchFrom scratch) {
-  return reinterpret_cast<void*>(scratch == ScratchFrom::kLastResult ? kWithScratch : kAllocating);
+void* xla_cuda_handler(std::string_view kind) {
+  return reinterpret_cast<void*>(kind == "_poll"           ? kPoll
+                                 : kind == "_with_scratch" ? kWithScratch
+                                                           : kAllocating);
 }
 
 }  // namespace jagged

@@ -2,13 +2,13 @@
 // in the attribute `kernel`.
 #pragma once
 
+#include <string_view>
+
 namespace jagged {
 
 void* xla_cpu_handler();
 
-// Where a CUDA kernel's scratch space comes from.
-enum class ScratchFrom { kAllocator, kLastResult };
-
-void* xla_cuda_handler(ScratchFrom scratch);
+// By the end of a target's name. ops_jax/_lowering.py says what each is for.
+void* xla_cuda_handler(std::string_view kind);
 
 }  // namespace jagged

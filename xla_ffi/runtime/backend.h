@@ -38,8 +38,12 @@ class DeviceBackend : public Backend {
  public:
   // The scratch space that `run` needs. It depends on shapes and parameters, and needs no device.
   virtual int64_t scratch_bytes(const Call& call) const noexcept = 0;
-  // Waits for every device that has run a kernel, and takes a recorded fault.
+  // Takes a fault of the stream's device, if one shows already.
+  virtual Status poll_errors(void* stream) const noexcept = 0;
+  // Waits for the calls made so far, on every device, and takes a recorded fault.
   virtual Status check_errors() const noexcept = 0;
+  // Those that have run a kernel.
+  virtual std::vector<int> devices() const = 0;
   virtual std::vector<std::string> architectures() const = 0;
 
  protected:

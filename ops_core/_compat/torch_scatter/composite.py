@@ -13,6 +13,7 @@ from ops_core._compat.torch_scatter.layout import Layout, by_index
 from ops_core._compat.torch_scatter.reduction import checked_src, counts_of, first_extreme
 from ops_core._primitives.segment.reduce import reduce_rows
 from ops_core._primitives.segment.softmax import softmax
+from ops_core._primitives.shared.reciprocal import reciprocal
 
 # torch_scatter adds this to the divisor of a variance.
 _STD_EPSILON = 1e-6
@@ -44,7 +45,7 @@ def scatter_std(
         own = reduce_rows(xp, widened(xp, data), grouping, segments, "var", 0, lost - _STD_EPSILON)
         freedom = counts_of(layout) - lost
         divisor = xp.cast(xp.where(freedom < 1, 1, freedom), own[0].dtype) + _STD_EPSILON
-        variance = own[0] + widened(xp, layout.matrix(target)) * (1 / divisor)
+        variance = own[0] + widened(xp, layout.matrix(target)) * reciprocal(xp, divisor)
         result = xp.where(variance == 0, 0, xp.where(variance == 0, 1, variance) ** 0.5)
     return layout.finished(result, layout.groups, x, target)
 

@@ -14,6 +14,7 @@ from ops_core._primitives.segment.reduce import (
     COMPLEX_PARTS,
     count_rows,
     gather_rows,
+    inverse_counts,
     reduce_rows,
     sum_rows,
 )
@@ -72,7 +73,7 @@ def _accumulated(layout: Layout, data: Tensor, start: Tensor, reduce: str) -> Te
     if reduce == "sum":
         return total
     counts = counts_of(layout)
-    return total * (1 / xp.cast(xp.where(counts == 0, 1, counts), total.dtype))
+    return total * inverse_counts(xp, xp.where(counts == 0, 1, counts)[..., 0], total)
 
 
 def _integer_mean(layout: Layout, data: Tensor, start: Tensor | None, floors: bool) -> Tensor:

@@ -19,6 +19,7 @@ from ops_core._primitive import (
     Wanted,
 )
 from ops_core._primitives.segment import reduce
+from ops_core._primitives.shared.reciprocal import reciprocal
 
 
 class _CenterAndScale(Multilinear):
@@ -56,9 +57,7 @@ class _Spread(reduce.Reduction, names=("var", "std")):
         if self.name == "var":
             return 2 * inverse
         # An empty segment's result is the fill, which may be NaN.
-        std = widened(xp, self.result)
-        flat = (std == 0) | (inverse == 0)
-        return xp.where(flat, 0, inverse) / xp.where(flat, 1, std)
+        return inverse * reciprocal(xp, xp.where(inverse == 0, 0, widened(xp, self.result)))
 
 
 CENTER_AND_SCALE = _CenterAndScale()

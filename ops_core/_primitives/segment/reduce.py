@@ -35,6 +35,7 @@ from ops_core._primitive import (
     add,
 )
 from ops_core._primitives.shared import sparse
+from ops_core._primitives.shared.reciprocal import reciprocal
 
 COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 _SHAREABLE = replace(GROUPING, shareable=True)
@@ -180,11 +181,12 @@ def count_rows(xp: AnyBackend, grouping: Grouping, rows: Size, segments: Size) -
 
 
 def inverse_counts(xp: AnyBackend, counts: Tensor, like: Tensor, correction: float = 0) -> Tensor:
-    """[S, 1]: 1 / (count - correction), or 0. XLA multiplies by this even when asked to divide."""
+    """[S, 1]: 1 / (count - correction), or 0."""
     counts = counts[..., None]
     freedom = xp.cast(counts, COMPLEX_PARTS.get(xp.dtype(like), like.dtype)) - correction
-    has_any = (freedom > 0) & (counts > 0)
-    return xp.cast(xp.where(has_any, 1 / xp.where(has_any, freedom, 1), 0), like.dtype)
+    if correction != 0:
+        freedom = xp.where((freedom > 0) & (counts > 0), freedom, 0)
+    return xp.cast(reciprocal(xp, freedom), like.dtype)
 
 
 def with_real_fill(xp: AnyBackend, result: Tensor, counts: Tensor, fill: float) -> Tensor:

@@ -157,12 +157,23 @@ def _build_regroup_arguments(draw: Draw) -> Args:
 
 
 def _build_multi_embedding(draw: Draw) -> Args:
+    """The plan of `_build_regroup`. It is written out, so that a case needs no FBGEMM."""
     args = _build_regroup(draw)
-    embs = args.pop("pooled_embs")
-    plan = result_of("kt_regroup_arguments")(embs=embs[0], **args)
-    return dict(
-        zip(("pooled_embs", "permutes", "in_shapes", "out_shapes", "out_lengths"), (embs, *plan))
-    )
+    (a, b), (c, d) = args["lengths"]
+    permutes = [
+        [1, 0, 0, 0, c, 0],
+        [0, 0, 0, c, a, 2],
+        [0, 1, 0, 0, a, -5],
+        [0, 1, a, a, b, 0],
+        [1, 1, c, a + b, d, 0],
+    ]
+    return {
+        "pooled_embs": args["pooled_embs"],
+        "permutes": np.array(permutes, np.int32),
+        "in_shapes": np.array([a + b, c + d], np.int32),
+        "out_shapes": np.array([c + a, a + b + d], np.int32),
+        "out_lengths": [c + a, a + b + d],
+    }
 
 
 def _build_pooled(draw: Draw) -> Args:

@@ -150,3 +150,27 @@ def test_jax_raises_from_check_errors_or_the_next_call():
         with pytest.raises(jax.errors.JaxRuntimeError, match=r"index\[1\] = -1 is outside"):
             raises()
     assert ops_jax.index_select(x, 0, np.array([2, 0])).tolist() == [3, 1]
+
+
+def test_a_command_buffer_raises_what_its_last_run_recorded():
+    @jax.jit
+    def step(x, index):
+        for _ in range(8):
+            x = ops_jax.index_select(x, 0, index) + 1
+        return x
+
+    x, good, bad = np.zeros(2, np.float32), np.array([1, 0]), np.array([1, 5])
+    for _ in range(3):
+        assert step(x, good).tolist() == [8, 8]
+    # Outside a command buffer, the step's second call may raise already.
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"index\[1\] = 5 is outside"):
+        step(x, bad).block_until_ready()
+        step(x, good).block_until_ready()
+    assert step(x, good).tolist() == [8, 8]
+    assert step.lower(x, good).compile().as_text().count('"jagged_ops_poll"') == 1
+
+
+def test_a_call_that_launches_nothing():
+    nothing = jax.jit(lambda x, index: ops_jax.index_select(x, 0, index))
+    for _ in range(3):
+        assert nothing(np.ones((3, 2), np.float32), np.zeros(0, np.int32)).shape == (0, 2)

@@ -1,16 +1,16 @@
-"""The `compat.fbgemm` functions that have kernels of their own, against FBGEMM's CPU kernels."""
+"""The `compat.fbgemm` functions that have kernels of their own, against the CPU's."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from cuda_device import DEVICE, place, set_schedule
+from cuda_device import cpu_kernels, place, set_schedule, training_step
+from examples_of_ops import assert_same
+from frontends import TORCH
 
 import ops_torch
 from ops_torch.compat import fbgemm
-from parity import _frameworks
 from parity._compat.fbgemm import OPS
-from parity._runner import Tally, check_case
 from parity._scenarios import PLAIN
 from parity._tree import map_leaves
 
@@ -24,12 +24,13 @@ OWN = [op for op in OPS if any(word in op.name for word in ("cumsum", "expand", 
 
 @pytest.mark.parametrize("op", OWN, ids=lambda op: op.name)
 def test_results(op):
-    tally, frameworks = Tally(), [_frameworks.load("torch", DEVICE)]
     for seed, scenario in enumerate(SCENARIOS):
         set_schedule(seed)
         for variant in op.variants:
-            check_case(op.case(scenario, variant), frameworks, tally, every_mode=False)
-    assert tally.failures == []
+            case = op.case(scenario, variant)
+            with cpu_kernels():
+                expected = training_step(case, device="cpu")()
+            assert_same(TORCH, training_step(case)(), expected)
 
 
 def _raises(message, function, **args):

@@ -1,5 +1,7 @@
 """Forward and backward give the same bits under any schedule, in a graph and on any stream."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from cuda_device import (
@@ -9,19 +11,29 @@ from cuda_device import (
     set_schedule,
     training_step,
 )
-from examples_of_ops import assert_same, every_example
+from examples_of_ops import assert_same, every_example, one_example_each
 from frontends import TORCH
 
 import ops_torch
+from ops_torch import _backend
 
 
-def _step(example):
-    return training_step(example.case(segments=20, lengths="giant", giant=420, trailing=(20,)))
+def _step(example, **changes):
+    changes = {"segments": 20, "lengths": "giant", "giant": 420, "trailing": (20,)} | changes
+    return training_step(example.case(**changes))
 
 
 @every_example()
 def test_schedules(example):
-    step = _step(example)
+    _assert_any_schedule_gives_the_same(_step(example))
+
+
+@one_example_each(lambda op: "bfloat16" in op.dtypes)
+def test_schedules_in_bfloat16(example):
+    _assert_any_schedule_gives_the_same(_step(example, dtype="bfloat16", giant=200, trailing=(24,)))
+
+
+def _assert_any_schedule_gives_the_same(step):
     set_schedule(1)
     expected = step()
     set_schedule(2)
@@ -64,6 +76,45 @@ def test_kernels_queue_behind_the_callers_work():
         assert not side.query()
     side.synchronize()
     assert result.tolist() == [[0] * 4, [1] * 4]
+
+
+@only_on_gpu
+def test_a_graph_keeps_its_regroup_plan():
+    x, graph = torch.arange(8.0, device="cuda").reshape(2, 4), torch.cuda.CUDAGraph()
+    layout = [["a", "b"]], [[1, 3]], [["b", "a"]]
+    ops_torch.regroup_keyed_tensor([x], *layout)
+    with torch.cuda.graph(graph):
+        (out,) = ops_torch.regroup_keyed_tensor([x], *layout)
+    _backend._cached_constants.cache_clear()
+    in_its_place = [torch.full((12,), 99, dtype=torch.int32, device="cuda") for _ in range(5000)]
+    graph.replay()
+    ops_torch.check_errors()
+    assert out.tolist() == [[1, 2, 3, 0], [5, 6, 7, 4]]
+    del in_its_place
+
+
+@only_on_gpu
+def test_checking_for_errors_spares_another_threads_capture():
+    x, index = torch.arange(3.0, device="cuda"), torch.tensor([2], device="cuda")
+    ops_torch.index_select(x, 0, index)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"), ThreadPoolExecutor() as pool:
+        out = ops_torch.index_select(x, 0, index)
+        pool.submit(ops_torch.check_errors).result()
+    graph.replay()
+    assert out.tolist() == [2]
+
+
+@only_on_gpu
+def test_checking_for_errors_waits_for_a_side_stream():
+    x, index = torch.ones(3, device="cuda"), torch.tensor([1], device="cuda")
+    ops_torch.index_select(x, 0, index)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        ops_torch.index_select(x, 0, index.fill_(7))
+    with pytest.raises(ValueError, match=r"index\[0\] = 7"):
+        ops_torch.check_errors()
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

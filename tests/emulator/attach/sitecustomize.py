@@ -3,6 +3,7 @@
 import ctypes
 import os
 import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -31,7 +32,8 @@ def _attach_jax():
 
     def target(name, handler, platform):
         if platform == "CUDA":
-            wrapped = on_host(pointer_in(handler, None), name.endswith("_with_scratch"))
+            slot = name.endswith("_with_scratch") + 2 * name.endswith("_poll")
+            wrapped = on_host(pointer_in(handler, None), slot)
             register_target(name, jax.ffi.pycapsule(wrapped), "cpu")
 
     def lowering(primitive, rule, platform=None):
@@ -45,8 +47,13 @@ def _attach_jax():
         import ops_jax  # noqa: F401
 
 
+# A machine with a GPU need not have these.
+sys.modules |= dict.fromkeys(
+    ["fbgemm_gpu", "torchrec", "torch_scatter", "torch_geometric", "jraph"]
+)
 _loader.CUDA_LIBRARY = Path(os.environ["JAGGED_OPS_CUDA_EMULATOR"])
 _bindings.set_cuda_library(str(_loader.CUDA_LIBRARY))
 _bindings.set_poison(True)
+_bindings.set_cuda_blocking(os.environ.get("JAGGED_OPS_CUDA_BLOCKING") != "0")
 _bindings.attach_torch_cuda((_private.empty_on_cpu, int, int, lambda device: 0), True)
 _attach_jax()

@@ -5,7 +5,7 @@
 
 namespace {
 
-XLA_FFI_Handler* handlers[2];
+XLA_FFI_Handler* handlers[3];
 
 template <int kSlot>
 XLA_FFI_Error* run(XLA_FFI_CallFrame* frame) {
@@ -32,5 +32,5 @@ XLA_FFI_Error* run(XLA_FFI_CallFrame* frame) {
 extern "C" __attribute__((visibility("default"))) XLA_FFI_Handler* on_host(XLA_FFI_Handler* handler,
                                                                            int slot) {
   handlers[slot] = handler;
-  return slot == 0 ? run<0> : run<1>;
+  return slot == 0 ? run<0> : slot == 1 ? run<1> : run<2>;
 }

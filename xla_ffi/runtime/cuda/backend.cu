@@ -120,6 +120,9 @@ class CudaBackend final : public DeviceBackend {
       }
       Machine machine(stream);
       Runner<Machine>::run(machine, call);
+      // An XLA command buffer refuses a call that queues nothing.
+      if (stream.is_idle() && host.scratch) stream.set_bytes(host.scratch, 0, 1);
+      note_call(queue);
       if (host.blocking) raise_recorded_fault(queue, true);
     });
   }
@@ -141,7 +144,13 @@ class CudaBackend final : public DeviceBackend {
     return dry.scratch_needed();
   }
 
+  Status poll_errors(void* stream) const noexcept override {
+    return status_of([&] { raise_recorded_fault(static_cast<cudaStream_t>(stream), false); });
+  }
+
   Status check_errors() const noexcept override { return status_of(wait_and_raise_on_all_devices); }
+
+  std::vector<int> devices() const override { return devices_in_use(); }
 
   std::vector<std::string> kernels() const override { return Registry<Stream>::names(); }
 

@@ -1,6 +1,7 @@
 // The only file that may allocate or wait: once for each device, and to raise a fault.
 #include <algorithm>
 #include <atomic>
+#include <future>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -19,6 +20,7 @@ struct Record {
   std::atomic<FaultLog*> log{nullptr};
   FaultLog* log_on_device = nullptr;
   FaultRace* race = nullptr;
+  std::map<cudaStream_t, cudaEvent_t> last_calls;  // An event outlives its stream.
 };
 
 constexpr int kMaxDevices = 128;
@@ -77,18 +79,25 @@ void take_fault(Record& record, cudaStream_t stream) {
   if (first.priority != 0) throw InvalidArgument(message);
 }
 
-class OnDevice {
- public:
-  explicit OnDevice(int device) : before_(current_device()), device_(device) {
-    if (device_ != before_) check_cuda(cudaSetDevice(device_), "select a device");
-  }
-  ~OnDevice() {
-    if (device_ != before_) cudaSetDevice(before_);
-  }
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus capture;
+  check_cuda(cudaStreamIsCapturing(stream, &capture), "query a stream");
+  return capture != cudaStreamCaptureStatusNone;
+}
 
- private:
-  int before_, device_;
-};
+// Leaves the device selected.
+void wait_and_raise(int device) {
+  const RelaxedCapture relaxed;
+  check_cuda(cudaSetDevice(device), "select a device");
+  std::unique_lock lock(mutex);
+  const auto last_calls = records[device].last_calls;
+  lock.unlock();
+  for (const auto& [stream, event] : last_calls) {
+    check_cuda(cudaEventSynchronize(event), "run a kernel");
+  }
+  check_cuda(cudaStreamSynchronize(nullptr), "run a kernel");
+  take_fault(records[device], nullptr);
+}
 
 }  // namespace
 
@@ -111,22 +120,34 @@ int intern_subject(std::string_view subject) {
 void raise_recorded_fault(cudaStream_t stream, bool wait) {
   Record& record = records[current_device()];
   if (!record.log || !(wait || record.log.load()->is_set)) return;
-  cudaStreamCaptureStatus capture;
-  check_cuda(cudaStreamIsCapturing(stream, &capture), "query a stream");
-  if (capture != cudaStreamCaptureStatusNone) return;
+  if (is_capturing(stream)) return;
   // The kernel that set the log may still be running, and find an earlier position.
   const RelaxedCapture relaxed;
   check_cuda(cudaStreamSynchronize(stream), "run a kernel");
   take_fault(record, stream);
 }
 
+void note_call(cudaStream_t stream) {
+  if (!stream || is_capturing(stream)) return;
+  const std::lock_guard lock(mutex);
+  cudaEvent_t& event = records[current_device()].last_calls[stream];
+  if (!event) check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "make an event");
+  check_cuda(cudaEventRecord(event, stream), "record an event");
+}
+
+// On a thread of its own: selecting the caller's device again could create a context there.
 void wait_and_raise_on_all_devices() {
-  for (int device = 0; device < kMaxDevices; ++device) {
-    if (!records[device].log) continue;
-    const OnDevice selected(device);
-    check_cuda(cudaDeviceSynchronize(), "run a kernel");
-    take_fault(records[device], nullptr);
+  for (const int device : devices_in_use()) {
+    std::async(std::launch::async, wait_and_raise, device).get();
   }
+}
+
+std::vector<int> devices_in_use() {
+  std::vector<int> devices;
+  for (int device = 0; device < kMaxDevices; ++device) {
+    if (records[device].log) devices.push_back(device);
+  }
+  return devices;
 }
 
 }  // namespace jagged::cuda

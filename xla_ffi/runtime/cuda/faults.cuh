@@ -7,6 +7,8 @@
 
 #include <cuda_runtime.h>
 
+#include <vector>
+
 #include "runtime/fault.h"
 
 namespace jagged::cuda {
@@ -67,6 +69,12 @@ int intern_subject(std::string_view subject);
 // Does nothing while the stream is being captured.
 void raise_recorded_fault(cudaStream_t stream, bool wait);
 
+// Marks the end of a call, which the next function waits for. Waiting for a whole device would
+// break a graph that another thread is capturing.
+void note_call(cudaStream_t stream);
+
 void wait_and_raise_on_all_devices();
+
+std::vector<int> devices_in_use();
 
 }  // namespace jagged::cuda

@@ -90,7 +90,7 @@ int64_t Stream::scratch_needed() const {
 }
 
 void Stream::set_bytes(void* to, int byte, int64_t bytes) {
-  if (!dry_ && bytes > 0) check_cuda(cudaMemsetAsync(to, byte, bytes, stream_), "fill an array");
+  if (!dry_ && bytes > 0) check_cuda(cudaMemsetAsync(to, byte, bytes, queue()), "fill an array");
 }
 
 Faults Stream::faults(std::string_view subject) {

@@ -43,7 +43,7 @@ class Stream {
     void* pointers[] = {&args..., nullptr};
     const dim3 blocks(static_cast<unsigned>(grid.blocks), static_cast<unsigned>(grid.blocks_y));
     check_cuda(
-        cudaLaunchKernel(kernel, blocks, dim3(grid.threads), pointers, grid.shared_bytes, stream_),
+        cudaLaunchKernel(kernel, blocks, dim3(grid.threads), pointers, grid.shared_bytes, queue()),
         "launch a kernel");
   }
 
@@ -68,6 +68,13 @@ class Stream {
   void* reserve(int64_t count, int64_t bytes_each);
   int64_t scratch_needed() const;
   bool is_dry() const { return dry_; }
+  bool is_idle() const { return idle_; }
+
+  // For a library that launches kernels itself. Not for a dry run.
+  cudaStream_t queue() {
+    idle_ = false;
+    return stream_;
+  }
 
   // Starts on an element of a batch, or with -1 on one that faults need not name. The scratch space
   // that was taken since `scratch_mark` is used again.
@@ -77,7 +84,7 @@ class Stream {
  private:
   bool prepare(const void* kernel, const Grid& grid) const;
 
-  bool dry_ = true, poison_ = false;
+  bool dry_ = true, poison_ = false, idle_ = true;
   cudaStream_t stream_ = nullptr;
   char* scratch_ = nullptr;
   int64_t scratch_bytes_ = 0, used_ = 0, most_used_ = 0;

@@ -1,0 +1,160 @@
+"""Memory-bound ops that follow ids, and sorts."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import torch
+import torch.nn.functional as F
+
+import ops_jax
+import ops_torch
+from benchmarks.data import Data
+from benchmarks.workload import OURS, Race, workload
+from benchmarks.workloads.gpu import DEVICE, csr, indices, normal, random_ids, sorted_ids
+
+
+def _shuffled_ids(data: Data) -> torch.Tensor:
+    return sorted_ids(data)[torch.randperm(data.rows, device=DEVICE)]
+
+
+@workload("gpu ids: sum, shuffled ids", kind="gpu", scale=8)
+def sum_by_ids(data: Data) -> Race:
+    x, count = normal(data, data.rows, data.width), data.segments
+    return Race(
+        (x, _shuffled_ids(data)),
+        torch={
+            OURS: lambda x, ids: ops_torch.segment_sum(x, ids, count),
+            "index_add": lambda x, ids: x.new_zeros(count, x.shape[1]).index_add_(0, ids, x),
+        },
+        jax={
+            OURS: lambda x, ids: ops_jax.segment_sum(x, ids, count),
+            "jax.ops": lambda x, ids: jax.ops.segment_sum(x, ids, count),
+        },
+        read=x.nbytes,
+        written=count * x[0].nbytes,
+    )
+
+
+@workload("gpu ids: index_select", kind="gpu", scale=8)
+def index_select(data: Data) -> Race:
+    x = normal(data, data.rows, data.width)
+    return Race(
+        (x, random_ids(data.rows, data.rows)),
+        torch={
+            OURS: lambda x, ids: ops_torch.index_select(x, 0, ids),
+            "index_select": lambda x, ids: x.index_select(0, ids),
+        },
+        read=x.nbytes,
+        written=x.nbytes,
+    )
+
+
+@workload("gpu ids: embedding bag, bfloat16", kind="gpu", scale=8, dtype="bfloat16", width=128)
+@workload("gpu ids: embedding bag", kind="gpu", scale=8)
+def embedding_bag(data: Data) -> Race:
+    table = normal(data, data.rows, data.width)
+    ids, offsets = random_ids(len(table), data.rows), indices(data.offsets)
+    ones = csr(offsets, ids, normal(data, data.rows).fill_(1), len(table))
+    return Race(
+        (table, ids, offsets),
+        torch={
+            OURS: lambda x, ids, offsets: ops_torch.gather_reduce(x, ids, offsets=offsets),
+            "embedding_bag": lambda x, ids, offsets: F.embedding_bag(
+                ids, x, offsets[:-1], mode="sum"
+            ),
+            "cuSPARSE": lambda x, *_: ones @ x,
+        },
+        read=table.nbytes,
+        written=data.segments * table[0].nbytes,
+    )
+
+
+@workload("gpu ids: embedding bag, train", kind="gpu", scale=8)
+def embedding_bag_training(data: Data) -> Race:
+    race = embedding_bag(data)
+    contenders = {name: race.torch[name] for name in (OURS, "embedding_bag")}
+    return Race(race.args, contenders, train=(0,))
+
+
+class _Presorted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Any, matrix: Any, transposed: Any) -> Any:
+        ctx.transposed = transposed
+        return matrix @ x
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Any) -> Any:
+        return ctx.transposed @ cotangent, None, None
+
+
+@workload("gpu ids: message passing", kind="gpu", scale=32, width=128)
+def message_passing(data: Data) -> Race:
+    """With fixed weights, on edges that are sorted by target."""
+    nodes, offsets = data.segments, indices(data.offsets)
+    x, sources = normal(data, nodes, data.width), random_ids(nodes, data.rows)
+    weights, order = normal(data, data.rows), sources.argsort(stable=True)
+    by_source = torch.searchsorted(sources[order], indices(torch.arange(nodes + 1))).int()
+    matrices = (
+        csr(offsets, sources, weights, nodes),
+        csr(by_source, sorted_ids(data)[order], weights[order], nodes),
+    )
+    return Race(
+        (x, sources, offsets, weights),
+        torch={
+            OURS: lambda x, ids, offsets, weights: ops_torch.gather_reduce(
+                x, ids, offsets=offsets, weights=weights
+            ),
+            "cuSPARSE, sorted both ways": lambda x, *_: _Presorted.apply(x, *matrices),
+        },
+    )
+
+
+@workload("gpu ids: message passing, train", kind="gpu", scale=32, width=128)
+def message_passing_training(data: Data) -> Race:
+    return replace(message_passing(data), train=(0,))
+
+
+@workload("gpu ids: edge scores, 4 heads", kind="gpu", scale=32)
+def edge_scores(data: Data) -> Race:
+    a, b = (normal(data, data.segments, 4, data.width // 4) for _ in range(2))
+    return Race(
+        (a, random_ids(data.segments, data.rows), b, sorted_ids(data)),
+        torch={
+            OURS: ops_torch.gather_dot,
+            "index_select": lambda a, i, b, j: (a.index_select(0, i) * b.index_select(0, j)).sum(2),
+        },
+    )
+
+
+@workload("gpu ids: group_by", kind="gpu", scale=32)
+def group_by(data: Data) -> Race:
+    count = data.segments
+
+    def by_sorting(ids: Any) -> Any:
+        in_order, order = ids.sort(stable=True)
+        every = torch.arange(count + 1, dtype=ids.dtype, device=DEVICE)
+        return order, torch.searchsorted(in_order, every)
+
+    return Race(
+        (_shuffled_ids(data),),
+        torch={OURS: lambda ids: ops_torch.group_by(ids, count), "sort": by_sorting},
+    )
+
+
+@workload("gpu ids: argsort, one segment of 90%", kind="gpu", scale=32, distribution="giant")
+@workload("gpu ids: argsort", kind="gpu", scale=32)
+def argsort(data: Data) -> Race:
+    def two_sorts(x: Any, _: Any, ids: Any) -> Any:
+        order = x.argsort(stable=True)
+        return order[ids[order].argsort(stable=True)]
+
+    return Race(
+        (normal(data, data.rows), indices(data.offsets), sorted_ids(data)),
+        torch={
+            OURS: lambda x, offsets, _: ops_torch.segment_argsort(x, offsets=offsets),
+            "two sorts": two_sorts,
+        },
+    )
