@@ -36,4 +36,10 @@ int meet_block(int line, bool predicate);
 using Resolve = void (*)(void* const* slots, unsigned mask);
 void meet_warp(unsigned mask, void* slot, Resolve resolve);
 
+// The running thread's asynchronous copies.
+void start_copy(void* to, const void* data, int bytes);
+void commit_copies();
+void land_copies(int pending_batches);
+void forget_copies();
+
 }  // namespace emulator

@@ -1,6 +1,6 @@
 // One pass gives the gradient of q and another those of k and v. Each works out the scores again,
-// so that no two blocks add to one element.
-#include "kernels/attention/tiles_cuda.cuh"
+// so that no two blocks add to one element. Most halves go to half_backward_cuda.cu.
+#include "kernels/attention/halves_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {
@@ -137,15 +137,13 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   const AttentionJob job(args, grid, true);
   const int count = heads_from<T, kWidth>(job.first, greater(job.first, job.segment.queries()));
   if (count == 0) return;
-  FragmentLayout<T> layout;
-  layout.probe();
   Meeting<T, kWidth> meeting(args, job);
-  Sums<T, kSide, kWidth, false, false> d_queries(layout);
+  Sums<T, kSide, kWidth, false, false> d_queries;
   LongTotals<T, decltype(d_queries)> totals;
   const int64_t end = job.segment.keys_seen_by(job.first + count - 1);
   for (int64_t key = 0; key < end; key += kSide) {
     const int key_count = heads_from<T, kWidth>(key, end);
-    typename Meeting<T, kWidth>::Scores weights(layout), d_scores(layout);
+    typename Meeting<T, kWidth>::Scores weights, d_scores;
     meeting.weigh(job.first, count, key, key_count, weights, d_scores);
     meeting.template add<false>(d_queries, d_scores, meeting.keys.tile, count, key_count);
     if (const Progress progress{key + kSide, end}; progress.ends_run()) {
@@ -162,15 +160,13 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   const AttentionJob job(args, grid, false);
   const int count = heads_from<T, kWidth>(job.first, greater(job.first, job.segment.keys));
   if (count == 0) return;
-  FragmentLayout<T> layout;
-  layout.probe();
   Meeting<T, kWidth> meeting(args, job);
-  Sums<T, kSide, kWidth, true, false> d_keys(layout), d_values(layout);
+  Sums<T, kSide, kWidth, true, false> d_keys, d_values;
   LongTotals<T, decltype(d_keys)> key_totals, value_totals;
   const int64_t begin = job.segment.first_query_to_see(job.first), end = job.segment.queries();
   for (int64_t query = begin; query < end; query += kSide) {
     const int query_count = heads_from<T, kWidth>(query, end);
-    typename Meeting<T, kWidth>::Scores weights(layout), d_scores(layout);
+    typename Meeting<T, kWidth>::Scores weights, d_scores;
     meeting.weigh(query, query_count, job.first, count, weights, d_scores);
     meeting.template add<true>(d_values, weights, meeting.d_outs.tile, query_count, count);
     __syncthreads();
@@ -189,7 +185,9 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 JO_CUDA_KERNEL(jagged_attention_backward_v1) {
   Backward args{AttentionBackward(call), {}};
   validate_offsets(stream, args);
-  clear(stream, {args.d_q, args.d_k, args.d_v});
+  clear_unused_rows(stream, args, true, args.d_q);
+  clear_unused_rows(stream, args, false, args.d_k, args.d_v);
+  if (suits_groups(args)) return differentiate_in_groups(stream, args);
   dispatch_tiles(args, [&]<class T, int kWidth>(T, std::integral_constant<int, kWidth>) {
     const int64_t heads = args.silu ? 0 : args.q.count * args.q.rows;
     args.means = {stream.scratch<Accum<T>>(heads), args.q.count, args.q.rows, 1, args.norms.dtype};

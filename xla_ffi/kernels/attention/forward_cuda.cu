@@ -1,4 +1,5 @@
-#include "kernels/attention/tiles_cuda.cuh"
+// Attention for every dtype and width. Most halves go to half_forward_cuda.cu.
+#include "kernels/attention/halves_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {
@@ -80,12 +81,10 @@ __global__ void __launch_bounds__(kBlockThreads, 1) attend(Attention args, Atten
   const int count = heads_from<T, kWidth>(job.first, greater(job.first, job.segment.queries()));
   if (count == 0) return;
   auto& shared = *dynamic_shared<Shared<T, kWidth>>();
-  FragmentLayout<T> layout;
-  layout.probe();
   HeadCache<T, kWidth> queries(shared.queries, job.queries<T>(args.q));
   HeadCache<T, kWidth> keys(shared.keys, job.keys<T>(args.k)),
       values(shared.values, job.keys<T>(args.v));
-  Sums<T, kSide, kWidth, false, false> sums(layout);
+  Sums<T, kSide, kWidth, false, false> sums;
   LongTotals<T, decltype(sums)> totals;
   RunningSoftmax<T, kWidth> softmax;
   const int query = softmax.query();
@@ -93,7 +92,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) attend(Attention args, Atten
   const int64_t end = job.segment.keys_seen_by(job.first + count - 1);
   for (int64_t key = 0; key < end; key += kSide) {
     const int key_count = heads_from<T, kWidth>(key, end);
-    Sums<T, kSide, kSide, false, true> scores(layout);
+    Sums<T, kSide, kSide, false, true> scores;
     for (int slice = 0; slice == 0 || keys.columns(slice) > 0; ++slice) {
       __syncthreads();
       queries.hold(job.first, count, slice);
@@ -126,16 +125,16 @@ __global__ void __launch_bounds__(kBlockThreads, 1) attend(Attention args, Atten
       __syncthreads();
       softmax.end_run(shared, progress.is_last(), args.silu);
       __syncthreads();
-      if (!progress.is_first()) totals.scale(sums, shared.factors);
+      if (!progress.is_first()) totals.scale([&](int i) { return shared.factors[sums.row(i)]; });
       totals.take(sums, progress.is_first(), progress.is_last());
     }
   }
   __syncthreads();
   if (softmax.leads()) shared.factors[query] = args.silu ? 1 : softmax.inverse_total();
-  if (softmax.leads() && query < count && job.slice == 0 && !args.silu) {
+  if (softmax.leads() && query < count && job.slice == 0) {
     A* norms = job.queries<A>(args.norms).from(job.first)(query);
-    norms[0] = softmax.peak();
-    norms[1] = softmax.inverse_total();
+    norms[0] = args.silu ? 0 : softmax.peak();
+    norms[1] = args.silu ? 0 : softmax.inverse_total();
   }
   write_heads<T, kWidth>(
       job.queries<T>(args.out).template window<kWidth>(job.first, count, job.slice), shared.queries,
@@ -147,7 +146,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1) attend(Attention args, Atten
 JO_CUDA_KERNEL(jagged_attention_v1) {
   Attention args(call);
   validate_offsets(stream, args);
-  clear(stream, {args.out, args.norms});
+  clear_unused_rows(stream, args, true, args.out, args.norms);
+  if (suits_groups(args)) return attend_in_groups(stream, args);
   dispatch_tiles(args, [&]<class T, int kWidth>(T, std::integral_constant<int, kWidth>) {
     launch_tiles<T, kWidth, Shared<T, kWidth>>(stream, attend<T, kWidth>, args, true,
                                                greater<int64_t>(args.v.width, 1));

@@ -135,7 +135,7 @@ JO_DEVICE void add_product(Block& sums, const Left& left, const Right& right, in
   if constexpr (kIsHalf<T>) {
     sums.add(left, right, depth);
   } else {
-    Block own(FragmentLayout<T>{});
+    Block own;
     own.add(left, right, depth);
     JO_UNROLL
     for (int i = 0; i < Block::kCount; ++i) sums[i] += own[i];
@@ -210,21 +210,15 @@ inline void validate_offsets(Stream& stream, AttentionInputs& args) {
   args.kv_offsets = valid_offsets(stream, args.kv_offsets, args.k.count, args.kv_name);
 }
 
-// Kernels leave alone the rows that are slack or see no key.
-inline void clear(Stream& stream, std::initializer_list<Stack> arrays) {
-  for (const Stack& array : arrays)
-    stream.set_bytes(array.data, 0, array.count * array.flat().row_bytes());
-}
+// Writes 0 to the rows that are slack, and to those of queries that see no key.
+void clear_unused_rows(Stream& stream, const AttentionInputs& args, bool of_queries,
+                       const Stack& first, const Stack& second = {});
 
 // Calls `body(T{}, width)` with the width of the tiles as a compile-time constant.
 template <class Body>
 void dispatch_tiles(const AttentionInputs& args, const Body& body) {
   dispatch_float(args.q.dtype, [&]<class T>(T) {
-    if constexpr (kIsHalf<T>) {
-      if (greater(args.q.width, args.v.width) > 64)
-        return body(T{}, std::integral_constant<int, 128>{});
-    }
-    body(T{}, std::integral_constant<int, 64>{});
+    body(T{}, std::integral_constant<int, (kIsHalf<T> ? 128 : 64)>{});
   });
 }
 

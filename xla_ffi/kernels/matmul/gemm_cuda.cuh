@@ -1,6 +1,7 @@
 // Dense matrix products on CUDA: of one tile by a block, and of one element by a thread.
 #pragma once
 
+#include "kernels/matmul/half_gemm_cuda.cuh"
 #include "kernels/matmul/sums_cuda.cuh"
 
 namespace jagged::cuda {
@@ -76,20 +77,10 @@ struct Product {
   }
 };
 
-// The blocks that an SM should have registers for. Tensor cores idle while a lone block loads,
-// but before sm_90 two blocks' share of the registers is too small.
-template <class T>
-inline constexpr int kResidentBlocks =
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-    1;
-#else
-    kIsHalf<T> ? 2 : 1;
-#endif
-
-// One square tile of a product. Operands pass through two pairs of tiles in turn, and the next pair
+// One square tile of a product of floats or doubles. Operands pass through two pairs of tiles in turn, and the next pair
 // loads while this one is multiplied.
 template <class P, int kSide>
-class TileProduct {
+class PlainTileProduct {
   using T = typename P::Element;
   static constexpr int kDepth = 64 / sizeof(T);
   using Wide = Tile<T, kDepth, kSide>;
@@ -99,6 +90,8 @@ class TileProduct {
   using Block = Sums<T, kSide, kSide, P::kLeft, P::kRight>;
 
  public:
+  static constexpr int kThreads = kBlockThreads, kResidentBlocks = 1;
+
   struct Shared {
     union {
       struct {
@@ -115,8 +108,7 @@ class TileProduct {
     const int columns = static_cast<int>(lesser<int64_t>(kSide, product.columns - column));
     Shared& shared = *dynamic_shared<Shared>();
     if (threadIdx.x < kSide) shared.bias[threadIdx.x] = product.bias_at(column + threadIdx.x);
-    FragmentLayout<T> layout;
-    Block sums(layout);
+    Block sums;
     LongTotals<T, Block> totals;
     JO_NO_UNROLL
     for (int64_t d = 0; d == 0 || d < product.depth; d += kLongestRun) {
@@ -124,7 +116,6 @@ class TileProduct {
       add_run(sums, product.left.from(row, d), product.right.from(d, column), rows, columns, depth);
       if (product.depth > kLongestRun) totals.take(sums, d == 0, d + depth == product.depth);
     }
-    layout.probe();  // Only now, to spare registers.
     const auto out = product.out.from(row, column).window(rows, columns);
     if constexpr (P::kLeft) {
       if (out.dtype != kStoredAs<T>) return write_cast<T>(out, sums, [](int) { return 1; });
@@ -162,6 +153,10 @@ class TileProduct {
     }
   }
 };
+
+template <class P, int kSide>
+using TileProduct = std::conditional_t<kIsHalf<typename P::Element>, HalfTileProduct<P, kSide>,
+                                       PlainTileProduct<P, kSide>>;
 
 // Whether a thread for each element does better than tiles, which would be mostly padding.
 inline bool suits_threads(int64_t rows, int64_t segments, int64_t matrix_size) {

@@ -39,14 +39,15 @@ __global__ void __launch_bounds__(kBlockThreads, 4) multiply_elements(JaggedMatm
       .compute_element(row - args.offsets[segment], element - row * width);
 }
 
-template <class T, bool kTransposed, int kSide>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T>)
+template <class T, bool kTransposed, int kSide,
+          class Tiles = TileProduct<SegmentProduct<T, kTransposed>, kSide>>
+__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
     multiply_tiles(JaggedMatmul args, unsigned across) {
   const auto [segment, tile] = Schedule{args.offsets, kSide}.locate(blockIdx.x / across);
   if (segment < 0) return;
   const auto product = product_of<T, kTransposed>(args, segment);
   if (tile * kSide >= product.rows) return;
-  TileProduct<SegmentProduct<T, kTransposed>, kSide>::compute(product, tile * kSide,
+  Tiles::compute(product, tile * kSide,
                                                               int64_t{blockIdx.x % across} * kSide);
 }
 
@@ -69,11 +70,13 @@ void multiply(Stream& stream, const JaggedMatmul& args) {
   const int64_t words = args.out.row_bytes() / 2;
   stream.launch(clear_slack, {lesser<int64_t>(ceil_div(rows * words, 16 * kBlockThreads), 1024)},
                 args.out.as<uint16_t>(), rows, words, args.offsets);
-  dispatch_side<T>(width > 64 && rows > 128 * segments, [&]<int kSide>(
-                                                            std::integral_constant<int, kSide>) {
+  const bool is_large = width > 64 && rows > (kIsHalf<T> ? 64 : 128) * segments &&
+                        (!kIsHalf<T> || args.values.width <= kDeepestLargeTile);
+  dispatch_side<T>(is_large, [&]<int kSide>(std::integral_constant<int, kSide>) {
+    using Tiles = TileProduct<SegmentProduct<T, kTransposed>, kSide>;
     const int64_t across = ceil_div(width, kSide);
-    const Grid grid{Schedule{args.offsets, kSide}.slots(rows) * across, kBlockThreads,
-                    sizeof(typename TileProduct<SegmentProduct<T, kTransposed>, kSide>::Shared)};
+    const Grid grid{Schedule{args.offsets, kSide}.slots(rows) * across, Tiles::kThreads,
+                    sizeof(typename Tiles::Shared)};
     stream.launch(multiply_tiles<T, kTransposed, kSide>, grid, args, static_cast<unsigned>(across));
   });
 }

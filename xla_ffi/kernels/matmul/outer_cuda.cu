@@ -51,30 +51,34 @@ __global__ void __launch_bounds__(kBlockThreads) sum_elements(Pieces<T> pieces, 
   if (product.rows > 0) product.compute_element(element / width, element % width);
 }
 
-template <class T, int kSide>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T>)
+template <class T, int kSide, class Tiles = TileProduct<typename Pieces<T>::Piece, kSide>>
+__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
     sum_tiles(Pieces<T> pieces, unsigned down, unsigned across) {
   const auto product = pieces.in_slot(blockIdx.x / across / down);
   if (product.rows == 0) return;
-  TileProduct<typename Pieces<T>::Piece, kSide>::compute(
+  Tiles::compute(
       product, int64_t{blockIdx.x / across % down} * kSide, int64_t{blockIdx.x % across} * kSide);
 }
 
-// A thread has one element of the long segment that starts in its stretch, if one does.
+// Some blocks share the elements of the long segment that starts in their stretch, if one does.
 template <class T>
-__global__ void __launch_bounds__(kBlockThreads) add_pieces(Pieces<T> pieces) {
+__global__ void __launch_bounds__(kBlockThreads) add_pieces(Pieces<T> pieces, unsigned blocks) {
   const JaggedOuter& args = pieces.args;
   const int64_t size = args.out.rows * args.out.width, side = pieces.schedule.side;
-  const int64_t stretch = global_thread() / size, element = global_thread() - stretch * size;
+  const int64_t stretch = blockIdx.x / blocks;
   const int64_t segment =
       last_start_between(args.offsets, -1, args.out.count - 1, (stretch + 1) * side - 1);
   if (segment < 0) return;
   const int64_t begin = args.offsets[segment], length = args.offsets[segment + 1] - begin;
   if (begin < stretch * side || length <= side) return;
-  double total = pieces.partial_of(begin, 0)[element];
-  const Accum<T>* later = pieces.partial_of(begin, 1) + element;
-  for (int64_t row = side; row < length; row += side, later += 2 * size) total += *later;
-  write_stored(args.out.address(segment), args.out.dtype, element, static_cast<Accum<T>>(total));
+  const Accum<T>*first = pieces.partial_of(begin, 0), *second = pieces.partial_of(begin, 1);
+  for (int64_t element = blockIdx.x % blocks * kBlockThreads + threadIdx.x; element < size;
+       element += blocks * kBlockThreads) {
+    double total = first[element];
+    const Accum<T>* later = second + element;
+    for (int64_t row = side; row < length; row += side, later += 2 * size) total += *later;
+    write_stored(args.out.address(segment), args.out.dtype, element, static_cast<Accum<T>>(total));
+  }
 }
 
 template <class T>
@@ -82,26 +86,29 @@ void sum_outer_products(Stream& stream, const JaggedOuter& args) {
   const int64_t rows = args.x.rows, height = args.out.rows, width = args.out.width,
                 size = height * width;
   const bool by_threads = suits_threads(rows, args.out.count, size);
-  // Enough pieces to fill a GPU with one segment. It bounds the scratch space, whatever the rows.
+  // Enough pieces to fill a GPU with one segment. More would only cost scratch space.
   const int64_t most_pieces =
       lesser<int64_t>(ceil_div(int64_t{2} << 20, size), by_threads ? 2048 : 512);
-  const Schedule schedule{args.offsets,
-                          greater<int64_t>(by_threads ? 256 : 1024, ceil_div(rows, most_pieces))};
+  const bool is_large = !by_threads && height > 64 && width > 64;
+  int64_t side = greater<int64_t>(by_threads ? 256 : 1024, ceil_div(rows, most_pieces));
+  if (kIsHalf<T> && is_large) side = lesser<int64_t>(side, kDeepestLargeTile);
+  const Schedule schedule{args.offsets, side};
   const int64_t stretches = rows > schedule.side ? ceil_div(rows, schedule.side) : 0;
   const Pieces<T> pieces{args, schedule, stream.scratch<Accum<T>>(2 * stretches * size)};
   const int64_t slots = schedule.slots(rows);
   if (by_threads) {
     stream.launch(sum_elements<T>, {ceil_div(slots * size, kBlockThreads)}, pieces, slots);
   } else {
-    dispatch_side<T>(height > 64 && width > 64, [&]<int kSide>(std::integral_constant<int, kSide>) {
+    dispatch_side<T>(is_large, [&]<int kSide>(std::integral_constant<int, kSide>) {
       const int64_t down = ceil_div(height, kSide), across = ceil_div(width, kSide);
-      const Grid grid{slots * down * across, kBlockThreads,
-                      sizeof(typename TileProduct<typename Pieces<T>::Piece, kSide>::Shared)};
+      using Tiles = TileProduct<typename Pieces<T>::Piece, kSide>;
+      const Grid grid{slots * down * across, Tiles::kThreads, sizeof(typename Tiles::Shared)};
       stream.launch(sum_tiles<T, kSide>, grid, pieces, static_cast<unsigned>(down),
                     static_cast<unsigned>(across));
     });
   }
-  stream.launch(add_pieces<T>, {ceil_div(stretches * size, kBlockThreads)}, pieces);
+  const int64_t blocks = lesser<int64_t>(ceil_div(size, kBlockThreads), 1024);
+  stream.launch(add_pieces<T>, {stretches * blocks}, pieces, static_cast<unsigned>(blocks));
 }
 
 // For valid offsets.

@@ -3,44 +3,12 @@
 //
 // Both kinds offer the same. `add(left, right, depth)` multiplies two tiles, which hold zeros from
 // `depth` on, and each of which may be stored transposed. `sums[i]`, for `i` below `kCount`, is the
-// thread's element at `row(i)` and `column(i)`. A whole block constructs one, and calls `add`.
+// thread's element at `row(i)` and `column(i)`. A whole block calls `add`.
 #pragma once
 
-#include <mma.h>
-
-#include "kernels/matmul/tiles_cuda.cuh"
+#include "kernels/matmul/groups_cuda.cuh"
 
 namespace jagged::cuda {
-
-namespace wmma = nvcuda::wmma;
-
-inline constexpr int kFragmentSide = 16;
-using SumFragment =
-    wmma::fragment<wmma::accumulator, kFragmentSide, kFragmentSide, kFragmentSide, float>;
-
-// Where in a fragment a lane's elements lie. CUDA leaves that open, so each block asks, by loading
-// a matrix of numbered elements. That writes over the start of the block's dynamic shared memory.
-template <class T, bool = kIsHalf<T>>
-struct FragmentLayout {
-  JO_DEVICE void probe() {}
-};
-
-template <class T>
-struct FragmentLayout<T, true> {
-  int places[SumFragment::num_elements];
-
-  JO_DEVICE void probe() {
-    static_assert(kFragmentSide * kFragmentSide == kBlockThreads);
-    float* numbered = dynamic_shared<float>();
-    numbered[threadIdx.x] = static_cast<float>(threadIdx.x);
-    __syncthreads();
-    SumFragment fragment;
-    wmma::load_matrix_sync(fragment, numbered, kFragmentSide, wmma::mem_row_major);
-    JO_UNROLL
-    for (int i = 0; i < SumFragment::num_elements; ++i) places[i] = static_cast<int>(fragment.x[i]);
-    __syncthreads();
-  }
-};
 
 // Threads form a square, and each reads its operands 16 bytes at a time, along whichever axis of
 // the tile is contiguous.
@@ -52,8 +20,6 @@ class PlainSums {
 
  public:
   static constexpr int kCount = kDown * kAcross;
-
-  JO_DEVICE explicit PlainSums(const FragmentLayout<T>&) {}
 
   JO_DEVICE T& operator[](int i) { return sums_[i]; }
   JO_DEVICE int row(int i) const {
@@ -110,42 +76,36 @@ class PlainSums {
 // Warps form a grid of four by two.
 template <class T, int kRows, int kColumns, bool kLeftTransposed, bool kRightTransposed>
 class TensorSums {
-  static constexpr int kSide = kFragmentSide, kEach = SumFragment::num_elements;
+  static constexpr int kSide = 16, kEach = 8;
   static constexpr int kDown = kRows / 4 / kSide, kAcross = kColumns / 2 / kSide;
   static_assert(4 * 2 * kWarpSize == kBlockThreads);
-
-  using Half = std::conditional_t<std::is_same_v<T, Float16>, __half, __nv_bfloat16>;
-  template <class Use, bool kTransposed>
-  using Fragment =
-      wmma::fragment<Use, kSide, kSide, kSide, Half,
-                     std::conditional_t<kTransposed, wmma::col_major, wmma::row_major>>;
+  using Corner = GroupSums<T, kSide>;
 
  public:
   static constexpr int kCount = kDown * kAcross * kEach;
 
-  JO_DEVICE explicit TensorSums(const FragmentLayout<T>& layout) : layout_(layout) {
-    JO_UNROLL
-    for (int i = 0; i < kCount; ++i) (*this)[i] = 0;
+  JO_DEVICE float& operator[](int i) { return sums_[i]; }
+  JO_DEVICE int row(int i) const { return first_row(i / kEach / kAcross) + Corner::row(i) % kSide; }
+  JO_DEVICE int column(int i) const {
+    return first_column(i / kEach % kAcross) + Corner::column(i % kEach);
   }
-
-  JO_DEVICE float& operator[](int i) { return sums_[i / kEach].x[i % kEach]; }
-  JO_DEVICE int row(int i) const { return first_row(i / kEach / kAcross) + place(i) / kSide; }
-  JO_DEVICE int column(int i) const { return first_column(i / kEach % kAcross) + place(i) % kSide; }
 
   template <class Left, class Right>
   JO_DEVICE void add(const Left& left, const Right& right, int depth) {
+    const auto in_left = [&](int i, int j) { return left[i] + j; };
+    const auto in_right = [&](int i, int j) { return right[i] + j; };
     JO_NO_UNROLL
     for (int d = 0; d < depth; d += kSide) {
-      Fragment<wmma::matrix_a, kLeftTransposed> a[kDown];
+      uint32_t a[kDown][4], b[4];
       JO_UNROLL
-      for (int i = 0; i < kDown; ++i) read<kLeftTransposed>(a[i], left, first_row(i), d);
+      for (int i = 0; i < kDown; ++i) read_fragment<true, kLeftTransposed>(a[i], in_left, first_row(i), d);
       JO_UNROLL
       for (int j = 0; j < kAcross; ++j) {
-        Fragment<wmma::matrix_b, kRightTransposed> b;
-        read<kRightTransposed>(b, right, d, first_column(j));
+        read_fragment<false, !kRightTransposed>(b, in_right, first_column(j), d);
         JO_UNROLL
         for (int i = 0; i < kDown; ++i) {
-          wmma::mma_sync(sums_[i * kAcross + j], a[i], b, sums_[i * kAcross + j]);
+          warp_multiply<T>(sums_ + (i * kAcross + j) * kEach, a[i], b);
+          warp_multiply<T>(sums_ + (i * kAcross + j) * kEach + 4, a[i], b + 2);
         }
       }
     }
@@ -154,16 +114,8 @@ class TensorSums {
  private:
   static JO_DEVICE int first_row(int i) { return (warp_index() / 2 * kDown + i) * kSide; }
   static JO_DEVICE int first_column(int j) { return (warp_index() % 2 * kAcross + j) * kSide; }
-  JO_DEVICE unsigned place(int i) const { return layout_.places[i % kEach]; }
 
-  template <bool kTransposed, class To, class From>
-  static JO_DEVICE void read(To& fragment, const From& tile, int row, int column) {
-    const T* corner = kTransposed ? tile[column] + row : tile[row] + column;
-    wmma::load_matrix_sync(fragment, reinterpret_cast<const Half*>(corner), From::kStep);
-  }
-
-  const FragmentLayout<T>& layout_;
-  SumFragment sums_[kDown * kAcross];
+  float sums_[kCount] = {};
 };
 
 template <class T, int kRows, int kColumns, bool kLeftTransposed, bool kRightTransposed>
@@ -171,7 +123,7 @@ using Sums = std::conditional_t<kIsHalf<T>,
                                 TensorSums<T, kRows, kColumns, kLeftTransposed, kRightTransposed>,
                                 PlainSums<T, kRows, kColumns, kLeftTransposed, kRightTransposed>>;
 
-// The totals, in float64, of a long sum's runs. They are seldom touched, and the loops that are not
+// The totals of a long sum's runs. They are seldom touched, and the loops that are not
 // unrolled keep them out of registers.
 template <class T, class Block>
 class LongTotals {
@@ -189,17 +141,17 @@ class LongTotals {
     for (int i = 0; i < Block::kCount; ++i) sums[i] = run_[i];
   }
 
-  // Multiplies each row by its factor.
-  JO_DEVICE void scale(const Block& sums, const Accum<T>* factors) {
+  template <class Factor>
+  JO_DEVICE void scale(const Factor& factor_of) {
     JO_UNROLL
-    for (int i = 0; i < Block::kCount; ++i) run_[i] = factors[sums.row(i)];
+    for (int i = 0; i < Block::kCount; ++i) run_[i] = factor_of(i);
     JO_NO_UNROLL
     for (int i = 0; i < Block::kCount; ++i) totals_[i] *= run_[i];
   }
 
  private:
   Accum<T> run_[Block::kCount];
-  double totals_[Block::kCount];
+  std::conditional_t<kIsHalf<T>, float, double> totals_[Block::kCount];
 };
 
 // Writes `sums`, each times `factor(row)`, to a window whose dtype is not T.

@@ -1,0 +1,150 @@
+#include "kernels/attention/halves_cuda.cuh"
+
+namespace jagged::cuda {
+namespace {
+
+// Keys and values take turns in a ring, so each tile has a whole round to load.
+template <class T, int kWidth, int kGroups>
+struct Shared {
+  Swizzled<T, kGroups * kSide, kWidth> queries;
+  HalfTile<T, kWidth> ring[3];
+};
+
+// The online softmax of a thread's two queries.
+struct RunningSoftmax {
+  float peaks[2] = {lowest_peak<float>(), lowest_peak<float>()};
+  double totals[2] = {};  // Of the thread's own keys.
+
+  // Turns scores into weights, and rescales the sums of earlier keys to match.
+  template <class T, int kWidth>
+  JO_DEVICE void weigh(Scores<T>& scores, GroupSums<T, kWidth>& sums) {
+    float tops[2] = {peaks[0], peaks[1]}, added[2] = {}, shrinks[2];
+    JO_UNROLL
+    for (int i = 0; i < scores.kCount; ++i) {
+      tops[scores.side(i)] = fmaxf(tops[scores.side(i)], scores[i]);
+    }
+    JO_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      const float top = across_row(tops[side], [](float a, float b) { return fmaxf(a, b); });
+      shrinks[side] = power_of_two((peaks[side] - top) * kLog2E);
+      peaks[side] = top;
+    }
+    JO_UNROLL
+    for (int i = 0; i < scores.kCount; ++i) {
+      scores[i] = power_of_two((scores[i] - peaks[scores.side(i)]) * kLog2E);
+      added[scores.side(i)] += scores[i];
+    }
+    JO_UNROLL
+    for (int side = 0; side < 2; ++side) totals[side] = totals[side] * shrinks[side] + added[side];
+    JO_UNROLL
+    for (int i = 0; i < sums.kCount; ++i) sums[i] *= shrinks[sums.side(i)];
+  }
+};
+
+template <class T, int kWidth, int kGroups, int kBlocks>
+__global__ void __launch_bounds__(kGroups* kGroupThreads, kBlocks)
+    attend_halves(Attention args, AttentionGrid grid) {
+  constexpr int kThreads = kGroups * kGroupThreads;
+  const AttentionJob job(args, grid, true);
+  if (job.first >= job.segment.queries()) return;
+  auto& shared = *dynamic_shared<Shared<T, kWidth, kGroups>>();
+  const int first = static_cast<int>(job.first);
+  const auto keys = all_keys<T>(job, args.k), values = all_keys<T>(job, args.v);
+  shared.queries.template fill<kThreads>(all_queries<T>(job, args.q), first);
+  shared.ring[0].template fill<kThreads>(keys);
+  commit_copies();
+  shared.ring[1].template fill<kThreads>(values);
+  commit_copies();
+
+  const SeenKeys seen(job, kGroups * kSide);
+  const auto scale = static_cast<float>(args.scale);
+  GroupSums<T, kWidth> sums;
+  LongTotals<T, decltype(sums)> totals;
+  RunningSoftmax softmax;
+  float peaks_of_totals[2] = {};
+  JO_NO_UNROLL
+  for (int key = 0, turn = 0; key < seen.by_any; key += kSide, turn = (turn + 2) % 3) {
+    auto &key_tile = shared.ring[turn], &value_tile = shared.ring[(turn + 1) % 3];
+    const bool has_next = key + kSide < seen.by_any, is_masked = key + kSide > seen.by_all;
+    const auto sees = [&](int side, int line) { return line < seen.by_own[side] - key; };
+    wait_for_tiles<1>();
+    __syncthreads();
+    Scores<T> scores;
+    start_products(scores);
+    scores.template multiply<false, false, false>(shared.queries, key_tile);
+    if (has_next) shared.ring[(turn + 2) % 3].template fill<kThreads>(keys, key + kSide);
+    commit_copies();
+    finish_products(scores);
+
+    JO_UNROLL
+    for (int i = 0; i < scores.kCount; ++i) scores[i] = scaled_score(scores[i], scale);
+    if (args.silu) {
+      JO_UNROLL
+      for (int i = 0; i < scores.kCount; ++i) scores[i] *= quick_sigmoid(scores[i]);
+    }
+    if (is_masked) {
+      const float hidden = args.silu ? 0 : lowest<float>();
+      JO_UNROLL
+      for (int i = 0; i < scores.kCount; ++i) {
+        if (!sees(scores.side(i), scores.column(i))) scores[i] = hidden;
+      }
+    }
+    if (!args.silu) softmax.weigh(scores, sums);
+    // What rounding takes from the weights follows apart, so the result is still rounded only once.
+    Held<T> weights, rests;
+    JO_UNROLL
+    for (int i = 0; i < scores.kCount; i += 2) {
+      weights.set(i, scores[i], scores[i + 1]);
+      rests.set(i, scores[i] - weights[i], scores[i + 1] - weights[i + 1]);
+    }
+
+    wait_for_tiles<1>();
+    if (__syncthreads_or(is_masked && has_own_non_finite<kThreads>(value_tile))) {
+      take_out_non_finite<kThreads>(sums, weights, value_tile, sees);
+    }
+    start_products(sums, weights, rests);
+    sums.multiply(weights, value_tile);
+    sums.multiply(rests, value_tile);
+    if (has_next) key_tile.template fill<kThreads>(values, key + kSide);
+    commit_copies();
+    finish_products(sums, weights, rests);
+
+    if (const Progress progress{key + kSide, seen.by_any}; progress.ends_run()) {
+      const float shrinks[] = {power_of_two((peaks_of_totals[0] - softmax.peaks[0]) * kLog2E),
+                               power_of_two((peaks_of_totals[1] - softmax.peaks[1]) * kLog2E)};
+      if (!progress.is_first()) totals.scale([&](int i) { return shrinks[sums.side(i)]; });
+      totals.take(sums, progress.is_first(), progress.is_last());
+      peaks_of_totals[0] = softmax.peaks[0];
+      peaks_of_totals[1] = softmax.peaks[1];
+    }
+  }
+
+  const Heads<float> norms = job.queries<float>(args.norms);
+  float factors[2];
+  JO_UNROLL
+  for (int side = 0; side < 2; ++side) {
+    const float total = across_row(static_cast<float>(softmax.totals[side]));
+    const float inverse = total == 0 ? 0 : 1 / total;
+    factors[side] = args.silu ? 1 : inverse;
+    const int query = first + sums.row(2 * side);
+    if (lane_index() % 4 == 0 && query < job.segment.queries()) {
+      norms(query)[0] = args.silu ? 0 : softmax.peaks[side];
+      norms(query)[1] = inverse;
+    }
+  }
+  JO_UNROLL
+  for (int i = 0; i < sums.kCount; ++i) sums[i] *= factors[sums.side(i)];
+  sums.write(all_queries<T>(job, args.out), first, shared.queries);
+}
+
+}  // namespace
+
+void attend_in_groups(Stream& stream, const Attention& args) {
+  dispatch_halves(args, [&]<class T, int kWidth>(T, std::integral_constant<int, kWidth>) {
+    constexpr int kGroups = 1, kBlocks = kWidth == 64 ? 3 : 2;
+    launch_groups<Shared<T, kWidth, kGroups>>(stream, attend_halves<T, kWidth, kGroups, kBlocks>,
+                                              args, true, kGroups);
+  });
+}
+
+}  // namespace jagged::cuda

@@ -1,0 +1,87 @@
+// Tiles of halves in shared memory, laid out for tensor cores.
+#pragma once
+
+#include "kernels/matmul/tiles_cuda.cuh"
+#include "runtime/cuda/ptx.cuh"
+
+namespace jagged::cuda {
+
+// Panels of 64 columns, one after another. Each line of a panel has its eight packs in another
+// order, so that a column of packs covers all banks. Hopper calls this the 128-byte swizzle.
+template <class T, int kLineCount, int kColumnCount>
+struct alignas(1024) Swizzled {
+  using Element = T;
+  static constexpr int kLines = kLineCount, kColumns = kColumnCount, kPanel = 64, kPack = 8;
+
+  T elements[kLines * kColumns];
+
+  JO_DEVICE T* at(unsigned line, unsigned column) {
+    return elements + (column / kPanel * kLines + line) * kPanel +
+           ((column % kPanel) ^ (line % 8 * kPack));
+  }
+
+  // Calls `body(pack, line, column)` for the thread's share, in a block of kThreads.
+  template <int kThreads, bool kUnrolled = true, class Body>
+  JO_DEVICE void for_own_packs(const Body& body) {
+    constexpr int kDown = kThreads / 8, kPanels = kColumns / kPanel;
+    const int line = threadIdx.x / 8, column = threadIdx.x % 8 * kPack;
+    T* const first = at(line, column);
+#pragma unroll(kUnrolled ? 16 : 1)
+    for (int i = 0; i < kLines / kDown * kPanels; ++i) {
+      const int down = i / kPanels * kDown, panel = i % kPanels;
+      body(first + (panel * kLines + down) * kPanel, line + down, column + panel * kPanel);
+    }
+  }
+
+  // Starts to fill the tile from line `first` of the window on, with 0 for what lies outside that.
+  template <int kThreads, class RowAt>
+  JO_DEVICE void fill(const Window<RowAt> from, int first = 0) {
+    const int lines = from.rows - first;
+    if (from.packed && from.dtype == kStoredAs<T>) {
+      return for_own_packs<kThreads>([&](T* to, int line, int column) {
+        copy_async<16>(to, from.template row<T>(first + line) + column,
+                       line < lines && column < from.columns);
+      });
+    }
+    for_own_packs<kThreads, false>([&](T* to, int line, int column) {
+      const int count = line < lines ? from.columns - column : 0;
+      const int64_t element = from.row_at(first + line) + column;
+      if (from.packed && count > 0) {
+        return dispatch_other<T>(from.dtype, [&]<class W>(W) {
+          const auto stored = load<kPack>(reinterpret_cast<const W*>(from.first) + element);
+          Pack<T, kPack> cast;
+          JO_UNROLL
+          for (int j = 0; j < kPack; ++j) cast.set(j, stored[j]);
+          *reinterpret_cast<uint4*>(to) = bit_cast<uint4>(cast);
+        });
+      }
+      JO_NO_UNROLL
+      for (int j = 0; j < kPack; ++j) {
+        to[j] = j < count ? read_stored<T>(from.first, from.dtype, element + j) : T{};
+      }
+    });
+  }
+
+  // Writes the tile to line `first` of the window and those after it.
+  template <int kThreads, class RowAt>
+  JO_DEVICE void write(const Window<RowAt> to, int first = 0) {
+    for_own_packs<kThreads, false>([&](T* from, int line, int column) {
+      if (first + line >= to.rows || column >= to.columns) return;
+      T* target = to.template row<T>(first + line) + column;
+      if (to.packed) return store(target, load<kPack>(from));
+      JO_NO_UNROLL
+      for (int j = 0; j < kPack && column + j < to.columns; ++j) target[j] = from[j];
+    });
+  }
+};
+
+// Waits for the thread's part of all tiles but the last `kPending` batches. A barrier has to follow.
+template <int kPending = 0>
+JO_DEVICE void wait_for_tiles() {
+  wait_for_copies<kPending>();
+#ifdef JO_WARPGROUP_MMA
+  fence_shared_for_groups();
+#endif
+}
+
+}  // namespace jagged::cuda
