@@ -1,5 +1,6 @@
 """What nvcc made in `make install`, and what happens without CUDA."""
 
+import importlib.metadata
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import machine_code
 import pytest
 import torch
 from cuda_device import cpu_tensors_to_cuda, needs_cuda_library
@@ -33,6 +35,17 @@ ASYNCHRONOUS = {
     "cudaLaunchKernel",
     "cudaMemsetAsync",
 }
+# Nor do CUB's, but for a copy within the device when there are no bits to sort by.
+CALLS_OF_CUB = {
+    "cudaMemcpyAsync",
+    "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags",
+    "cudaDeviceGetAttribute",
+    "cudaGetDeviceCount",
+    "cudaGetLastError",
+    "cudaPeekAtLastError",
+    "cudaSetDevice",
+}
+TENSOR_CORES = "LDGSTS.*128 HGMMA|LDSM HG?MMA"
 
 
 def _commands():
@@ -74,11 +87,13 @@ def test_only_raising_a_fault_may_wait():
         for entry in json.loads(COMMANDS.read_text())
         if entry["file"].endswith(".cu")
     }
-    assert [Path(file).name for file, names in calls.items() if names] == ["faults.cu"]
+    calls = {Path(file).name: names for file, names in calls.items()}
+    calls["radix_sort_cuda.cu"] -= CALLS_OF_CUB
+    assert [file for file, names in calls.items() if names] == ["faults.cu"]
 
 
 @needs_build_folder
-def test_spills_and_waits_are_noticed(tmp_path):
+def test_waste_is_noticed(tmp_path):
     out = tmp_path / "probe.o"
     strict = _compile_wasteful(out)
     assert strict.returncode != 0
@@ -86,6 +101,71 @@ def test_spills_and_waits_are_noticed(tmp_path):
     errors = ["--Werror=all-warnings", "-Xptxas=--warning-as-error"]
     assert _compile_wasteful(out, without=errors).returncode == 0
     assert _other_cuda_calls(out) == {"cudaMalloc", "cudaMemcpyAsync", "cudaDeviceSynchronize"}
+    resources = machine_code.resources(out)
+    assert [len(_heavy(resources, name)) for name in ("spills", "many_registers")] == [1, 1]
+    (slow,) = _named(resources, "slow_loop")
+    loops = machine_code.hot_loops(machine_code.instructions(out, slow))
+    assert machine_code.waste(loops) == {"generic access", "64-bit division"}
+
+
+def _named(resources, pattern):
+    names = [name for name in resources if re.search(pattern, name)]
+    assert names
+    return names
+
+
+def _heavy(resources, pattern):
+    found = {name: resources[name] for name in _named(resources, pattern)}
+    return [name for name, (registers, stack) in found.items() if registers > 64 or stack]
+
+
+def _object(source):
+    entry = _commands()[source]
+    return Path(entry["directory"], entry["output"])
+
+
+@needs_build_folder
+def test_memory_bound_kernels_are_light():
+    """Those of floats and halves. Doubles and the larger reducers get more registers."""
+    resources = machine_code.resources(_loader.CUDA_LIBRARY)
+    reducers = "(3Sum|7Extreme|10Normalizer|15SoftmaxPullBack)If"
+    sweeps = [rf"{kind}_kernelI.*{reducers}(?!.*TermReader)" for kind in ("cuts", "fold", "map")]
+    for pattern in (*sweeps, "scan_kernelI.*3SumIf", "move_rows_kernel", "move_columns"):
+        assert _heavy(resources, pattern) == []
+    assert not any(resources[name][1] for name in _named(resources, "HalfTileProduct"))
+
+
+@needs_build_folder
+@pytest.mark.parametrize(
+    ("source", "kernel", "uses"),
+    [
+        ("reduce_cuda.cu", "fold_kernelILi4E.*3SumIf", "LDGSTS.*128 STG.*128"),
+        ("gather_reduce_cuda.cu", "fold_kernelILi8E.*3SumIf", "LDGSTS.*128 STG.*128"),
+        ("softmax_cuda.cu", "map_kernelILi4E.*NormalizerIfLb0.*ReaderIf", "LDGSTS.*128 STG.*128"),
+        ("scan_cuda.cu", "scan_kernelILi4E.*CumsumRuleIf", "LDGSTS.*128 STG.*128"),
+        ("gather_cuda.cu", "move_rows_kernelI5uint4.*TableRows", "LDG.*128 STG.*128"),
+        ("regroup_cuda.cu", "move_columnsIfLi1", "LDG.*128 STG.*128"),
+        ("matmul_cuda.cu", "multiply_tilesI.*BFloat16ELb1ELi128", TENSOR_CORES),
+        ("outer_cuda.cu", "sum_tilesI.*BFloat16ELi128", TENSOR_CORES),
+        ("half_forward_cuda.cu", "attend_halvesI.*BFloat16ELi64", TENSOR_CORES),
+        ("half_backward_cuda.cu", "half_queriesI.*BFloat16ELi64", TENSOR_CORES),
+        ("half_backward_cuda.cu", "half_keysI.*BFloat16ELi64", TENSOR_CORES),
+    ],
+)
+def test_hot_loops(source, kernel, uses):
+    name = _named(machine_code.resources(_object(source)), kernel)[0]
+    loops = machine_code.hot_loops(machine_code.instructions(_object(source), name))
+    assert [use for use in uses.split() if not re.search(use, "\n".join(loops))] == []
+    assert machine_code.waste(loops) == set()
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_emulator_lays_out_fragments_as_cute_does(tmp_path):
+    cute = importlib.metadata.distribution("nvidia-cutlass").locate_file("cutlass_library/source")
+    source, program = Path(__file__).with_name("layouts.cu"), tmp_path / "layouts"
+    command = ["nvcc", "-std=c++20", f"-I{cute}/include", "-x", "c++", source, "-o", program]
+    subprocess.run(command, check=True)
+    assert subprocess.check_output([program], text=True).split() == ["0", "0", "0", "0", "1"]
 
 
 @pytest.fixture(scope="module")
@@ -99,17 +179,6 @@ def ptx():
 
 def _having(pattern, ptx):
     return [name for name, code in ptx.items() if re.search(pattern, code)]
-
-
-@needs_build_folder
-@pytest.mark.parametrize(
-    "family", ["fold_kernelILi8E", "sweepILi4E", "map_rows_kernelILi8E", "move_rows_kernelI5uint4"]
-)
-def test_rows_move_16_bytes_at_a_time(ptx, family):
-    kernels = {name: code for name, code in ptx.items() if family in name}
-    wide = r"(\.global)?(\.nc|\.wb)?\.(v4\.[buf]32|v2\.[buf]64)"
-    assert _having(rf"\bld{wide}", kernels) == list(kernels)
-    assert _having(rf"\bst{wide}", kernels)
 
 
 @needs_build_folder

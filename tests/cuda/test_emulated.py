@@ -1,5 +1,6 @@
 """Runs the CUDA kernels under the emulator, and shows that it catches mistakes."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from emulator import EMULATED
+from emulator.counts import Counts
 
 ROOT = Path(__file__).parents[2]
 RUN = ROOT / "tests/emulator/run"
@@ -38,10 +40,20 @@ def test_thorough_parity_on_the_emulator():
     _emulate("-m", "parity", "--thorough", "--framework", "torch")
 
 
+def test_the_gpu_check_rehearses(tmp_path):
+    stages = ["kernels", "parity", "rows", "--only=segment_cumsum", "--row=cumsum, width"]
+    command = [sys.executable, "tests/cuda/gpu_check.py", *stages, "--rehearse", "--out", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    summary = json.loads((tmp_path / "summary.json").read_text())["stages"]
+    assert [stage["verdict"] for stage in summary.values()] == ["passed"] * 3
+    assert summary["rows"]["figures"]
+
+
 MISTAKES = {
     "read_before_write": "wrong result",
     "write_before_read": "wrong result",
     "lockstep": "wrong result",
+    "read_before_landing": "wrong result",
     "stray_read": "AddressSanitizer: heap-buffer-overflow",
     "stray_shared": "AddressSanitizer: global-buffer-overflow",
     "stray_dynamic_shared": "AddressSanitizer: heap-buffer-overflow",
@@ -78,3 +90,21 @@ def test_the_emulator_catches(planted, name):
         assert (right.returncode, right.stderr) == (0, "")
         assert wrong.returncode != 0
         assert MISTAKES[name] in wrong.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "budget"),
+    [
+        ("many_launches", {"launches": 2}),
+        ("every_block_reads_all", {"least_bytes": 2 * 128 * 4}),
+        ("one_bank", {"bank_conflicts": 0}),
+    ],
+)
+def test_budgets_catch(planted, name, budget):
+    right, wrong = (
+        Counts(*map(int, planted(name, version, 0).stdout.split()))
+        for version in ("right", "wrong")
+    )
+    right.assert_within(**budget)
+    with pytest.raises(AssertionError):
+        wrong.assert_within(**budget)

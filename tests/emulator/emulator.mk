@@ -9,6 +9,9 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize=null,vptr,pointer-overflo
 	-fno-sanitize-recover=all --param=asan-stack=0 -fno-sanitize-address-use-after-scope \
 	--param=asan-instrumentation-with-call-threshold=0
 
+# See counts.cc.
+COUNTED := $(foreach size,1 2 4 8 16 N,-Wl,--wrap=__asan_load$(size),--wrap=__asan_store$(size))
+
 objects = $(patsubst %,$(OUT)/%.o,$(1))
 RUNTIME := $(call objects,$(wildcard tests/emulator/*.cc xla_ffi/runtime/*.cc xla_ffi/runtime/cuda/*.cu))
 KERNELS := $(call objects,$(sort $(shell find xla_ffi/kernels -name '*_cuda.cu')))
@@ -16,10 +19,10 @@ KERNELS := $(call objects,$(sort $(shell find xla_ffi/kernels -name '*_cuda.cu')
 all: $(OUT)/libjagged_emulated.so $(OUT)/planted
 
 $(OUT)/libjagged_emulated.so: $(RUNTIME) $(KERNELS)
-	$(CXX) -shared $(SANITIZE) -Wl,--no-undefined -Wl,-Bsymbolic $^ -o $@
+	$(CXX) -shared $(SANITIZE) $(COUNTED) -Wl,--no-undefined -Wl,-Bsymbolic $^ -o $@
 
 $(OUT)/planted: $(RUNTIME) $(call objects,tests/emulator/planted.cu)
-	$(CXX) $(SANITIZE) $^ -o $@
+	$(CXX) $(SANITIZE) $(COUNTED) $^ -o $@
 
 # XLA is the folder of its headers.
 $(OUT)/libxla_host.so: tests/emulator/attach/xla_host.cc

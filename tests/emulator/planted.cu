@@ -1,10 +1,12 @@
 // Kernels with one mistake each, which the emulator has to catch, and their correct twins.
-// Usage: planted NAME wrong|right. Prints what it found, and exits with 1 if anything.
+// Usage: planted NAME wrong|right. Prints its counts and what it found, and exits with 1 if
+// anything.
 #include <cstdio>
 #include <map>
 #include <vector>
 
 #include "runtime/cuda/kernel.cuh"
+#include "runtime/cuda/ptx.cuh"
 
 namespace jagged::cuda {
 namespace {
@@ -64,6 +66,25 @@ __global__ void divergent_barrier(const int* in, int* out, bool wrong) {
   if (!wrong || warp_index() > 0) __syncthreads();
 }
 
+__global__ void read_before_landing(const int* in, int* out, bool wrong) {
+  int* own = dynamic_shared<int>() + threadIdx.x;
+  copy_async<4>(own, in + threadIdx.x);
+  commit_copies();
+  wrong ? wait_for_copies<1>() : wait_for_copies();
+  out[threadIdx.x] = *own;
+}
+
+__global__ void every_block_reads_all(const int* in, int* out, bool wrong) {
+  if (wrong || warp_index() == static_cast<int>(blockIdx.x)) out[threadIdx.x] = in[threadIdx.x];
+}
+
+__global__ void one_bank(const int* in, int* out, bool wrong) {
+  __shared__ uint4 packs[kWarpSize][8];
+  uint32_t matrices[4];
+  load_matrices<false>(matrices, &packs[lane_index()][wrong ? 0 : lane_index() % 8]);
+  out[threadIdx.x] = in[threadIdx.x];
+}
+
 __global__ void copy(const int* in, int* out, bool) { out[threadIdx.x] = in[threadIdx.x]; }
 
 void launch(const std::string& name, bool wrong, const int* in, int* out) {
@@ -82,6 +103,13 @@ void launch(const std::string& name, bool wrong, const int* in, int* out) {
   if (name == "much_shared") {
     return stream.launch(copy, {1, kSize, kMaxSharedBytes + wrong}, in, out, false);
   }
+  if (name == "every_block_reads_all") {
+    return stream.launch(every_block_reads_all, {kSize / kWarpSize, kSize}, in, out, wrong);
+  }
+  if (name == "many_launches") {
+    for (int i = 0; i < 2 + wrong; ++i) stream.launch(copy, {1, kSize}, in, out, false);
+    return;
+  }
   if (name == "empty_grid") {
     void* args[] = {&in, &out, &wrong};
     return check_cuda(cudaLaunchKernel(copy, !wrong, kSize, args, 0, nullptr), "launch");
@@ -91,9 +119,10 @@ void launch(const std::string& name, bool wrong, const int* in, int* out) {
     #kernel, kernel   \
   }
   const std::map<std::string, decltype(&copy)> kernels = {
-      ENTRY(read_before_write), ENTRY(write_before_read), ENTRY(lockstep),
-      ENTRY(stray_read),        ENTRY(stray_shared),      ENTRY(stray_dynamic_shared),
-      ENTRY(misaligned_load),   ENTRY(divergent_shuffle), ENTRY(divergent_barrier)};
+      ENTRY(read_before_write),   ENTRY(write_before_read), ENTRY(lockstep),
+      ENTRY(stray_read),          ENTRY(stray_shared),      ENTRY(stray_dynamic_shared),
+      ENTRY(misaligned_load),     ENTRY(divergent_shuffle), ENTRY(divergent_barrier),
+      ENTRY(read_before_landing), ENTRY(one_bank)};
   stream.launch(kernels.at(name), {1, kSize, kSize * sizeof(int)}, in, out, wrong);
 }
 
@@ -103,10 +132,13 @@ void launch(const std::string& name, bool wrong, const int* in, int* out) {
 int main(int, char** args) {
   std::vector<int> in(jagged::cuda::kSize), out(in.size());
   for (size_t i = 0; i < in.size(); ++i) in[i] = i + 1;
+  emulator::start_counting();
   const jagged::Status status = jagged::status_of([&] {
     jagged::cuda::launch(args[1], args[2] == std::string("wrong"), in.data(), out.data());
     if (out != in) throw std::runtime_error("wrong result");
   });
+  const auto [launches, sectors, shared_packs, bank_conflicts] = emulator::stop_counting();
+  printf("%lld %lld %lld %lld\n", launches, sectors, shared_packs, bank_conflicts);
   fputs(status.message.c_str(), stderr);
   return !status.ok();
 }

@@ -33,6 +33,7 @@ cudaError_t emulator::launch(const void* kernel, dim3 grid, dim3 block, size_t s
   const bool legal = grid.x >= 1 && grid.x <= INT32_MAX && grid.y >= 1 && grid.y <= 65535 &&
                      grid.z == 1 && block.x >= 1 && block.x <= 1024 && block.x % 32 == 0 &&
                      block.y == 1 && block.z == 1 && shared_bytes <= shared_limit(kernel);
+  count_launches(1);
   const char* problem =
       legal ? run_grid(grid, block, shared_bytes, thread, closure) : "illegal launch";
   return error_if(problem, problem);
@@ -79,6 +80,7 @@ cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned) 
 }
 
 cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t) {
+  emulator::count_launches(1);
   memset(to, byte, bytes);
   return cudaSuccess;
 }
@@ -99,6 +101,9 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute, int valu
 extern "C" {
 
 void emulator_set_seed(unsigned long long seed) { emulator::set_seed(seed); }
+
+void emulator_start_counting() { emulator::start_counting(); }
+void emulator_stop_counting(emulator::Counts* counts) { *counts = emulator::stop_counting(); }
 
 // While it is on, kernels still run, as a graph's would later, but waiting is an error.
 void emulator_set_capturing(bool on) { capturing = on; }

@@ -58,6 +58,7 @@ struct Block {
   Warp warps[kMaxThreads / kLanes];
   void* fibers[kMaxThreads];
   void* host;
+  size_t shared_bytes;
   int at_barrier, barrier_line, votes, votes_of_last_barrier;
   const char* problem;
 } block;
@@ -107,6 +108,8 @@ void thread_main() {
 }
 
 void run_block(size_t shared_bytes) {
+  count_new_block();
+  block.shared_bytes = shared_bytes;
   if (shared_bytes > 0) memset(dynamic_shared_bytes, 0xff, shared_bytes);
   for (int i = 0; i < block.threads; ++i) block.fibers[i] = new_fiber(stack_top(i), thread_main);
   block.running = block.threads;
@@ -121,6 +124,17 @@ void run_block(size_t shared_bytes) {
 }
 
 }  // namespace
+
+bool is_global(const void* address) {
+  const auto lies_in = [](const void* address, const void* first, size_t bytes) {
+    return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(first) < bytes;
+  };
+  const auto on_a_fiber = [&](const void* address) {
+    return lies_in(address, stack_top(-1), kMaxThreads * kStackBytes);
+  };
+  return on_a_fiber(__builtin_frame_address(0)) && !on_a_fiber(address) &&
+         !lies_in(address, dynamic_shared_bytes, block.shared_bytes);
+}
 
 void set_seed(unsigned long long seed) {
   const std::lock_guard lock(mutex);

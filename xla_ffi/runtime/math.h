@@ -85,10 +85,14 @@ JO_SHARED V exponential_series(V x, double coefficient) {
   }
 }
 
-// e^x to about an ulp. Vectors give 0 in place of results below twice the smallest normal number.
+// e^x to about an ulp, or for floats on a GPU to about as much as an ulp of x changes it. Vectors
+// give 0 in place of results below twice the smallest normal number.
 template <class V>
 JO_SHARED V exponential(V x) {
   if constexpr (std::is_arithmetic_v<V>) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<V, float>) return __expf(x);
+#endif
     return std::exp(x);
   } else {
     using Bits = FloatBits<Lane<V>>;

@@ -163,7 +163,9 @@ def test_a_command_buffer_raises_what_its_last_run_recorded():
     for _ in range(3):
         assert step(x, good).tolist() == [8, 8]
     # Outside a command buffer, the step's second call may raise already.
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"index\[1\] = 5 is outside"):
+    with pytest.raises(
+        (jax.errors.JaxRuntimeError, ValueError), match=r"index\[1\] = 5 is outside"
+    ):
         step(x, bad).block_until_ready()
         step(x, good).block_until_ready()
     assert step(x, good).tolist() == [8, 8]

@@ -14,6 +14,7 @@ void copy_async(void* to, const void* from, bool is_read = true) {
   Word<kBytes> poison;
   memset(&poison, 0xff, kBytes);
   *static_cast<Word<kBytes>*>(to) = poison;
+  if (kBytes == 16) emulator::count_shared_pack(to);
   emulator::start_copy(to, &word, kBytes);
 }
 
@@ -27,6 +28,7 @@ void wait_for_copies() {
 template <bool kTransposed>
 void load_matrices(uint32_t (&to)[4], const void* row) {
   const uint4 numbers = *static_cast<const uint4*>(row);
+  emulator::count_shared_pack(row);
   emulator::load_matrices(to, &numbers, kTransposed);
 }
 

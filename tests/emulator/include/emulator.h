@@ -42,4 +42,17 @@ void commit_copies();
 void land_copies(int pending_batches);
 void forget_copies();
 
+// Whether a kernel is running, for which this is neither its stack nor dynamic shared memory.
+bool is_global(const void* address);
+
+struct Counts {
+  long long launches, sectors, shared_packs, bank_conflicts;
+};
+
+void start_counting();
+Counts stop_counting();
+void count_launches(int launches);
+void count_new_block();
+void count_shared_pack(const void* address);
+
 }  // namespace emulator

@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kGroups* kGroupThreads, kBlocks)
   JO_NO_UNROLL
   for (int key = 0, turn = 0; key < seen.by_any; key += kSide, turn = (turn + 2) % 3) {
     auto &key_tile = shared.ring[turn], &value_tile = shared.ring[(turn + 1) % 3];
-    const bool has_next = key + kSide < seen.by_any, is_masked = key + kSide > seen.by_all;
+    const bool has_next = key + kSide<seen.by_any, is_masked = key + kSide> seen.by_all;
     const auto sees = [&](int side, int line) { return line < seen.by_own[side] - key; };
     wait_for_tiles<1>();
     __syncthreads();

@@ -118,7 +118,8 @@ JO_DEVICE void take_out_non_finite(GroupSums<T, kWidth>& sums, const Held<T>& fa
     for (int side = 0; side < 2; ++side) {
       uint32_t pair = 0;
       JO_UNROLL
-      for (int i = 0; i < kSide / 8; ++i) pair |= i == line / 8 ? factors.registers[2 * i + side] : 0;
+      for (int i = 0; i < kSide / 8; ++i)
+        pair |= i == line / 8 ? factors.registers[2 * i + side] : 0;
       pair = __shfl_sync(kWholeWarp, pair, line % 8 / 2, 4);
       const float factor = widen(T{static_cast<uint16_t>(pair >> line % 2 * 16)});
       if (!sees(side, line)) continue;

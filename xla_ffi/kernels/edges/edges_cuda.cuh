@@ -46,6 +46,11 @@ struct WideningReader {
     return read_as<A, kCount>(element);
   }
 
+  template <int kCount>
+  JO_DEVICE void stage(Pack<A, kCount>* to, int64_t row, int64_t column) const {
+    *to = read<kCount>(row, column);
+  }
+
   template <class T, int kCount>
   JO_DEVICE Pack<A, kCount> read_as(int64_t element) const {
     const Pack<T, kCount> stored = load<kCount>(static_cast<const T*>(data) + element);
@@ -73,10 +78,14 @@ struct EndReader {
 struct Heads {
   int64_t count, width;
 
-  Heads(int64_t count, int64_t row_width)
-      : count(count), width(count > 0 ? row_width / count : 0) {}
+  Heads(int64_t count, int64_t row_width) : count(count), width(count > 0 ? row_width / count : 0) {
+    expect(count <= 1 || row_width <= UINT32_MAX, "fewer than 2^32 numbers in a row of heads");
+  }
 
-  JO_DEVICE int64_t of(int64_t column) const { return count == 1 ? 0 : column / width; }
+  JO_DEVICE int64_t of(int64_t column) const {
+    return count == 1 || column == 0 ? 0
+                                     : static_cast<unsigned>(column) / static_cast<unsigned>(width);
+  }
 };
 
 // Weights of T, or of the type that T adds up in, by edge and by the column that they scale.
@@ -105,11 +114,22 @@ template <class Rows>
 struct ProductReader {
   using Element = typename Rows::Element;
   using V = Accum<Element>;
+  static constexpr int kMostBlocks = sizeof(V) == 4 ? 4 : 3;
   EndReader<Rows> sources;
   int64_t source_count;
   WeightReader<Element> weights;  // Without data, they are 1.
   Element absent{};
   V sign = 1;
+  // For sources that are not checked yet.
+  Grouping unchecked = {};
+  Faults faults = {};
+
+  struct Place {
+    int64_t edge, source;
+    V weight;  // That of the first head. Reading it brings the others' into the cache.
+  };
+  template <int kCount>
+  using Staged = Pack<Element, kCount>;
 
   template <int kCount>
   struct Values {
@@ -118,18 +138,33 @@ struct ProductReader {
     JO_DEVICE V operator[](int i) const { return wrapping_multiply(pack[i], weight); }
   };
 
+  JO_DEVICE Place locate(int64_t edge) const {
+    const V weight = weights.data && weights.heads.count > 0 ? weights.read(edge, 0) * sign : 1;
+    const int64_t source = sources.rows[edge];
+    if (is_within(source, source_count)) return {edge, source, weight};
+    if (unchecked.array.data) faults.record(unchecked.check_id(edge, unchecked.array[edge]));
+    return {edge, -1, 1};
+  }
+
+  template <int kCount>
+  JO_DEVICE void stage(Staged<kCount>* to, const Place& place, int64_t column) const {
+    if (place.source >= 0) return sources.table.stage(to, place.source, column);
+    JO_UNROLL
+    for (int i = 0; i < kCount; ++i) to->elements[i] = absent;
+  }
+
+  template <int kCount>
+  JO_DEVICE Values<kCount> values(const Staged<kCount>& staged, const Place& place,
+                                  int64_t column) const {
+    if (weights.heads.count == 1 || place.source < 0) return {staged, place.weight};
+    return {staged, weights.read(place.edge, column) * sign};
+  }
+
+  // For an edge whose source is in range.
   template <int kCount>
   JO_DEVICE Values<kCount> read(int64_t edge, int64_t column) const {
-    const int64_t source = sources.rows[edge];
-    Values<kCount> values{{}, 1};
-    if (!is_within(source, source_count)) {
-      JO_UNROLL
-      for (int i = 0; i < kCount; ++i) values.pack.elements[i] = absent;
-      return values;
-    }
-    values.pack = sources.table.template read<kCount>(source, column);
-    if (weights.data) values.weight = weights.read(edge, column) * sign;
-    return values;
+    return {sources.template read<kCount>(edge, column),
+            weights.data ? weights.read(edge, column) * sign : 1};
   }
 };
 

@@ -26,7 +26,7 @@ struct PaddedWriter {
   template <int kCount, class State>
   JO_DEVICE void write(int64_t segment, int64_t column, int64_t count,
                        const States<State, kCount>& states) const {
-    if (sourced_before.data)
+    if (sourced_before.data && count > 0)
       count = sourced_before[offsets[segment + 1]] - sourced_before[offsets[segment]];
     writer.write(segment, column, count, states);
   }
@@ -55,20 +55,28 @@ JO_CUDA_KERNEL(gather_reduce_v2) {
   const GatherReduce args(call);
   const Statistic& statistic = args.statistic;
   const Grouping& source = args.edges.source;
-  const Ordering ordering = group_edges(stream, args.edges);
+  // With offsets, the sweep checks both ends as it reads them.
+  const bool is_checked = !args.edges.target.is_offsets();
+  const Ordering ordering =
+      is_checked ? group_edges(stream, args.edges) : group(stream, args.edges.target);
+  const Faults faults = stream.faults(source.name);
   const Fill identity = identity_of(statistic);
   const bool needs_counts =
       statistic.reduce == Reduce::kMean || memcmp(&identity, &statistic.fill, sizeof identity) != 0;
-  const Index sourced =
-      needs_counts && args.edges.target.is_offsets() ? count_sourced(stream, source) : Index{};
+  const Index sourced = needs_counts && !is_checked ? count_sourced(stream, source) : Index{};
   const Heads heads(args.weighted ? args.weights.width : 1, args.table.width);
   const Lookup table = look_up(stream, args.stored, source.array);
   statistic.dispatch_plain([&]<class T, class R>(T, R) {
     if constexpr (!std::is_same_v<R, Reducer<Prod>>) {
       using State = typename R::template Of<Accum<T>>;
       const auto run = [&]<class Rows>(EndReader<Rows> sources) {
-        const ProductReader<Rows> reader{
-            sources, table.table.rows, {args.weights, heads}, narrow<T>(State{}.value)};
+        const ProductReader<Rows> reader{sources,
+                                         table.table.rows,
+                                         {args.weights, heads},
+                                         narrow<T>(State{}.value),
+                                         1,
+                                         is_checked ? Grouping{} : source,
+                                         faults};
         const PaddedWriter<T> writer{{statistic}, ordering.offsets, sourced};
         reduce_segments<State>(stream, ordering, reader, writer, args.table.width, heads.width);
       };

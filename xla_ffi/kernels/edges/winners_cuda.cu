@@ -21,10 +21,11 @@ struct Tally {
 
 // Reads a live edge's share times its two given factors.
 template <class Rows>
-struct TermReader {
+struct TermReader : ByRow {
   using Element = typename Rows::Element;
   using V = Accum<Element>;
   using Factor = ContractWinners::Factor;
+  static constexpr int kMostBlocks = 2;
   ProductReader<Rows> products;
   Tally<V> tally;
   Index targets;
@@ -51,6 +52,14 @@ struct TermReader {
     }
     return terms;
   }
+
+  template <int kCount>
+  using Staged = Pack<V, kCount>;
+
+  template <int kCount>
+  JO_DEVICE void stage(Staged<kCount>* to, int64_t edge, int64_t column) const {
+    *to = read<kCount>(edge, column);
+  }
 };
 
 template <class Rows>
@@ -71,6 +80,7 @@ void contract(Stream& stream, const ContractWinners& args) {
   reduce_segments<Ties<V>>(stream, by_target, products, tally, width, heads.width);
 
   const TermReader<Rows> terms{
+      {},
       products,
       tally,
       targets.array,

@@ -1,6 +1,5 @@
 #include "kernels/fbgemm/bucketize.h"
 #include "kernels/shared/ordering_cuda.cuh"
-#include "kernels/sorting/segments_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {

@@ -1,6 +1,6 @@
 #include "kernels/fbgemm/sequences.h"
+#include "kernels/shared/row_segments_cuda.cuh"
 #include "kernels/shared/scan_cuda.cuh"
-#include "kernels/sorting/segments_cuda.cuh"
 
 namespace jagged::cuda {
 

@@ -32,16 +32,16 @@ struct UnpaddedRows {
   int64_t run, gap;  // After each run of rows, so many bytes are left out.
 
   JO_DEVICE auto for_rows(int64_t begin, int64_t end) const {
-    return
-        [this, window = block_window(args.bounds.offsets, begin, end)](int64_t row) -> const void* {
-          const int64_t number = window.segment_of(row);
-          if (number < 0) return nullptr;
-          const auto [start, length] = args.bounds.segment(number);
-          const Range kept = args.holding(number, length);
-          RowAddresses rows = padded;
-          if (gap != 0 && kept.length > 0) rows.data += kept.start / run * gap;
-          return aligned_row(rows, kept, row - start, length, args.right);
-        };
+    return [*this,
+            window = block_window(args.bounds.offsets, begin, end)](int64_t row) -> const void* {
+      const int64_t number = window.segment_of(row);
+      if (number < 0) return nullptr;
+      const auto [start, length] = args.bounds.segment(number);
+      const Range kept = args.holding(number, length);
+      RowAddresses rows = padded;
+      if (gap != 0 && kept.length > 0) rows.data += kept.start / run * gap;
+      return aligned_row(rows, kept, row - start, length, args.right);
+    };
   }
 };
 

@@ -77,8 +77,8 @@ struct Product {
   }
 };
 
-// One square tile of a product of floats or doubles. Operands pass through two pairs of tiles in turn, and the next pair
-// loads while this one is multiplied.
+// One square tile of a product of floats or doubles. Operands pass through two pairs of tiles in
+// turn, and the next pair loads while this one is multiplied.
 template <class P, int kSide>
 class PlainTileProduct {
   using T = typename P::Element;

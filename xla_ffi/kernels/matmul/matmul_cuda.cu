@@ -47,8 +47,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
   if (segment < 0) return;
   const auto product = product_of<T, kTransposed>(args, segment);
   if (tile * kSide >= product.rows) return;
-  Tiles::compute(product, tile * kSide,
-                                                              int64_t{blockIdx.x % across} * kSide);
+  Tiles::compute(product, tile * kSide, int64_t{blockIdx.x % across} * kSide);
 }
 
 // Rows of floats are whole 16-bit words.

@@ -56,8 +56,8 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
     sum_tiles(Pieces<T> pieces, unsigned down, unsigned across) {
   const auto product = pieces.in_slot(blockIdx.x / across / down);
   if (product.rows == 0) return;
-  Tiles::compute(
-      product, int64_t{blockIdx.x / across % down} * kSide, int64_t{blockIdx.x % across} * kSide);
+  Tiles::compute(product, int64_t{blockIdx.x / across % down} * kSide,
+                 int64_t{blockIdx.x % across} * kSide);
 }
 
 // Some blocks share the elements of the long segment that starts in their stretch, if one does.

@@ -98,7 +98,8 @@ class TensorSums {
     for (int d = 0; d < depth; d += kSide) {
       uint32_t a[kDown][4], b[4];
       JO_UNROLL
-      for (int i = 0; i < kDown; ++i) read_fragment<true, kLeftTransposed>(a[i], in_left, first_row(i), d);
+      for (int i = 0; i < kDown; ++i)
+        read_fragment<true, kLeftTransposed>(a[i], in_left, first_row(i), d);
       JO_UNROLL
       for (int j = 0; j < kAcross; ++j) {
         read_fragment<false, !kRightTransposed>(b, in_right, first_column(j), d);

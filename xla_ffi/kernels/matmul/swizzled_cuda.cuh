@@ -48,7 +48,8 @@ struct alignas(1024) Swizzled {
       const int64_t element = from.row_at(first + line) + column;
       if (from.packed && count > 0) {
         return dispatch_other<T>(from.dtype, [&]<class W>(W) {
-          const auto stored = load<kPack>(reinterpret_cast<const W*>(from.first) + element);
+          const auto stored =
+              load<kPack>(reinterpret_cast<const W*>(in_global(from.first)) + element);
           Pack<T, kPack> cast;
           JO_UNROLL
           for (int j = 0; j < kPack; ++j) cast.set(j, stored[j]);
@@ -57,7 +58,7 @@ struct alignas(1024) Swizzled {
       }
       JO_NO_UNROLL
       for (int j = 0; j < kPack; ++j) {
-        to[j] = j < count ? read_stored<T>(from.first, from.dtype, element + j) : T{};
+        to[j] = j < count ? read_stored<T>(in_global(from.first), from.dtype, element + j) : T{};
       }
     });
   }
@@ -75,7 +76,8 @@ struct alignas(1024) Swizzled {
   }
 };
 
-// Waits for the thread's part of all tiles but the last `kPending` batches. A barrier has to follow.
+// Waits for the thread's part of all tiles but the last `kPending` batches. A barrier has to
+// follow.
 template <int kPending = 0>
 JO_DEVICE void wait_for_tiles() {
   wait_for_copies<kPending>();

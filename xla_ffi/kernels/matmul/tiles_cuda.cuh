@@ -55,7 +55,7 @@ struct Window {
 
   template <class W>
   JO_DEVICE W* row(int i) const {
-    return reinterpret_cast<W*>(first) + row_at(i);
+    return reinterpret_cast<W*>(in_global(first)) + row_at(i);
   }
 };
 

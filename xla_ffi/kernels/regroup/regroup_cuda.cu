@@ -1,234 +1,257 @@
-// The routes are on the device, so small launches first turn them into a list of terms for each
-// column of the targets. Columns are numbered across all ins, and across all outs.
+// A block writes a span of columns in some rows of one target. The routes are on the device, so it
+// first picks out those that reach its span. Further blocks check them.
+#include <algorithm>
+
 #include "kernels/regroup/signatures.h"
 #include "kernels/shared/convert_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {
 
-using Number = unsigned long long;
-constexpr Number kNothing = ~Number{0};
+constexpr int kWarps = kBlockThreads / kWarpSize, kMostListed = 2 * kBlockThreads;
 
 struct Tensor {
   char* data;
-  int64_t width, first_column, stride;
-  DType dtype;
-  int number_bytes;
-};
-
-struct Tensors {
-  Tensor* all;
-  int64_t count, columns;
-
-  JO_DEVICE int64_t operator[](int64_t tensor) const { return all[tensor].width; }
-  JO_DEVICE int64_t number_of(Place place) const {
-    return all[place.tensor].first_column + place.column;
-  }
-
-  JO_DEVICE Tensor holding(int64_t column) const {
-    int64_t low = 0, high = count - 1;
-    while (low < high) {
-      const int64_t middle = (low + high + 1) >> 1;
-      if (all[middle].first_column <= column) {
-        low = middle;
-      } else {
-        high = middle - 1;
-      }
-    }
-    return all[low];
-  }
+  int64_t width, stride;
+  unsigned first_span;  // Among those of all targets.
+  int16_t number_bytes;
+  uint8_t dtype;
 };
 
 // Tensors reach the device as a kernel's arguments, which a captured graph keeps.
 struct SomeTensors {
-  static constexpr int kMost = 96;
-  Tensor tensors[kMost];
-  int64_t first, count;
+  static constexpr int kMost = 112;
+  Tensor of[kMost];
 };
 
-__global__ void keep_tensors(const SomeTensors some, Tensor* all, Index shapes, Faults faults) {
-  if (threadIdx.x >= some.count) return;
-  const int64_t number = some.first + threadIdx.x;
-  all[number] = some.tensors[threadIdx.x];
-  faults.record(check_width(shapes, number, all[number].width));
-}
+struct Moves {
+  Index routes, in_shapes, out_shapes;
+  Faults in_faults, out_faults, route_faults;
+  SomeTensors first_tensors;  // The ins, and then the outs.
+  Tensor* later_tensors;
+  int64_t rows, block_rows;
+  unsigned spans, moving_blocks;
+  int span_columns;
+  bool transposed, widths_pack;
 
-Tensors upload(Stream& stream, const std::vector<Matrix>& matrices, const Index& shapes,
-               const std::string& name) {
-  Tensors tensors{stream.scratch<Tensor>(shapes.size), shapes.size, 0};
-  const Faults faults = stream.faults(name);
-  for (SomeTensors some{}; some.first < tensors.count; some.first += some.count) {
-    some.count = lesser<int64_t>(SomeTensors::kMost, tensors.count - some.first);
-    for (int64_t i = 0; i < some.count; ++i) {
-      const Matrix& matrix = matrices[some.first + i];
-      some.tensors[i] = {matrix.as<char>(), matrix.width,
-                         tensors.columns,   matrix.stride_bytes(),
-                         matrix.dtype,      static_cast<int>(bytes_of(matrix.dtype))};
-      tensors.columns += matrix.width;
-    }
-    stream.launch(keep_tensors, {1, SomeTensors::kMost}, some, tensors.all, shapes, faults);
+  JO_DEVICE int64_t blocks() const { return routes.size / Block::kRouteColumns; }
+
+  JO_DEVICE Tensor tensor(bool is_out, int64_t number) const {
+    if (is_out) number += in_shapes.size;
+    if (number >= SomeTensors::kMost) return later_tensors[number - SomeTensors::kMost];
+    return first_tensors.of[number];
   }
-  return tensors;
+
+  struct Widths {
+    const Moves& moves;
+    bool of_outs;
+    JO_DEVICE int64_t operator[](int64_t number) const {
+      return moves.tensor(of_outs, number).width;
+    }
+  };
+
+  JO_DEVICE Fault check(const Block& block, int64_t row) const {
+    const Fault fault = block.check(row, block.in, Widths{*this, false}, in_shapes.size);
+    return fault ? fault : block.check(row, block.out, Widths{*this, true}, out_shapes.size);
+  }
+};
+
+// A warp takes one tensor of each side, and compares one route with all before it.
+JO_DEVICE void check_routes(const Moves& moves) {
+  const int64_t row = int64_t{blockIdx.x - moves.moving_blocks} * kWarps + warp_index();
+  if (lane_index() == 0 && row < moves.in_shapes.size) {
+    moves.in_faults.record(check_width(moves.in_shapes, row, moves.tensor(false, row).width));
+  }
+  if (lane_index() == 0 && row < moves.out_shapes.size) {
+    moves.out_faults.record(check_width(moves.out_shapes, row, moves.tensor(true, row).width));
+  }
+  if (row >= moves.blocks()) return;
+  const Block block = Block::read(moves.routes, row);
+  if (moves.route_faults.record(moves.check(block, row))) return;
+  const int64_t end = block.out.column + block.length;
+  int64_t overlap = end;
+  for (int64_t earlier = lane_index(); earlier < row; earlier += kWarpSize) {
+    const Block other = Block::read(moves.routes, earlier);
+    const int64_t first = greater(block.out.column, other.out.column);
+    if (other.out.tensor == block.out.tensor &&
+        first < wrapping_add(other.out.column, other.length)) {
+      overlap = lesser(overlap, first);
+    }
+  }
+  overlap = warp_reduce(overlap, [](int64_t a, int64_t b) { return lesser(a, b); });
+  if (overlap < end) moves.route_faults.record({Fault::kOverlap, row, overlap, 0});
 }
 
-// A column of a source. At most one block holds an out column, so that number names the term.
+// What a route gives to columns begin:end of a span. `data` is that of the first.
 struct Term {
   const char* data;
   int64_t stride;
-  Number next;
-};
+  int16_t begin, end, number_bytes;
+  uint8_t dtype;
 
-struct Schedule {
-  Index routes;
-  Tensors ins, outs;
-  bool transposed;
-  int element_bytes;
-  Number* owners;       // For each out column, the first row of the routes that holds it.
-  Number* first_terms;  // For each column of the targets.
-  Number* is_packed;    // Made 0 by any block that does not start and end at a pack.
-  Term* terms;
-  DType* dtypes;  // Those of the terms, if they are mixed.
-  Faults faults;
-
-  // A bad block moves nothing.
-  JO_DEVICE Block block(int64_t row) const {
-    if (row * Block::kRouteColumns >= routes.size) return {};
-    const Block block = Block::read(routes, row);
-    Fault fault = block.check(row, block.in, ins, ins.count);
-    if (!fault) fault = block.check(row, block.out, outs, outs.count);
-    return faults.record(fault) ? Block{} : block;
+  JO_DEVICE bool holds(int column) const { return column >= begin && column < end; }
+  JO_DEVICE const char* at(int64_t row, int column) const {
+    return in_global(data) + row * stride + (column - begin) * number_bytes;
   }
 };
 
-// This and the next kernel give a warp to each row of the routes.
-__global__ void __launch_bounds__(kBlockThreads) claim_columns(Schedule schedule) {
-  const int64_t row = global_thread() / kWarpSize;
-  const Block block = schedule.block(row);
-  if (block.length == 0) return;
-  const int64_t bits = block.in.column | block.out.column | block.length;
-  if (lane_index() == 0 && bits * schedule.element_bytes % 16 != 0) {
-    atomicExch(schedule.is_packed, Number{0});
-  }
-  Number* owners = schedule.owners + schedule.outs.number_of(block.out);
-  for (int64_t i = lane_index(); i < block.length; i += kWarpSize) {
-    atomicMin(&owners[i], static_cast<Number>(row));
-  }
-}
-
-__global__ void __launch_bounds__(kBlockThreads) link_terms(Schedule schedule) {
-  const int64_t row = global_thread() / kWarpSize;
-  const Block block = schedule.block(row);
-  if (block.length == 0) return;
-  const Place from = schedule.transposed ? block.out : block.in;
-  const Tensor source = (schedule.transposed ? schedule.outs.all : schedule.ins.all)[from.tensor];
-  const int64_t out = schedule.outs.number_of(block.out);
-  const int64_t target = schedule.transposed ? schedule.ins.number_of(block.in) : out;
-  int64_t overlap = block.length;
-  for (int64_t i = lane_index(); i < block.length; i += kWarpSize) {
-    if (schedule.owners[out + i] != static_cast<Number>(row)) {
-      overlap = lesser(overlap, i);
-      continue;
-    }
-    const Number next = atomicExch(&schedule.first_terms[target + i], static_cast<Number>(out + i));
-    schedule.terms[out + i] = {source.data + (from.column + i) * source.number_bytes, source.stride,
-                               next};
-    if (schedule.dtypes) schedule.dtypes[out + i] = source.dtype;
-  }
-  overlap = warp_reduce(overlap, [](int64_t a, int64_t b) { return lesser(a, b); });
-  if (overlap < block.length) {
-    schedule.faults.record({Fault::kOverlap, row, block.out.column + overlap, 0});
-  }
-}
-
-constexpr int kRowsAtOnce = 4;
-
-struct Moves {
-  Tensors targets;
-  const Number *first_terms, *is_packed;
-  const Term* terms;
-  int64_t rows;
-  bool widths_pack;
-
-  // Lists are linked in any order, so sums take their terms by number to give the same bits.
-  JO_DEVICE Number lowest_term(Number first, Number from) const {
-    Number lowest = kNothing;
-    for (Number term = first; term != kNothing; term = terms[term].next) {
-      if (term >= from) lowest = lesser(lowest, term);
-    }
-    return lowest;
-  }
-};
-
-// Writes kCount values of T in a few rows. An element is kReals of them.
-template <class T, int kReals, int kCount>
-JO_DEVICE void move_pack(const Moves& moves, int64_t first_row, int64_t column) {
-  const int rows = static_cast<int>(lesser<int64_t>(kRowsAtOnce, moves.rows - first_row));
-  Pack<T, kCount> held[kRowsAtOnce] = {};
-  const auto read = [&](const Term term) {
-    JO_UNROLL
-    for (int r = 0; r < kRowsAtOnce; ++r) {
-      const char* from = term.data + (first_row + r) * term.stride;
-      if (r < rows) held[r] = load<kCount>(reinterpret_cast<const T*>(from));
-    }
-  };
-  const Number first = moves.first_terms[column];
-  if (first != kNothing && moves.terms[first].next == kNothing) {
-    read(moves.terms[first]);
-  } else if (first != kNothing) {
-    Accum<T> sums[kRowsAtOnce][kCount] = {};
-    for (Number term = 0; (term = moves.lowest_term(first, term)) != kNothing; ++term) {
-      read(moves.terms[term]);
-      JO_UNROLL
-      for (int i = 0; i < kRowsAtOnce * kCount; ++i) {
-        sums[i / kCount][i % kCount] += held[i / kCount][i % kCount];
+class Span {
+ public:
+  // A whole block calls this.
+  JO_DEVICE explicit Span(const Moves& moves) : moves_(moves) {
+    const unsigned span = blockIdx.x % moves.spans;
+    int64_t high = (moves.transposed ? moves.in_shapes : moves.out_shapes).size - 1;
+    while (target_ < high) {
+      const int64_t middle = (target_ + high + 1) >> 1;
+      if (moves.tensor(!moves.transposed, middle).first_span <= span) {
+        target_ = middle;
+      } else {
+        high = middle - 1;
       }
     }
+    const Tensor own = moves.tensor(!moves.transposed, target_);
+    first_column_ = int64_t{span - own.first_span} * moves.span_columns;
+    out = {own.data + first_column_ * own.number_bytes,
+           own.stride,
+           0,
+           static_cast<int16_t>(lesser<int64_t>(moves.span_columns, own.width - first_column_)),
+           own.number_bytes,
+           own.dtype};
+
+    bool is_odd = !moves.widths_pack;
+    for (; unlisted_ < moves.blocks() && listed_ <= kMostListed - kBlockThreads;
+         unlisted_ += kBlockThreads) {
+      const Term own = term_of(unlisted_ + threadIdx.x);
+      const BlockSum<int> found = block_sum<int>(own.end > 0);
+      if (own.end > 0) list()[listed_ + found.before] = own;
+      listed_ += found.total;
+      is_odd |=
+          (reinterpret_cast<uintptr_t>(own.data) | (own.begin | own.end) * own.number_bytes) % 16;
+    }
+    is_packed = !__syncthreads_or(is_odd || unlisted_ < moves.blocks());
+  }
+
+  Term out;
+  bool is_packed;
+
+  // In the order of the routes.
+  template <class Body>
+  JO_DEVICE void for_terms(int column, const Body& body) const {
+    const int64_t count = listed_ + greater<int64_t>(0, moves_.blocks() - unlisted_);
+    JO_NO_UNROLL
+    for (int64_t i = 0; i < count; ++i) {
+      const Term term = i < listed_ ? list()[i] : term_of(unlisted_ + i - listed_);
+      if (term.holds(column)) body(term);
+    }
+  }
+
+  // The warp's rows are `kWarps` apart.
+  JO_DEVICE int64_t first_row() const {
+    return blockIdx.x / moves_.spans * moves_.block_rows + warp_index();
+  }
+  JO_DEVICE int64_t end_row() const {
+    return lesser(moves_.rows, (blockIdx.x / moves_.spans + 1) * moves_.block_rows);
+  }
+
+ private:
+  // A bad route gives nothing.
+  JO_DEVICE Term term_of(int64_t row) const {
+    if (row >= moves_.blocks()) return {};
+    const Block block = Block::read(moves_.routes, row);
+    const Place from = moves_.transposed ? block.out : block.in;
+    const Place to = moves_.transposed ? block.in : block.out;
+    if (to.tensor != target_ || moves_.check(block, row)) return {};
+    const int64_t shift = to.column - first_column_, begin = greater<int64_t>(0, shift);
+    const int64_t end = lesser<int64_t>(out.end, shift + block.length);
+    if (begin >= end) return {};
+    const Tensor source = moves_.tensor(moves_.transposed, from.tensor);
+    return {source.data + (from.column + begin - shift) * source.number_bytes,
+            source.stride,
+            static_cast<int16_t>(begin),
+            static_cast<int16_t>(end),
+            source.number_bytes,
+            source.dtype};
+  }
+
+  static JO_DEVICE Term* list() {
+    __shared__ Term terms[kMostListed];
+    return terms;
+  }
+
+  const Moves& moves_;
+  int64_t target_ = 0, first_column_, unlisted_ = 0;
+  int listed_ = 0;
+};
+
+// Writes kCount values of T in each of the warp's rows.
+template <class T, int kCount>
+JO_DEVICE void move_pack(const Span& span, int column) {
+  constexpr int kInFlight = 4;
+  if (!span.out.holds(column)) return;
+  const auto read = [&](const Term& term, int64_t row) {
+    return load<kCount>(reinterpret_cast<const T*>(term.at(row, column)));
+  };
+  Term only{};
+  int terms = 0;
+  span.for_terms(column, [&](const Term& term) { only = term, ++terms; });
+  const int64_t end = span.end_row();
+  const auto to = [&](int64_t row) {
+    return reinterpret_cast<T*>(const_cast<char*>(span.out.at(row, column)));
+  };
+  JO_NO_UNROLL
+  for (int64_t row = span.first_row(); terms < 2 && row < end; row += kInFlight * kWarps) {
+    Pack<T, kCount> held[kInFlight] = {};
     JO_UNROLL
-    for (int i = 0; i < kRowsAtOnce * kCount; ++i) {
-      held[i / kCount].set(i % kCount, sums[i / kCount][i % kCount]);
+    for (int i = 0; i < kInFlight; ++i) {
+      if (terms == 1 && row + i * kWarps < end) held[i] = read(only, row + i * kWarps);
+    }
+    JO_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (row + i * kWarps < end) store(to(row + i * kWarps), held[i]);
     }
   }
-  const Tensor target = moves.targets.holding(column);
-  T* to = reinterpret_cast<T*>(target.data) +
-          (first_row * target.width + column - target.first_column) * kReals;
-  JO_UNROLL
-  for (int r = 0; r < kRowsAtOnce; ++r) {
-    if (r < rows) store(to + r * target.width * kReals, held[r]);
+  JO_NO_UNROLL
+  for (int64_t row = span.first_row(); terms >= 2 && row < end; row += kWarps) {
+    Accum<T> sums[kCount] = {};
+    span.for_terms(column, [&](const Term& term) {
+      const auto pack = read(term, row);
+      JO_UNROLL
+      for (int i = 0; i < kCount; ++i) sums[i] += pack[i];
+    });
+    Pack<T, kCount> pack;
+    JO_UNROLL
+    for (int i = 0; i < kCount; ++i) pack.set(i, sums[i]);
+    store(to(row), pack);
   }
 }
 
-// The grid has a thread for each pack. If the routes allow no packs, each takes several elements.
+// A number is kReals of T. A span has a pack for each lane, or as many single numbers.
 template <class T, int kReals>
-__global__ void __launch_bounds__(kBlockThreads) move_columns(Moves moves) {
-  const bool packed = moves.widths_pack && *moves.is_packed;
-  const int step = packed ? kPackSize<T> / kReals : 1;
-  const int64_t units = moves.targets.columns / step;
-  const int64_t items = units * ceil_div(moves.rows, kRowsAtOnce);
-  for (int64_t item = global_thread(); item < items; item += int64_t{gridDim.x} * kBlockThreads) {
-    const int64_t group = item / units, column = (item - group * units) * step;
-    if (packed) {
-      move_pack<T, kReals, kPackSize<T>>(moves, group * kRowsAtOnce, column);
-    } else {
-      move_pack<T, kReals, kReals>(moves, group * kRowsAtOnce, column);
-    }
+__global__ void __launch_bounds__(kBlockThreads, 4) move_columns(const JO_CONSTANT Moves moves) {
+  if (blockIdx.x >= moves.moving_blocks) return check_routes(moves);
+  const Span span(moves);
+  if (span.is_packed)
+    return move_pack<T, kPackSize<T>>(span, lane_index() * (kPackSize<T> / kReals));
+  JO_NO_UNROLL
+  for (int column = lane_index(); column < span.out.end; column += kWarpSize) {
+    move_pack<T, kReals>(span, column);
   }
 }
 
-// For floats of several dtypes. A thread takes one column of a few rows.
-__global__ void __launch_bounds__(kBlockThreads) convert_columns(Moves moves, const DType* dtypes) {
-  const int64_t group = global_thread() / moves.targets.columns;
-  const int64_t column = global_thread() - group * moves.targets.columns;
-  const Tensor target = moves.targets.holding(column);
-  char* to = target.data + (column - target.first_column) * target.number_bytes;
-  const Number first = moves.first_terms[column];
-  const bool is_single = first != kNothing && moves.terms[first].next == kNothing;
-  const int64_t end = lesser(moves.rows, (group + 1) * kRowsAtOnce);
-  for (int64_t row = group * kRowsAtOnce; row < end; ++row) {
-    double sum = is_single ? -0.0 : 0.0;
-    for (Number term = 0; (term = moves.lowest_term(first, term)) != kNothing; ++term) {
-      sum += read_float(moves.terms[term].data + row * moves.terms[term].stride, dtypes[term]);
+// For floats of several dtypes.
+__global__ void __launch_bounds__(kBlockThreads, 4) convert_columns(const JO_CONSTANT Moves moves) {
+  if (blockIdx.x >= moves.moving_blocks) return check_routes(moves);
+  const Span span(moves);
+  for (int64_t row = span.first_row(); row < span.end_row(); row += kWarps) {
+    for (int column = lane_index(); column < span.out.end; column += kWarpSize) {
+      double sum = 0;
+      int terms = 0;
+      span.for_terms(column, [&](const Term& term) {
+        const double value = read_float(term.at(row, column), DType{term.dtype});
+        sum = terms++ == 0 ? value : sum + value + 0.0;
+      });
+      write_float(const_cast<char*>(span.out.at(row, column)), DType{span.out.dtype}, sum);
     }
-    write_float(to + row * target.stride, target.dtype, sum);
   }
 }
 
@@ -250,11 +273,21 @@ auto kernel_for(DType dtype) {
   }
 }
 
-bool widths_pack(const std::vector<Matrix>& matrices) {
-  for (const Matrix& matrix : matrices) {
-    if (matrix.row_bytes() % 16 != 0) return false;
+__global__ void keep_tensors(const JO_CONSTANT SomeTensors some, Tensor* to, int count) {
+  if (static_cast<int>(threadIdx.x) < count) to[threadIdx.x] = some.of[threadIdx.x];
+}
+
+void pass_tensors(Stream& stream, const std::vector<Tensor>& tensors, Moves& moves) {
+  constexpr int64_t kMost = SomeTensors::kMost;
+  const int64_t size = std::ssize(tensors);
+  std::copy_n(tensors.begin(), lesser(kMost, size), moves.first_tensors.of);
+  if (size > kMost) moves.later_tensors = stream.scratch<Tensor>(size - kMost);
+  for (int64_t first = kMost; first < size; first += kMost) {
+    const auto count = static_cast<int>(lesser(kMost, size - first));
+    SomeTensors some{};
+    std::copy_n(tensors.begin() + first, count, some.of);
+    stream.launch(keep_tensors, {1}, some, moves.later_tensors + (first - kMost), count);
   }
-  return true;
 }
 
 }  // namespace
@@ -262,37 +295,40 @@ bool widths_pack(const std::vector<Matrix>& matrices) {
 JO_CUDA_KERNEL(regroup_v1) {
   const Regroup args(call);
   const Matrix& like = args.sources[0];
-  const Tensors ins = upload(stream, args.ins(), args.in_shapes, args.op + ": in_shapes");
-  const Tensors outs = upload(stream, args.outs(), args.out_shapes, args.op + ": out_shapes");
-  const Tensors& targets = args.transposed ? ins : outs;
-  const int64_t count = 1 + outs.columns + targets.columns, bytes = bytes_of(like.dtype);
-  Number* numbers = stream.scratch<Number>(count);
-  stream.set_bytes(numbers, 0xff, count * sizeof(Number));
-  const Schedule schedule{.routes = args.routes,
-                          .ins = ins,
-                          .outs = outs,
-                          .transposed = args.transposed,
-                          .element_bytes = static_cast<int>(bytes),
-                          .owners = numbers + 1,
-                          .first_terms = numbers + 1 + outs.columns,
-                          .is_packed = numbers,
-                          .terms = stream.scratch<Term>(outs.columns),
-                          .dtypes = args.is_mixed ? stream.scratch<DType>(outs.columns) : nullptr,
-                          .faults = stream.faults(args.op + ": permutes")};
-  const Grid warp_for_each_row{ceil_div(args.blocks() * kWarpSize, kBlockThreads)};
-  stream.launch(claim_columns, warp_for_each_row, schedule);
-  stream.launch(link_terms, warp_for_each_row, schedule);
-
-  const Moves moves{targets,   schedule.first_terms,
-                    numbers,   schedule.terms,
-                    like.rows, widths_pack(args.sources) && widths_pack(args.targets)};
-  if (args.is_mixed) {
-    const int64_t threads = targets.columns * ceil_div(like.rows, kRowsAtOnce);
-    return stream.launch(convert_columns, {ceil_div(threads, kBlockThreads)}, moves,
-                         schedule.dtypes);
+  Moves moves{};
+  moves.routes = args.routes;
+  moves.in_shapes = args.in_shapes;
+  moves.out_shapes = args.out_shapes;
+  moves.in_faults = stream.faults(args.op + ": in_shapes");
+  moves.out_faults = stream.faults(args.op + ": out_shapes");
+  moves.route_faults = stream.faults(args.op + ": permutes");
+  moves.rows = like.rows;
+  moves.span_columns =
+      args.is_mixed ? kWarpSize : kWarpSize * 16 / static_cast<int>(bytes_of(like.dtype));
+  moves.transposed = args.transposed;
+  moves.widths_pack = true;
+  std::vector<Tensor> tensors;
+  int64_t spans = 0;
+  for (const auto* side : {&args.ins(), &args.outs()}) {
+    for (const Matrix& x : *side) {
+      tensors.push_back({x.as<char>(), x.width, x.stride_bytes(), static_cast<unsigned>(spans),
+                         static_cast<int16_t>(bytes_of(x.dtype)), static_cast<uint8_t>(x.dtype)});
+      if (side == &args.targets) spans += ceil_div(x.width, moves.span_columns);
+      moves.widths_pack &= x.row_bytes() % 16 == 0;
+    }
   }
-  const int64_t packs = ceil_div(targets.columns * bytes, 16) * ceil_div(like.rows, kRowsAtOnce);
-  stream.launch(kernel_for(like.dtype), {ceil_div(packs, kBlockThreads)}, moves);
+  pass_tensors(stream, tensors, moves);
+
+  // Few enough blocks that each moves far more than the routes that it reads.
+  constexpr int64_t kMostBlocks = 4096, kRowsAtOnce = 4 * kWarps;
+  moves.block_rows =
+      greater<int64_t>(2, ceil_div(like.rows * spans, kMostBlocks * kRowsAtOnce)) * kRowsAtOnce;
+  const int64_t moving = spans * ceil_div(like.rows, moves.block_rows);
+  const int64_t checks = std::max({args.blocks(), args.in_shapes.size, args.out_shapes.size});
+  moves.spans = static_cast<unsigned>(spans);
+  moves.moving_blocks = static_cast<unsigned>(moving);
+  stream.launch(args.is_mixed ? convert_columns : kernel_for(like.dtype),
+                {moving + ceil_div(checks, kWarps)}, moves);
 }
 
 }  // namespace jagged::cuda

@@ -20,8 +20,8 @@ JO_CUDA_KERNEL(center_and_scale_v1) {
   const CenterAndScale args(call);
   dispatch_float(args.data.dtype, [&]<class T>(T) {
     using V = Accum<T>;
-    fold_and_map<T, Moments<V>>(stream, args.grouping, RowReader<T>(args.data),
-                                Centering<V>{RowReader<V>(args.scales)}, args.out);
+    fold_and_map<Moments<V>>(stream, args.grouping, RowReader<T>(args.data),
+                             Centering<V>{RowReader<V>(args.scales)}, args.out);
   });
 }
 

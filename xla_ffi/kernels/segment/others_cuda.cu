@@ -15,8 +15,8 @@ struct Others {
 JO_CUDA_KERNEL(product_of_others_v1) {
   const ProductOfOthers args(call);
   const auto run = [&]<class T>(T) {
-    fold_and_map<T, OtherFactors<T>>(stream, args.grouping, RowReader<T>(args.data), Others<T>{},
-                                     args.out);
+    fold_and_map<OtherFactors<T>>(stream, args.grouping, RowReader<T>(args.data), Others<T>{},
+                                  args.out);
   };
   args.out.dtype == DType::kFloat32 ? run(float{}) : run(double{});
 }

@@ -4,26 +4,6 @@
 namespace jagged::cuda {
 namespace {
 
-template <class T>
-struct PairReader {
-  using Element = T;
-  RowReader<T> results, cotangents;
-
-  template <int kCount>
-  struct Values {
-    Pack<T, kCount> result, cotangent;
-    JO_DEVICE ResultAndCotangent<Accum<T>> operator[](int i) const {
-      return {result[i], cotangent[i]};
-    }
-  };
-
-  template <int kCount>
-  JO_DEVICE Values<kCount> read(int64_t row, int64_t column) const {
-    return {results.template read<kCount>(row, column),
-            cotangents.template read<kCount>(row, column)};
-  }
-};
-
 struct OwnRule {
   template <class State>
   JO_DEVICE void prepare(State& state, int64_t, int64_t) const {
@@ -40,8 +20,8 @@ template <template <class, bool> class R, class Reader>
 void run(Stream& stream, const SegmentSoftmax& args, const Reader& reader) {
   using T = typename Reader::Element;
   if (args.log)
-    return fold_and_map<T, R<Accum<T>, true>>(stream, args.grouping, reader, OwnRule{}, args.out);
-  fold_and_map<T, R<Accum<T>, false>>(stream, args.grouping, reader, OwnRule{}, args.out);
+    return fold_and_map<R<Accum<T>, true>>(stream, args.grouping, reader, OwnRule{}, args.out);
+  fold_and_map<R<Accum<T>, false>>(stream, args.grouping, reader, OwnRule{}, args.out);
 }
 
 }  // namespace
@@ -56,7 +36,7 @@ JO_CUDA_KERNEL(segment_softmax_gradient_v1) {
   const SegmentSoftmaxGradient args(call);
   dispatch_float(args.data.dtype, [&]<class T>(T) {
     run<SoftmaxPullBack>(stream, args,
-                         PairReader<T>{RowReader<T>(args.data), RowReader<T>(args.cotangent)});
+                         PairReader<T, ResultAndCotangent<Accum<T>>>(args.data, args.cotangent));
   });
 }
 

@@ -1,5 +1,6 @@
 #include "kernels/segment/signatures.h"
 #include "kernels/shared/fold_and_map_cuda.cuh"
+#include "kernels/shared/fold_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {
@@ -7,9 +8,7 @@ namespace {
 // Reverses the order of values when the smallest wins, so that one set of kernels serves min and
 // max.
 template <class T>
-struct RankingReader {
-  using Element = T;
-  RowReader<T> rows;
+struct RankingReader : RowReader<T> {
   bool largest;
 
   template <int kCount>
@@ -20,8 +19,8 @@ struct RankingReader {
   };
 
   template <int kCount>
-  JO_DEVICE Values<kCount> read(int64_t row, int64_t column) const {
-    return {rows.template read<kCount>(row, column), largest};
+  JO_DEVICE Values<kCount> values(const Pack<T, kCount>& staged, int64_t, int64_t) const {
+    return {staged, largest};
   }
 };
 
@@ -71,8 +70,8 @@ JO_CUDA_KERNEL(share_among_winners_v1) {
   const ShareAmongWinners args(call);
   dispatch_float(args.data.dtype, [&]<class T>(T) {
     const RankingReader<T> reader{RowReader<T>(args.data), args.largest};
-    fold_and_map<T, Ties<Accum<T>>>(stream, args.grouping, reader,
-                                    Sharing<T>{RowReader<T>(args.amounts)}, args.out);
+    fold_and_map<Ties<Accum<T>>>(stream, args.grouping, reader,
+                                 Sharing<T>{RowReader<T>(args.amounts)}, args.out);
   });
 }
 

@@ -1,11 +1,8 @@
 #include "kernels/shared/checks_cuda.cuh"
+#include "kernels/shared/search_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {
-
-JO_DEVICE int64_t clamp(int64_t value, int64_t low, int64_t high) {
-  return lesser(greater(value, low), high);
-}
 
 // Sees the offsets as a binary search tree, and clamps each between its ancestors. That sorts any
 // input in one launch, where a running maximum would need a scan.

@@ -1,58 +1,128 @@
-// Reduces each segment, keeps the states, and applies them to the segment's rows.
+// Reduces each segment, and applies the states to its rows, as in softmax. Slack gets 0. A tile
+// holds whole segments, which are then read once. Only longer ones are read twice.
 //
 // A `Rule` has `prepare(state, segment, column)` and `apply(state, value)`.
 #pragma once
 
-#include "kernels/shared/fold_cuda.cuh"
-#include "kernels/shared/map_cuda.cuh"
+#include "kernels/shared/sweep_cuda.cuh"
 
 namespace jagged::cuda {
 
-template <class T, class State, class Rule>
-struct KeptStates {
-  static constexpr int kResidentBlocks = sizeof(T) < 4 || sizeof(State) > 4 * sizeof(T) ? 3 : 4;
-  State* states;
-  int64_t width;
-  Rule rule;
+template <int kCount, class State, class Reader, class Rule>
+struct MappedTile : SweptTile<kCount, State, Reader> {
+  using Open = States<State, kCount>;
+  const Rule& rule;
 
-  template <int kCount>
-  JO_DEVICE void write(int64_t segment, int64_t column, int64_t count,
-                       const States<State, kCount>& folded) const {
-    if (count == 0) return;
+  JO_DEVICE Open prepared(Open states, int64_t segment) const {
     JO_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      State state = folded[i];
-      rule.prepare(state, segment, column + i);
-      states[segment * width + column + i] = state;
+    for (int j = 0; j < kCount; ++j) rule.prepare(states.of[j], segment, this->column() + j);
+    return states;
+  }
+
+  JO_DEVICE void apply(const Open states, int begin, int end) const {
+    JO_NO_UNROLL
+    for (int i = begin; i < end; ++i) {
+      const auto values = this->values(i);
+      Pack<typename Reader::Element, kCount> result;
+      JO_UNROLL
+      for (int j = 0; j < kCount; ++j) result.set(j, rule.apply(states[j], values[j]));
+      this->set_result(i, result);
     }
   }
 
-  template <int kCount, class Values>
-  JO_DEVICE Pack<T, kCount> apply(int64_t segment, int64_t column, const Values& values) const {
-    // States are aligned as rows are, so they come in wide loads too.
-    constexpr int kNumbers = sizeof(State) / sizeof(Accum<T>), kAtOnce = lesser(kCount, 2);
-    const auto* numbers = reinterpret_cast<const Accum<T>*>(states + segment * width + column);
-    Pack<T, kCount> result;
-    JO_UNROLL
-    for (int first = 0; first < kCount; first += kAtOnce) {
-      const auto kept =
-          bit_cast<States<State, kAtOnce>>(load<kAtOnce * kNumbers>(numbers + first * kNumbers));
-      JO_UNROLL
-      for (int i = 0; i < kAtOnce; ++i)
-        result.set(first + i, rule.apply(kept[i], values[first + i]));
+  // For a tile of whole segments, from `first_segment` on. It is a barrier.
+  JO_DEVICE void apply_own_states(int64_t first_segment) const {
+    const int walker = this->walker, run_begin = this->run_begin(), run_end = this->run_end();
+    const int tail_begin = this->tail_begin(first_segment);
+    this->merge_tails(tail_begin);
+
+    // A segment that spans runs is finished where it ends, and left for the walkers before that.
+    const bool has_label = tail_begin > run_begin;
+    int end = has_label ? this->segment_end(run_begin, first_segment) : run_begin;
+    Open states{};
+    if (has_label) {
+      if (walker > 0) states = this->shared_states(walker - 1);
+      states = prepared(this->fold(run_begin, end, states), this->label_of(end - 1));
     }
-    return result;
+    __syncthreads();
+    if (has_label) this->shared_states(this->last_labeller(walker - 1) + 1) = states;
+    __syncthreads();
+    JO_NO_UNROLL
+    for (int begin = run_begin; begin < run_end; begin = end) {
+      if (begin == tail_begin) {
+        end = run_end;
+        states = this->shared_states(this->last_labeller(walker) + 1);
+      } else if (begin > run_begin) {
+        end = this->segment_end(begin, first_segment);
+        states = prepared(this->fold(begin, end), this->label_of(end - 1));
+      }
+      apply(states, begin, end);
+    }
   }
 };
 
-template <class T, class State, class Reader, class Rule>
+template <int kCount, class State, class Reader, class Rule>
+static __global__ void __launch_bounds__(kBlockThreads, (kSweepBlocks<State, Reader>))
+    map_kernel(const JO_CONSTANT Sweep sweep, const JO_CONSTANT Reader reader,
+               const JO_CONSTANT Rule rule, typename Reader::Element* out) {
+  const int rows = sweep.tiling.rows;
+  const Starts starts = checked_starts(sweep);
+  const Chunk& chunk = Chunk::of_block(sweep, starts);
+  MappedTile<kCount, State, Reader, Rule> tile{{sweep.ordering, sweep.tiling, reader}, rule};
+  chunk.clear_slack(tile, out);
+  __syncthreads();
+
+  JO_NO_UNROLL
+  for (int64_t begin = chunk.begin, segment = chunk.first_segment; begin < chunk.end;) {
+    const int64_t last = starts[segment + 1];
+    const bool is_cut = begin < chunk.head_end || last > chunk.end;
+    if (!is_cut && last - begin <= rows) {
+      const int64_t next =
+          tile.label(starts, segment, begin, lesser(begin + rows, chunk.tail_begin));
+      const int64_t end = starts[next];
+      tile.start_loading(begin, end);
+      tile.finish_loading();
+      tile.apply_own_states(segment);
+      tile.write_results(begin, out);
+      begin = end;
+      segment = next;
+      continue;
+    }
+
+    States<State, kCount> states;
+    if (is_cut) {
+      const int last_chunk = last > chunk.end ? chunk.last_chunk : sweep.chunk();
+      states = sweep.merged_tails(tile, begin == chunk.begin ? chunk.first_chunk : sweep.chunk(),
+                                  last_chunk);
+      if (tile.has_columns()) states = states.then(sweep.kept(sweep.heads, last_chunk, tile));
+    } else {
+      states = tile.fold_positions(begin, last);
+    }
+    if (tile.has_columns()) states = tile.prepared(states, segment);
+    const int64_t end = lesser(last, chunk.end);
+    JO_NO_UNROLL
+    for (; begin < end; begin += rows) {
+      tile.start_loading(begin, end);
+      tile.finish_loading();
+      tile.apply(states, tile.run_begin(), tile.run_end());
+      tile.write_results(begin, out);
+    }
+    begin = end;
+    segment = tile.label(starts, segment, end, end);
+  }
+}
+
+template <class State, class Reader, class Rule>
 void fold_and_map(Stream& stream, const Grouping& grouping, const Reader& reader, const Rule& rule,
                   const Matrix& out) {
-  const RowSegments segments = RowSegments::checked(stream, grouping);
-  const KeptStates<T, State, Rule> kept{stream.scratch<State>(grouping.segments * out.width),
-                                        out.width, rule};
-  reduce_segments<State>(stream, group(stream, segments), reader, kept, out.width);
-  map_rows<T>(stream, segments, reader, kept, out);
+  const Ordering ordering = group(stream, grouping);
+  dispatch_columns<State, Reader>(
+      out.width, 0, [&]<int kCount>(std::integral_constant<int, kCount>) {
+        const Sweep sweep =
+            begin_sweep<kCount, State>(stream, ordering, reader, out.width, Yield::kRows);
+        stream.launch(map_kernel<kCount, State, Reader, Rule>, sweep.grid(), sweep, reader, rule,
+                      out.as<typename Reader::Element>());
+      });
 }
 
 }  // namespace jagged::cuda

@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       const unsigned word = first + i * kBlockThreads;
       const W* from = word < words ? origins[word / row_words] : nullptr;
       held[i] = fill;
-      if (from) held[i] = from[(tile.first_unit + word % row_words) * step];
+      if (from) held[i] = in_global(from)[(tile.first_unit + word % row_words) * step];
     }
     JO_UNROLL
     for (int i = 0; i < kInFlight; ++i) {

@@ -40,4 +40,19 @@ struct RowSegments {
   }
 };
 
+template <class Body>
+__global__ void __launch_bounds__(kBlockThreads, 2) rows_kernel(RowSegments segments, Body body) {
+  const int64_t begin = int64_t{blockIdx.x} * kBlockThreads, rows = segments.grouping.rows;
+  const auto segment_of = segments.for_rows(begin, lesser(rows, begin + kBlockThreads));
+  const int64_t row = global_thread();
+  if (row < rows) body(row, segment_of(row));
+}
+
+// Calls `body(row, segment)` in a thread of its own for each row. Slack has the segment -1.
+template <class Body>
+void for_each_row(Stream& stream, const RowSegments& segments, const Body& body) {
+  stream.launch(rows_kernel<Body>, {ceil_div(segments.grouping.rows, kBlockThreads)}, segments,
+                body);
+}
+
 }  // namespace jagged::cuda

@@ -5,8 +5,14 @@
 
 namespace jagged::cuda {
 
+JO_DEVICE int64_t clamp(int64_t value, int64_t low, int64_t high) {
+  return lesser(greater(value, low), high);
+}
+
 // The last entry in (low, high] that is at most `row`, or `low` if there is none.
-JO_DEVICE int64_t last_start_between(const Index& offsets, int64_t low, int64_t high, int64_t row) {
+template <class Offsets>
+JO_DEVICE int64_t last_start_between(const Offsets& offsets, int64_t low, int64_t high,
+                                     int64_t row) {
   while (low < high) {
     const int64_t middle = (low + high + 1) >> 1;
     if (offsets[middle] <= row) {
@@ -14,6 +20,17 @@ JO_DEVICE int64_t last_start_between(const Index& offsets, int64_t low, int64_t 
     } else {
       high = middle - 1;
     }
+  }
+  return low;
+}
+
+// The same in a fifth of the steps, by a whole warp. Any offsets give a result in [low, high].
+template <class Offsets>
+JO_DEVICE int64_t warp_search(const Offsets& offsets, int64_t low, int64_t high, int64_t row) {
+  while (low < high) {
+    const int64_t step = ceil_div(high - low, kWarpSize), probe = low + (lane_index() + 1) * step;
+    low += step * __popc(__ballot_sync(kWholeWarp, probe <= high && offsets[probe] <= row));
+    high = lesser(high, low + step - 1);
   }
   return low;
 }
@@ -33,9 +50,10 @@ struct SegmentWindow {
 // The window of rows begin:end. A whole block calls this, with a barrier before it does so again.
 static JO_DEVICE SegmentWindow block_window(const Index& offsets, int64_t begin, int64_t end) {
   __shared__ int64_t bounds[2];
-  if (threadIdx.x < 2) {
-    const int64_t row = threadIdx.x == 0 ? begin : end - 1;
-    bounds[threadIdx.x] = last_start_between(offsets, -1, offsets.size - 1, row);
+  if (warp_index() < 2) {
+    const int64_t found =
+        warp_search(offsets, -1, offsets.size - 1, warp_index() == 0 ? begin : end - 1);
+    if (lane_index() == 0) bounds[warp_index()] = found;
   }
   __syncthreads();
   return {offsets, bounds[0], bounds[1]};

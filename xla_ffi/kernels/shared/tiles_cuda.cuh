@@ -1,40 +1,20 @@
-// Spreads the positions of an ordering over threads, evenly under any skew.
+// A block's tile of positions in shared memory, and the steps that it takes on it.
 //
-// A block takes a tile of positions, and each of its walkers a short run of them. A walker is a few
-// neighbouring threads, one for each pack of columns. A segment that is still open where a run ends
-// is merged across the block, and one that is open where a tile ends is merged by a later launch.
-// The cuts follow from shapes alone and merges keep row order, so results are the same every time.
-// Merging is mostly by trees, so rounding error hardly grows with a segment's length.
-//
-// A `Reader` has an `Element` type and `read<kCount>(row, column)`, which only loads. Entry `i` of
-// what that returns is pushed to the `State`, a reducer, of column `column + i`.
+// Each of the block's walkers takes a short run of the tile. A walker is a few neighbouring
+// threads, one for each pack of columns. What is open where a run ends is merged across the block
+// by a tree that keeps row order. The cuts follow from shapes and offsets alone, so results are the
+// same every time.
 #pragma once
 
 #include <bit>
 
 #include "kernels/shared/ordering_cuda.cuh"
+#include "kernels/shared/readers_cuda.cuh"
 
 namespace jagged::cuda {
 
-template <class T>
-struct RowReader {
-  using Element = T;
-  const T* data;
-  int64_t stride;
-
-  explicit RowReader(const Matrix& matrix) : data(matrix.as<T>()), stride(matrix.stride) {}
-
-  template <int kCount>
-  JO_DEVICE Pack<T, kCount> read(int64_t row, int64_t column) const {
-    return load<kCount>(data + row * stride + column);
-  }
-};
-
-template <int kCount, class Reader>
-using Loaded = decltype(std::declval<Reader>().template read<kCount>(0, 0));
-
 template <class State, int kCount>
-struct States {
+struct alignas(lesser<size_t>(16, word_bytes(sizeof(State) * kCount))) States {
   State of[kCount];
 
   JO_DEVICE const State& operator[](int i) const { return of[i]; }
@@ -51,174 +31,263 @@ struct States {
     for (int i = 0; i < kCount; ++i) both.of[i].merge(later.of[i]);
     return both;
   }
-
-  JO_DEVICE void copy_to(State* to) const {
-    JO_UNROLL
-    for (int i = 0; i < kCount; ++i) to[i] = of[i];
-  }
 };
 
 // The columns that a thread takes: 16 bytes of a row, unless their states would be too large.
 template <class State, class Reader>
 inline constexpr int kColumnsAtOnce = lesser<int>(
-    kPackSize<typename Reader::Element>, std::bit_floor(greater<size_t>(1, 64 / sizeof(State))));
+    kPackSize<typename Reader::Element>, std::bit_floor(greater<size_t>(1, 32 / sizeof(State))));
+
+// Four blocks on an SM, so that some load while others work, leave a thread 64 registers. Large
+// states need more.
+template <class State, class Reader>
+inline constexpr int kSweepBlocks = lesser(Reader::kMostBlocks, sizeof(State) > 8 ? 2 : 4);
 
 struct Tiling {
-  int64_t width, tiles;
-  int lanes, walkers, run;
+  int64_t packs;
   unsigned strips;  // Blocks side by side, for wide rows.
+  int lanes, walkers, run, rows;
+  int labels_at, places_at, shared_bytes;
 
-  Tiling(int64_t positions, int64_t width, int columns_at_once) : width(width) {
-    const int64_t packs = width / columns_at_once;
-    strips = static_cast<unsigned>(ceil_div(packs, kWarpSize));
-    lanes = static_cast<int>(ceil_div(packs, int64_t{strips}));
+  Tiling(int64_t packs, int staged_bytes, int place_bytes) : packs(packs) {
+    const int kTileBytes = getenv("JO_KB") ? atoi(getenv("JO_KB")) << 10 : 46 << 10;
+    strips = static_cast<unsigned>(greater<int64_t>(1, ceil_div(packs, kWarpSize)));
+    lanes = static_cast<int>(greater<int64_t>(1, ceil_div(packs, int64_t{strips})));
     walkers = kBlockThreads / lanes;
-    // Short runs keep a warp's loads together for narrow rows, and make enough blocks for few
-    // rows. Long ones bound the number of tiles that one thread has to chain.
-    const auto tiles_for = [&] { return ceil_div(positions, int64_t{walkers} * run); };
-    run = 8;
-    while (run < lesser(32, 8 * lanes) && tiles_for() * strips > 4096) run *= 2;
-    while (run < 512 && tiles_for() > 1 << 17) run *= 2;
-    tiles = tiles_for();
-  }
-
-  JO_SHARED int64_t blocks() const { return tiles * strips; }
-};
-
-struct Walker {
-  int index;
-  bool has_columns;
-  int64_t column, tile, tile_begin, tile_end;
-  int64_t begin, end;  // Its run, slack included.
-
-  JO_DEVICE Walker(const Tiling& tiling, unsigned block, int columns_at_once)
-      : index(threadIdx.x / tiling.lanes), tile(block / tiling.strips) {
-    const int64_t pack = int64_t{block % tiling.strips} * tiling.lanes + threadIdx.x % tiling.lanes;
-    column = pack * columns_at_once;
-    has_columns = index < tiling.walkers && column < tiling.width;
-    tile_begin = tile * tiling.walkers * tiling.run;
-    tile_end = tile_begin + tiling.walkers * tiling.run;
-    begin = tile_begin + index * tiling.run;
-    end = begin + tiling.run;
-  }
-
-  // The first walker of this tile that holds a part of the segment that starts at `first`.
-  JO_DEVICE int holder_of(int64_t first, const Tiling& tiling) const {
-    return first <= tile_begin ? 0 : static_cast<int>(first - tile_begin) / tiling.run;
+    const int row_bytes = lanes * staged_bytes + sizeof(int64_t) + place_bytes;
+    // Runs of an odd length start in different banks.
+    run = greater(0, lesser(32, kTileBytes / (walkers * row_bytes)) - 1) | 1;
+    rows = walkers * run;
+    labels_at = ceil_div(rows * lanes * staged_bytes, 16) * 16;
+    places_at = labels_at + rows * sizeof(int64_t);
+    shared_bytes = places_at + rows * place_bytes;
   }
 };
 
-// Positions first:last are segment `number`.
-struct Segment {
-  int64_t number, first, last;
+// A whole block calls each method that is said to be a barrier.
+template <int kCount, class State, class Reader>
+class SweptTile {
+  using Staged = typename Reader::template Staged<kCount>;
+  using Place = typename Reader::Place;
+  using Result = Pack<typename Reader::Element, kCount>;
+  static constexpr bool kLocates = !std::is_same_v<Place, int64_t>;
 
-  // The position is not slack, and lies in segment `lowest` or a later one.
-  static JO_DEVICE Segment at(const Index& offsets, int64_t position, int64_t lowest = 0) {
-    int64_t number = lowest;
-    if (offsets[number + 1] <= position) {
-      // Mostly a few segments are empty, and sometimes very many.
-      const int64_t near = lesser(number + 4, offsets.size - 1);
-      const int64_t high = offsets[near] > position ? near - 1 : offsets.size - 2;
-      number = last_start_between(offsets, number + 1, high, position);
-    }
-    return {number, offsets[number], offsets[number + 1]};
+ public:
+  using Open = States<State, kCount>;
+
+  static Tiling tiling_for(const Ordering& ordering, int64_t width) {
+    return {width / kCount, sizeof(Staged),
+            kLocates || ordering.order.data ? int{sizeof(Place)} : 0};
   }
-};
 
-// Calls `use(row, values)` for positions begin:end in order, with several loads in flight.
-template <int kCount, class Reader, class Use>
-JO_DEVICE void walk(const Ordering& ordering, const Reader& reader, int64_t begin, int64_t end,
-                    int64_t column, const Use& use) {
-  constexpr int kInFlight = 4;
-  JO_NO_UNROLL
-  for (int left = static_cast<int>(end - begin); left > 0; left -= kInFlight, begin += kInFlight) {
-    int64_t rows[kInFlight];
-    Loaded<kCount, Reader> held[kInFlight];
-    JO_UNROLL
-    for (int i = 0; i < kInFlight; ++i) rows[i] = ordering.row(begin + lesser(i, left - 1));
-    JO_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      if (i < left) held[i] = reader.template read<kCount>(rows[i], column);
-    }
-    JO_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      if (i < left) use(rows[i], held[i]);
-    }
+  JO_DEVICE SweptTile(const Ordering& ordering, const Tiling& tiling, const Reader& reader)
+      : walker(threadIdx.x / tiling.lanes),
+        lane(threadIdx.x - walker * tiling.lanes),
+        pack(blockIdx.x % tiling.strips * tiling.lanes + lane),
+        ordering_(ordering),
+        tiling_(tiling),
+        reader_(reader) {
+    for (int i = threadIdx.x; i < tiling.rows; i += kBlockThreads) labels()[i] = -1;
   }
-}
 
-// A whole block calls this, as a series of runs of `lanes` threads. Each thread's entry of `shared`
-// becomes the merge of the states in its lane, from `reach` runs before its own up to its own.
-template <class Open>
-JO_DEVICE void merge_open_runs(Open* shared, Open own, int lanes, int reach) {
-  shared[threadIdx.x] = own;
-  for (int distance = 1; __syncthreads_or(distance <= reach); distance *= 2) {
-    if (distance <= reach) own = shared[threadIdx.x - distance * lanes].then(own);
+  const int walker, lane;
+  const unsigned pack;
+
+  JO_DEVICE bool has_columns() const { return walker < tiling_.walkers && pack < tiling_.packs; }
+  JO_DEVICE int64_t column() const { return int64_t{pack} * kCount; }
+
+  // The walker's run, among the positions that were loaded.
+  JO_DEVICE int run_begin() const { return walker * tiling_.run; }
+  JO_DEVICE int run_end() const {
+    return has_columns() ? lesser(run_begin() + tiling_.run, size_) : 0;
+  }
+
+  // Starts to load as many of the positions begin:end as fit. It is a barrier.
+  JO_DEVICE void start_loading(int64_t begin, int64_t end) {
+    size_ = static_cast<int>(lesser<int64_t>(tiling_.rows, end - begin));
     __syncthreads();
-    if (distance <= reach) shared[threadIdx.x] = own;
+    if (has_places()) {
+#pragma unroll 2
+      for (int i = threadIdx.x; i < size_; i += kBlockThreads) {
+        places()[i] = reader_.locate(ordering_.row(begin + i));
+      }
+      __syncthreads();
+    }
+    for_own_rows(begin, [&](Staged* slot, const Place& place) {
+      reader_.template stage<kCount>(slot, place, column());
+    });
+    commit_copies();
   }
-}
 
-// What is open at the end of each tile.
-template <class State>
-struct OpenTiles {
-  State* states;         // [tile, column]
-  int64_t* first_tiles;  // The tile in which that segment starts; this one, if none is open.
-
-  OpenTiles(Stream& stream, const Tiling& tiling)
-      : states(stream.scratch<State>(tiling.tiles * tiling.width)),
-        first_tiles(stream.scratch<int64_t>(tiling.tiles)) {}
-
-  // For the last walker, whose open segment starts at `first`.
-  template <int kCount>
-  JO_DEVICE void set(const Tiling& tiling, const Walker& walker, const States<State, kCount>& open,
-                     int64_t first) const {
-    open.copy_to(states + walker.tile * tiling.width + walker.column);
-    if (walker.column == 0) first_tiles[walker.tile] = first / (tiling.walkers * tiling.run);
+  // It is a barrier.
+  JO_DEVICE void finish_loading() const {
+    wait_for_copies();
+    __syncthreads();
   }
+
+  // Labels the last position of each segment that ends in begin:end. `segment` holds `begin`, and
+  // the one that is returned holds `end`. It is a barrier, and needs one before it.
+  JO_DEVICE int64_t label(const Starts& starts, int64_t segment, int64_t begin, int64_t end) const {
+    JO_NO_UNROLL
+    for (int round = 0; round < 3 + tiling_.rows / (kBlockThreads / 2); ++round) {
+      const int64_t own = segment + threadIdx.x;
+      const int64_t last = own < starts.size - 1 ? starts[own + 1] : INT64_MAX;
+      if (last <= end && last > greater(begin, starts[own])) labels()[last - 1 - begin] = own;
+      const int passed = __syncthreads_count(last <= end);
+      segment += passed;
+      if (passed < kBlockThreads) return segment;
+    }
+    // Nearly all segments here are empty, so each position looks for its own.
+    const int64_t after = last_start_between(starts, segment, starts.size - 1, end);
+    JO_NO_UNROLL
+    for (int64_t position = greater(begin, starts[segment]) + threadIdx.x; position < end;
+         position += kBlockThreads) {
+      const int64_t own = last_start_between(starts, segment, after, position);
+      if (starts[own + 1] == position + 1) labels()[position - begin] = own;
+    }
+    __syncthreads();
+    return after;
+  }
+
+  // The segment that ends with position `i`, or else one that is earlier than all in this tile.
+  JO_DEVICE int64_t label_of(int i) const { return labels()[i]; }
+
+  JO_DEVICE auto values(int i) const {
+    const auto staged = bit_cast<Staged>(*reinterpret_cast<const Word<sizeof(Staged)>*>(slot(i)));
+    return reader_.template values<kCount>(staged, kLocates ? places()[i] : Place{}, column());
+  }
+
+  // Where the walker's run goes on after its last label. `first_segment` is the tile's.
+  JO_DEVICE int tail_begin(int64_t first_segment) const {
+    int i = greater(run_begin(), run_end());
+    while (i > run_begin() && label_of(i - 1) < first_segment) --i;
+    return i;
+  }
+
+  // Where the first segment from `i` on ends. One does, within the run.
+  JO_DEVICE int segment_end(int i, int64_t first_segment) const {
+    while (label_of(i) < first_segment) ++i;
+    return i + 1;
+  }
+
+  JO_DEVICE Open fold(int begin, int end, Open states = {}) const {
+    JO_NO_UNROLL
+    for (int i = begin; i < end; ++i) states.push(values(i));
+    return states;
+  }
+
+  // Merges the runs from their `tail_begin` on. It is a barrier, and needs one before it.
+  JO_DEVICE void merge_tails(int tail_begin) const {
+    merge_runs(fold(tail_begin, run_end()), tail_begin > run_begin());
+  }
+
+  // Gives each walker's `own` states, which are those after its last label if it `has_label`, to
+  // `open_after`. It is a barrier, and needs one before it.
+  JO_DEVICE void merge_runs(Open own, bool has_label) const {
+    int labeller = has_label ? walker : -1;
+    JO_NO_UNROLL
+    for (int distance = 1;; distance *= 2) {
+      opens()[threadIdx.x] = own;
+      labellers()[threadIdx.x] = labeller;
+      const bool reaches = has_columns() && labeller < 0 && walker >= distance;
+      if (!__syncthreads_or(reaches)) return;
+      if (reaches) {
+        own = opens()[threadIdx.x - distance * tiling_.lanes].then(own);
+        labeller = labellers()[threadIdx.x - distance * tiling_.lanes];
+      }
+      __syncthreads();
+    }
+  }
+
+  // The states of the segment that is open after the run of walker `number`, which may be -1.
+  // `earlier` are those that were open before the tile.
+  JO_DEVICE Open open_after(int number, const Open& earlier) const {
+    if (number < 0) return earlier;
+    const Open states = shared_states(number);
+    return last_labeller(number) < 0 ? earlier.then(states) : states;
+  }
+
+  // The last walker up to `number` whose run has a label, or -1.
+  JO_DEVICE int last_labeller(int number) const {
+    return number < 0 ? -1 : labellers()[number * tiling_.lanes + lane];
+  }
+
+  JO_DEVICE Open& shared_states(int number) const { return opens()[number * tiling_.lanes + lane]; }
+
+  // The states of positions begin:end, which lie in one segment. It is a barrier.
+  JO_DEVICE Open fold_positions(int64_t begin, int64_t end) {
+    Open states{};
+    JO_NO_UNROLL
+    for (; begin < end; begin += tiling_.rows) {
+      start_loading(begin, end);
+      finish_loading();
+      merge_tails(run_begin());
+      states = open_after(tiling_.walkers - 1, states);
+    }
+    return states;
+  }
+
+  // A result takes the place of its row, until `write_results`.
+  JO_DEVICE void set_result(int i, const Result& result) const {
+    using W = Word<sizeof result>;
+    *reinterpret_cast<W*>(slot(i)) = bit_cast<W>(result);
+  }
+
+  // For the tile that was loaded from `begin`. It is a barrier.
+  JO_DEVICE void write_results(int64_t begin, typename Reader::Element* out) const {
+    __syncthreads();
+    for_own_rows(begin, [&](Staged* slot, int64_t row) {
+      store(out + (row * tiling_.packs + pack) * kCount,
+            load<kCount>(reinterpret_cast<typename Reader::Element*>(slot)));
+    });
+  }
+
+  JO_DEVICE void write_zeros(int64_t begin, int64_t end, typename Reader::Element* out) const {
+    JO_NO_UNROLL
+    for (int64_t i = begin + walker; has_columns() && i < end; i += tiling_.walkers) {
+      store(out + (ordering_.row(i) * tiling_.packs + pack) * kCount, Result{});
+    }
+  }
+
+ private:
+  // Neighbouring walkers move neighbouring rows.
+  template <class Body>
+  JO_DEVICE void for_own_rows(int64_t begin, const Body& body) const {
+    if (!has_columns()) return;
+    if (has_places()) {
+#pragma unroll 2
+      for (int i = walker; i < size_; i += tiling_.walkers) body(slot(i), places()[i]);
+    } else if constexpr (!kLocates) {
+      const int step = ordering_.mirrored ? -tiling_.walkers : tiling_.walkers;
+      int64_t row = ordering_.unmirrored(begin + walker);
+#pragma unroll 2
+      for (int i = walker; i < size_; i += tiling_.walkers, row += step) body(slot(i), row);
+    }
+  }
+
+  JO_DEVICE bool has_places() const { return kLocates || ordering_.order.data; }
+  JO_DEVICE Staged* slot(int i) const {
+    return dynamic_shared<Staged>() + i * tiling_.lanes + lane;
+  }
+  JO_DEVICE int64_t* labels() const {
+    return reinterpret_cast<int64_t*>(dynamic_shared<char>() + tiling_.labels_at);
+  }
+  JO_DEVICE Place* places() const {
+    return reinterpret_cast<Place*>(dynamic_shared<char>() + tiling_.places_at);
+  }
+  static JO_DEVICE Open* opens() {
+    __shared__ Uninitialized<Open, kBlockThreads> states;
+    return &states[0];
+  }
+  static JO_DEVICE int16_t* labellers() {
+    __shared__ int16_t numbers[kBlockThreads];
+    return numbers;
+  }
+
+  const Ordering& ordering_;
+  const Tiling& tiling_;
+  const Reader& reader_;
+  int size_ = 0;
 };
-
-inline constexpr int kChainThreads = 512;
-
-// A block takes `lanes` columns of all tiles, and each of its threads `run` tiles of one column.
-template <class State, class Use>
-static __global__ void __launch_bounds__(kChainThreads, 1)
-    chain_kernel(OpenTiles<State> open, int64_t tiles, int64_t width, int lanes, int64_t run,
-                 Use use) {
-  using Open = States<State, 1>;
-  __shared__ Uninitialized<Open, kChainThreads> merged;
-  const int index = threadIdx.x / lanes;
-  const int64_t column = int64_t{blockIdx.x} * lanes + threadIdx.x % lanes, begin = index * run;
-  const int64_t end = column < width ? lesser(tiles, begin + run) : begin;
-  const auto extend = [&](Open& own, int64_t tile) {
-    const Open of_tile{{open.states[tile * width + column]}};
-    own = tile == begin || open.first_tiles[tile] == tile ? of_tile : own.then(of_tile);
-  };
-  Open own{};
-  for (int64_t tile = begin; tile < end; ++tile) extend(own, tile);
-  const int reach = begin < end ? index - static_cast<int>(open.first_tiles[end - 1] / run) : 0;
-  merge_open_runs(&merged[0], own, lanes, reach);
-
-  Open entering = index > 0 ? merged[threadIdx.x - lanes] : Open{};
-  const Open earlier = entering;
-  for (int64_t tile = begin; tile < end; ++tile) {
-    use(tile, column, entering);
-    extend(own, tile);
-    entering = open.first_tiles[tile] < begin ? earlier.then(own) : own;
-  }
-}
-
-// Calls `use(tile, column, states)` with the merge of all earlier rows of the segment that is open
-// where the tile starts.
-template <class State, class Use>
-void chain_tiles(Stream& stream, const Tiling& tiling, const OpenTiles<State>& open,
-                 const Use& use) {
-  if (tiling.tiles < 2) return;
-  const int runs = static_cast<int>(lesser<int64_t>(tiling.tiles, kChainThreads));
-  const int lanes = static_cast<int>(lesser<int64_t>(kChainThreads / runs, tiling.width));
-  const Grid grid{ceil_div(tiling.width, lanes), ceil_div(runs * lanes, kWarpSize) * kWarpSize};
-  stream.launch(chain_kernel<State, Use>, grid, open, tiling.tiles, tiling.width, lanes,
-                ceil_div(tiling.tiles, runs), use);
-}
 
 }  // namespace jagged::cuda

@@ -27,7 +27,7 @@ void invert(Stream& stream, const InvertPermutation& args) {
 }
 
 template <class Bits>
-void write_best(Stream& stream, const SegmentTopk& args, const SortedRows& sorted) {
+void write_best(Stream& stream, const SegmentTopk& args, const Ordering& sorted) {
   for_each(stream, args.rows.size, [=] __device__(int64_t i) {
     const int64_t segment = i / args.k(), position = sorted.offsets[segment] + i % args.k();
     const int64_t row = position < sorted.offsets[segment + 1] ? sorted.row(position) : -1;
@@ -37,11 +37,15 @@ void write_best(Stream& stream, const SegmentTopk& args, const SortedRows& sorte
   });
 }
 
+JO_DEVICE bool is_live(const Ordering& sorted, int64_t position) {
+  return position >= sorted.offsets[0] && position < sorted.offsets[sorted.segments()];
+}
+
 }  // namespace
 
 JO_CUDA_KERNEL(group_by_v1) {
   const GroupBy args(call);
-  sort_by_id(stream, args.ids, args.order, args.offsets);
+  sort_by_id(stream, RowSegments::checked(stream, args.ids), args.order, args.offsets);
 }
 
 JO_CUDA_KERNEL(invert_permutation_v1) {
@@ -51,16 +55,17 @@ JO_CUDA_KERNEL(invert_permutation_v1) {
 
 JO_CUDA_KERNEL(segment_argsort_v1) {
   const SegmentArgsort args(call);
-  const SortedRows sorted = sort_segments(stream, args.data, args.grouping, args.descending);
+  const Ordering sorted = sort_segments(stream, args.data, args.grouping, args.descending);
   const Index out = args.out;
-  for_each(stream, out.size, [=] __device__(int64_t position) {
-    out.set(position, position < sorted.live() ? sorted.row(position) : -1);
+  for_each(stream, out.size, [=] __device__(int64_t i) {
+    const int64_t position = sorted.offsets[0] + i;
+    out.set(i, position < sorted.offsets[sorted.segments()] ? sorted.row(position) : -1);
   });
 }
 
 JO_CUDA_KERNEL(segment_topk_v1) {
   const SegmentTopk args(call);
-  const SortedRows sorted = sort_segments(stream, args.data, args.grouping, args.largest);
+  const Ordering sorted = sort_segments(stream, args.data, args.grouping, args.largest);
   const int64_t bytes = args.data.row_bytes();
   const auto write = bytes == 2   ? write_best<uint16_t>
                      : bytes == 4 ? write_best<uint32_t>
@@ -70,15 +75,17 @@ JO_CUDA_KERNEL(segment_topk_v1) {
 
 JO_CUDA_KERNEL(jagged_unique_v1) {
   const JaggedUnique args(call);
-  const SortedRows sorted = sort_segments(stream, args.data, args.grouping, false);
+  const Ordering sorted = sort_segments(stream, args.data, args.grouping, false);
   const Faults of_capacity = stream.faults(args.capacity_name);
   const int64_t rows = args.data.rows, capacity = args.out.size;
   const Index values{args.data.data, rows, args.out.wide};
   // 1 where a new value starts, and after the scan the number of those before each position.
   const Index news = stream.scratch_index(rows + 1, rows);
   for_each(stream, rows, [=] __device__(int64_t i) {
-    news.set(i, i < sorted.live() && (i == 0 || sorted.segment(i) != sorted.segment(i - 1) ||
-                                      values[sorted.row(i)] != values[sorted.row(i - 1)]));
+    news.set(i, i > 0 && is_live(sorted, i) && values[sorted.row(i)] != values[sorted.row(i - 1)]);
+  });
+  for_each(stream, sorted.segments(), [=] __device__(int64_t s) {
+    if (sorted.offsets[s] < sorted.offsets[s + 1]) news.set(sorted.offsets[s], 1);
   });
   exclusive_scan(
       stream, rows, [=] __device__(int64_t i) { return news[i]; },
@@ -90,7 +97,7 @@ JO_CUDA_KERNEL(jagged_unique_v1) {
     if (i >= news[rows] && i < capacity) args.out.set(i, args.fill);
     if (i >= rows) return;
     const int64_t row = sorted.row(i), number = news[i + 1] - 1;
-    const bool is_kept = i < sorted.live() && number < capacity;
+    const bool is_kept = is_live(sorted, i) && number < capacity;
     args.inverse.set(row, is_kept ? number : -1);
     if (is_kept && news[i] == number) args.out.set(number, values[row]);
   });

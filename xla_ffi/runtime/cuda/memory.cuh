@@ -10,6 +10,8 @@
 #include "runtime/half.h"
 
 #define JO_DEVICE __device__ __forceinline__
+// For a kernel's argument that is referred to, which would otherwise be copied to the stack.
+#define JO_CONSTANT __grid_constant__
 
 namespace jagged::cuda {
 
@@ -87,6 +89,15 @@ JO_DEVICE void store(T* to, const Pack<T, kCount>& pack) {
       __stwb(reinterpret_cast<W*>(to) + i, words[i]);
     }
   }
+}
+
+// Tells nvcc that a pointer, which it has lost sight of, is to global memory.
+template <class T>
+JO_DEVICE T* in_global(T* pointer) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(pointer));
+#endif
+  return pointer;
 }
 
 // An array for `__shared__`, which refuses types that have default values, as reducers do.

@@ -43,10 +43,10 @@ JO_DEVICE void wait_for_copies() {
 // matrix `i / 8`.
 template <bool kTransposed>
 JO_DEVICE void load_matrices(uint32_t (&to)[4], const void* row) {
-#define JO_LOAD(how)                                                                        \
+#define JO_LOAD(how)                                                                     \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                         \
-               : "r"(shared_address(row))                                                   \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                      \
+               : "r"(shared_address(row))                                                \
                : "memory")
   if constexpr (kTransposed) {
     JO_LOAD(".trans");
@@ -63,13 +63,14 @@ JO_DEVICE void load_matrices(uint32_t (&to)[4], const void* row) {
     instruction("bf16");                      \
   }
 
-// A warp's sums[16, 8] += a[16, 16] * b[16, 8], of which a lane holds 4 floats, 4 pairs and 2 pairs.
+// A warp's sums[16, 8] += a[16, 16] * b[16, 8], of which a lane holds 4 floats, 4 pairs and 2
+// pairs.
 template <class T>
 JO_DEVICE void warp_multiply(float* sums, const uint32_t* a, const uint32_t* b) {
-#define JO_MULTIPLY(type)                                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                    \
+#define JO_MULTIPLY(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])              \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   JO_FOR_HALF(T, JO_MULTIPLY)
 #undef JO_MULTIPLY
@@ -106,9 +107,7 @@ JO_DEVICE void fence_registers_for_group() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 JO_DEVICE void commit_to_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-JO_DEVICE void wait_for_group() {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-}
+JO_DEVICE void wait_for_group() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 // clang-format off
 #define JO_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])

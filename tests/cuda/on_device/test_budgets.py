@@ -1,0 +1,77 @@
+"""Launches, sectors of global memory and bank conflicts, as the emulator counts them."""
+
+import numpy as np
+import pytest
+import torch
+from emulator import EMULATED
+from emulator.counts import Counts
+
+import ops_torch
+
+pytestmark = pytest.mark.skipif(not EMULATED, reason="a GPU is timed instead")
+
+every_row_size = pytest.mark.parametrize(
+    ("width", "dtype"), [(4, torch.float32), (64, torch.float32), (24, torch.bfloat16)], ids=str
+)
+
+
+def _rows(width, dtype, giant=False):
+    """Half a megabyte, in segments of 16 rows on average."""
+    count = 2**19 // (width * dtype.itemsize)
+    cuts = np.random.default_rng(0).integers(0, count // (10 if giant else 1), count // 16)
+    offsets = torch.tensor([0, *np.sort(cuts), count], dtype=torch.int32)
+    return torch.ones(count, width, dtype=dtype), offsets
+
+
+def _assert_within(launches, op, *args, **options):
+    """Every array has to be read or written once."""
+    results = []
+    counts = Counts.of(lambda: results.append(op(*args, **options)))
+    arrays = torch.utils._pytree.tree_leaves([args, options, results])
+    counts.assert_within(launches, sum(x.nbytes for x in arrays if torch.is_tensor(x)))
+
+
+@every_row_size
+@pytest.mark.parametrize("giant", [False, True])
+def test_sum(width, dtype, giant):
+    x, offsets = _rows(width, dtype, giant)
+    _assert_within(2, ops_torch.segment_sum, x, offsets=offsets)
+
+
+@every_row_size
+@pytest.mark.parametrize("op", [ops_torch.segment_softmax, ops_torch.segment_cumsum])
+def test_rows_are_read_once(op, width, dtype):
+    x, offsets = _rows(width, dtype)
+    _assert_within(2, op, x, offsets=offsets)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_embedding_bag(dtype):
+    table, offsets = _rows(64, dtype)
+    ids = torch.randperm(len(table), generator=torch.Generator().manual_seed(0)).int()
+    _assert_within(2, ops_torch.gather_reduce, table, ids, offsets=offsets)
+
+
+def test_regroup():
+    keys, lengths = [["a", "b", "c"], ["d", "e"]], [[16, 128, 64], [32, 200]]
+    embs = [torch.ones(300, sum(own)) for own in lengths]
+    groups = [["e", "a"], ["c", "d", "b"]]
+    _assert_within(1, ops_torch.regroup_keyed_tensor, embs, keys, lengths, groups)
+
+
+def _train(op, *arrays):
+    arrays = [x.requires_grad_() for x in arrays]
+    out = op(*arrays)
+    torch.autograd.grad(out, arrays, out)
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_matrix_kernels_have_no_bank_conflicts(width):
+    offsets = torch.tensor([0, 130])
+    x, weights = torch.ones(130, width).bfloat16(), torch.ones(1, width, width).bfloat16()
+
+    def step():
+        _train(lambda x, w: ops_torch.jagged_matmul(x, offsets, w), x, weights)
+        _train(lambda x: ops_torch.jagged_attention(x, x, x, offsets, causal=True), x[:, None])
+
+    Counts.of(step).assert_within(bank_conflicts=0)
