@@ -89,6 +89,9 @@ class Backend(Protocol[_In, _Out]):
     def overwrite(self, out: Tensor, value: Tensor) -> Tensor:
         """`value`, written to `out` if the framework's arrays can change."""
 
+    def indexed(self, x: Tensor) -> Tensor:
+        """`x` as a table that is only reshaped and bound, and so need not be copied."""
+
     def unexpanded(self, x: Tensor, kept_axis: int) -> Tensor:
         """`x` with extent 1 on the other axes along which it is known to be broadcast."""
 

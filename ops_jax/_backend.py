@@ -14,7 +14,7 @@ import numpy as np
 from ops_core._backend import DType, Size
 from ops_core._checks import addressable, wrong
 from ops_core._primitive import Primitive
-from ops_jax import _primitives, _sharding
+from ops_jax import _primitives, _sharding, _tables
 
 ArrayLike: TypeAlias = jax.Array | np.ndarray[Any, Any] | np.generic
 
@@ -163,6 +163,9 @@ class JaxBackend:
 
     def overwrite(self, out: Any, value: Any) -> Any:
         return value
+
+    def indexed(self, x: Any) -> Any:
+        return _tables.indexed(x)
 
     def unexpanded(self, x: Any, kept_axis: int) -> Any:
         return x

@@ -12,7 +12,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from ops_core._primitive import Primitive
-from ops_jax import _sharding
+from ops_jax import _sharding, _tables
 from xla_ffi import _bindings, _loader
 
 # On CUDA a kernel has two targets. The plain one asks XLA's allocator for scratch space. This one
@@ -99,6 +99,9 @@ def _call(
     attributes = {k: v for k, v in params.items() if k not in symbolic}
     attributes |= {"kernel": primitive.kernel, "batch_rank": ctx.avals_in[0].ndim - primitive.rank}
     updated = primitive.spans(len(operands), params).updated
+    if not partitioning:
+        ctx, operands, orders = _tables.untransposed(primitive, ctx, operands, params)
+        attributes |= orders
     if updated:
         attributes["updated"] = len(updated)
     if symbolic:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from ops_core._checks import LARGEST_SIZE
 from ops_core._declaration import Spec
 from ops_core._derivatives import Node
 from ops_core._primitive import PRIMITIVES, Degree, Primitive
-from ops_jax import _axes, _linearized, _lowering, _portable, _sharding
+from ops_jax import _axes, _linearized, _lowering, _portable, _sharding, _tables
 
 _DEFINED: dict[Primitive, core.Primitive] = {}
 
@@ -47,13 +47,21 @@ def _distinct(value: Any) -> Any:
 
 def bind(primitive: Primitive, operands: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any]:
     params = {name: _distinct(value) for name, value in params.items()}
-    return _DEFINED[primitive].bind(*_axes.varying_alike(operands), **params)
+    if not any(isinstance(x, _tables.Table) for x in operands):
+        return _DEFINED[primitive].bind(*_axes.varying_alike(operands), **params)
+    arrays = [x.array if isinstance(x, _tables.Table) else x for x in operands]
+    shapes = tuple(x.shape for x in operands)
+    return _reporting(_bind_reshaped, primitive, shapes, tuple(params.items()), *arrays)
 
 
-def _run_eagerly(p: core.Primitive, *operands: Any, **params: Any) -> Any:
+@partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _bind_reshaped(primitive: Primitive, shapes: Any, params: Any, *arrays: Any) -> Sequence[Any]:
+    return bind(primitive, [x.reshape(shape) for x, shape in zip(arrays, shapes)], dict(params))
+
+
+def _reporting(run: Callable[..., Any], /, *args: Any, **params: Any) -> Any:
     try:
-        # A jit wrapper here would recurse under disable_jit and debug_nans.
-        return xla.apply_primitive(p, *operands, **params)
+        return run(*args, **params)
     except ValueError as error:
         # Once a program has run, JAX's fast path reports its failures as ValueError.
         if not str(error).startswith(("FAILED_PRECONDITION", "RESOURCE_EXHAUSTED")):
@@ -128,15 +136,17 @@ def _transpose(
 def define(xp: AnyBackend, primitive: Primitive) -> None:
     p = _DEFINED[primitive] = core.Primitive(f"jagged_ops_{primitive.kernel}")
     p.multiple_results = True
-    p.def_impl(partial(_run_eagerly, p))
+    # A jit wrapper here would recurse under disable_jit and debug_nans.
+    p.def_impl(partial(_reporting, xla.apply_primitive, p))
     p.def_abstract_eval(partial(_abstract_eval, primitive))
     ad.primitive_jvps[p] = partial(_jvp, xp, primitive)
     ad.primitive_transposes[p] = partial(_transpose, xp, primitive)
     batching.fancy_primitive_batchers[p] = _axes.batching_rule(p.bind)
     for platform in ("cpu", "cuda"):
         kernel = _lowering.custom_call(primitive, platform)
-        rule = _portable.unless_selected(primitive, kernel)
-        mlir.register_lowering(p, _sharding.by_shard(p, primitive, rule), platform=platform)
+        rule = _sharding.by_shard(p, primitive, _portable.unless_selected(primitive, kernel))
+        # A rule that is cached cannot see where its operands come from.
+        mlir.register_lowering(p, rule, platform, cacheable=not _tables.has_tables(primitive))
     mlir.register_lowering(p, _sharding.by_shard(p, primitive, _portable.rule(primitive)))
 
 

@@ -175,6 +175,9 @@ class TorchBackend:
     def overwrite(self, out: Any, value: Any) -> Any:
         return out.copy_(value)
 
+    def indexed(self, x: Any) -> Any:
+        return x
+
     def unexpanded(self, x: Any, kept_axis: int) -> Any:
         # A traced program may later meet other strides.
         if is_compiling() or not _private.nothing_intercepts([x]):

@@ -48,7 +48,7 @@ def gather_reduce(
     )
     check_result(xp, "gather_reduce", "num_segments", (segments, *x.shape[1:]), x)
     out = edges.gather_reduce(
-        xp, as_matrix(x), edges.Edges(source, target), segments, scales, reduce, fill
+        xp, as_matrix(xp.indexed(x)), edges.Edges(source, target), segments, scales, reduce, fill
     )
     return with_rows_like(out, x)
 
@@ -126,6 +126,6 @@ def gather_dot(
     for extent in left.shape[1:-1]:
         heads = heads * extent
     dots = edges.gather_dot(
-        xp, as_matrix(left), as_matrix(right), edges.Edges(source, target), heads
+        xp, as_matrix(xp.indexed(left)), as_matrix(xp.indexed(right)), edges.Edges(source, target), heads
     )
     return dots.reshape((count, *left.shape[1:-1]))

@@ -19,6 +19,7 @@ from cost_checks import (
 )
 from examples_of_ops import EXAMPLES, every_example, has_all_modes, one_example_each
 from frontends import JAX, TORCH
+from jax._src import compiler
 
 from parity import _frameworks
 from parity._runner import Tally, check_case
@@ -194,3 +195,47 @@ def test_a_fill_of_nan_compiles_once(caplog):
         caplog.clear()
         assert math.isnan(np.asarray(call())[0])
     assert not [record for record in caplog.records if "Compiling" in record.message]
+
+
+def _programs_as_large_as(table, call, monkeypatch):
+    """Of those that an eager call compiles, the ones that hold another array of that size."""
+    compiled, compile_ = [], compiler.compile_or_get_cached
+    monkeypatch.setattr(
+        compiler,
+        "compile_or_get_cached",
+        lambda *args, **options: compiled.append(compile_(*args, **options)) or compiled[-1],
+    )
+    jax.clear_caches()
+    call()
+    sizes = [program.get_compiled_memory_stats() for program in compiled]
+    assert sizes
+    return [x for x in sizes if x.output_size_in_bytes + x.temp_size_in_bytes >= table.nbytes]
+
+
+@every_lookup
+def test_eager_jax_does_not_copy_a_table_to_reshape_it(name, monkeypatch):
+    table, ids = table_and_ids(JAX)
+    heads = table.reshape(TABLE_ROWS, 1, WIDTH)
+    call = partial(lookup(JAX, name), heads, ids)
+    assert _programs_as_large_as(table, call, monkeypatch) == []
+    JAX.assert_equal(call().ravel(), lookup(JAX, name)(table, ids).ravel())
+    assert _programs_as_large_as(table, lambda: heads.reshape(table.shape), monkeypatch)
+
+
+@every_lookup
+def test_jax_reads_a_table_that_is_mapped_along_its_second_axis(name, monkeypatch):
+    table, ids = table_and_ids(JAX)
+    tables = table.reshape(TABLE_ROWS, 4, -1)
+    mapped = jax.vmap(lookup(JAX, name), (1, None))
+    expected = [lookup(JAX, name)(tables[:, i], ids) for i in range(4)]
+    for run in (mapped, jax.jit(mapped)):
+        assert _programs_as_large_as(table, partial(run, tables, ids), monkeypatch) == []
+        JAX.assert_equal(run(tables, ids), np.stack(expected))
+
+
+def test_jax_reads_swapped_weights_where_they_lie():
+    rng = np.random.default_rng(0)
+    x, weights = rng.random((8, 200), np.float32), rng.random((3, 100, 200), np.float32)
+    step = jax.jit(lambda x, w: JAX.ops.jagged_matmul(x, OFFSETS, w.mT)).lower(x, weights).compile()
+    assert step.memory_analysis().temp_size_in_bytes < weights.nbytes / 4
+    JAX.assert_equal(step(x, weights), JAX.ops.jagged_matmul(x, OFFSETS, weights, transposed=True))

@@ -4,6 +4,7 @@
 #include "bindings/python_call.h"
 #include "bindings/shortcut.h"
 #include "bindings/torch.h"
+#include "bindings/transposed.h"
 #include "bindings/xla.h"
 #include "released/released.h"
 
@@ -96,9 +97,10 @@ PyObject* cuda_scratch_bytes(PyObject*, PyObject* const* args, Py_ssize_t count)
   int64_t bytes = 0;
   const Status status = status_of([&] {
     if (count != 5) throw std::runtime_error("cuda_scratch_bytes: called wrongly");
-    bytes = cuda_backend().scratch_bytes({text_of(args[0]), static_cast<int>(integer_of(args[1])),
-                                          arrays_like(args[2]), arrays_like(args[3]),
-                                          params_of(args[4])});
+    Call call{text_of(args[0]), static_cast<int>(integer_of(args[1])), arrays_like(args[2]),
+              arrays_like(args[3]), params_of(args[4])};
+    transpose_operands(call);
+    bytes = cuda_backend().scratch_bytes(call);
   });
   return status.ok() ? PyLong_FromLongLong(bytes) : python_result(status);
 }

@@ -2,6 +2,7 @@
 
 #include "bindings/backends.h"
 #include "bindings/deferred.h"
+#include "bindings/transposed.h"
 #include "released/released.h"
 #include "runtime/borrowed_pool.h"
 #include "runtime/reader.h"
@@ -133,6 +134,7 @@ Call call_of(ffi::RemainingArgs operands, ffi::RemainingRets results, Attributes
   const size_t updated = Reader(call).size("updated", 0);
   expect(updated <= call.outputs.size(), "a result for each updated operand");
   call.outputs.erase(call.outputs.begin(), call.outputs.begin() + updated);
+  transpose_operands(call);
   released::upgrade(call);
   return call;
 }

@@ -180,5 +180,5 @@ def _copied(
 ) -> tuple[Tensor, Tensor]:
     starts, offsets = plan
     rows = result_rows(xp, op, name, capacity, offsets, values)
-    out = copy_ranges(xp, as_matrix(values), starts, offsets, rows, f"{op}: offsets")
+    out = copy_ranges(xp, as_matrix(xp.indexed(values)), starts, offsets, rows, f"{op}: offsets")
     return with_rows_like(out, values), offsets

@@ -103,7 +103,7 @@ def index_select(
     grouping = Grouping(ids, "strict" if fill_value is None else "padded", "index_select: index")
     if table.ndim == 0:
         check.length(xp, op, "index", ids, 1, "as x is 0-D")
-    tables = as_matrices(xp, table, dim) if table.ndim else table.reshape(1, 1)
+    tables = as_matrices(xp, xp.indexed(table), dim) if table.ndim else table.reshape(1, 1)
     (out,) = xp.bind(
         GATHER_ROWS, table=tables, grouping=shared(grouping, tables), rows=ids.shape[0], fill=fill
     )

@@ -132,4 +132,4 @@ def segment_broadcast(
         grouping = Grouping(
             xp.concat([grouping.array, slack], 0)[:rows], grouping.kind, grouping.name
         )
-    return with_rows_like(gather_rows(xp, as_matrix(x), grouping, rows), x)
+    return with_rows_like(gather_rows(xp, as_matrix(xp.indexed(x)), grouping, rows), x)

@@ -1,0 +1,72 @@
+"""Keeps JAX from copying a table whole, only to give it the shape or order that a kernel takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend.mlir import ir
+
+from ops_core._backend import Size
+from ops_core._declaration import Layout
+from ops_core._primitive import Primitive
+
+# Copying a smaller one takes less time than setting up a program that avoids it.
+_LEAST_SIZE = 2**16
+
+
+@dataclass(frozen=True)
+class Table:
+    """An array in another shape, which it takes only within its kernel's own program.
+
+    Outside `jit`, each reshape and each move of a mapped axis is a program that copies.
+    """
+
+    array: Any
+    shape: tuple[Size, ...]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.array.dtype
+
+    def reshape(self, *shape: Any) -> Table:
+        return Table(self.array, shape[0] if isinstance(shape[0], tuple) else shape)
+
+
+def indexed(x: Any) -> Any:
+    is_large = isinstance(x.size, int) and x.size >= _LEAST_SIZE
+    is_in_order = x.ndim == 2 and not getattr(x, "batch_dim", 0)
+    return Table(x, x.shape) if is_large and not is_in_order else x
+
+
+def has_tables(primitive: Primitive) -> bool:
+    return any(x.layout >= Layout.EITHER_WAY for x in primitive.operands.values())
+
+
+def untransposed(
+    primitive: Primitive, ctx: Any, operands: Sequence[Any], params: Mapping[str, Any]
+) -> tuple[Any, list[Any], dict[str, int]]:
+    """Passes a transposed table as it was before, with an attribute for the order of its axes.
+
+    Rows have to stay packed, or for a layout that goes either way, columns.
+    """
+    values, avals, attributes = list(operands), list(ctx.avals_in), {}
+    for _, operand, start, stop in primitive.spans(len(values), params):
+        if operand.layout < Layout.EITHER_WAY or operand.rank < 2 or operand.in_place:
+            continue
+        for i in range(start, stop):
+            maker = values[i].owner
+            if isinstance(maker, ir.Block) or maker.name != "stablehlo.transpose":
+                continue
+            order = list(ir.DenseI64ArrayAttr(maker.attributes["permutation"]))
+            if len(order) - 1 in order[-2 if operand.layout is Layout.EITHER_WAY else -1 :]:
+                shape = tuple(avals[i].shape[order.index(axis)] for axis in range(len(order)))
+                values[i], avals[i] = maker.operands[0], jax.core.ShapedArray(shape, avals[i].dtype)
+                attributes[f"axes_{i}"] = sum(axis << 4 * at for at, axis in enumerate(order))
+    return ctx.replace(avals_in=avals), values, attributes
