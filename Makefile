@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 # One GPU architecture is enough to develop with. A plain `pip install .` builds the default set.
-export JAGGED_OPS_CUDA_ARCHS ?= 90a
+export JAGGED_OPS_CUDA_ARCHS ?= 90
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 NATIVE_SOURCES = $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')

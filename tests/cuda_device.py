@@ -33,6 +33,12 @@ def place(x):
     return to_tensor(x, DEVICE)
 
 
+def has_poison(tensor):
+    """Every output is filled with this byte before its kernel runs."""
+    elements = tensor.contiguous().reshape(-1, 1).view(torch.uint8)
+    return bool((elements == 0x7F).all(1).any())
+
+
 def set_schedule(seed):
     """A GPU chooses its own."""
     if EMULATED:

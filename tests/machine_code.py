@@ -35,7 +35,7 @@ def hot_loops(code):
     Those of the routines that it calls are included.
     """
     jumps = [(_target(text), at) for at, text in code.items() if re.search(r"\bBRA\b", text)]
-    hot = [at for at, text in code.items() if re.search(r"\b(LD|ST)\S*\.128|\bHG?MMA", text)]
+    hot = [at for at, text in code.items() if re.search(r"\b(LD|ST)\S*\.128|\bHMMA", text)]
     around = ([(first, last) for first, last in jumps if first <= at <= last] for at in hot)
     loops = {min(own, key=lambda loop: loop[1] - loop[0]) for own in around if own}
     body = [text for at, text in code.items() if any(first <= at <= last for first, last in loops)]

@@ -126,6 +126,10 @@ def gather_dot(
     for extent in left.shape[1:-1]:
         heads = heads * extent
     dots = edges.gather_dot(
-        xp, as_matrix(xp.indexed(left)), as_matrix(xp.indexed(right)), edges.Edges(source, target), heads
+        xp,
+        as_matrix(xp.indexed(left)),
+        as_matrix(xp.indexed(right)),
+        edges.Edges(source, target),
+        heads,
     )
     return dots.reshape((count, *left.shape[1:-1]))

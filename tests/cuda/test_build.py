@@ -45,7 +45,7 @@ CALLS_OF_CUB = {
     "cudaPeekAtLastError",
     "cudaSetDevice",
 }
-TENSOR_CORES = "LDGSTS.*128 HGMMA|LDSM HG?MMA"
+TENSOR_CORES = "LDGSTS.*128 LDSM HMMA"
 
 
 def _commands():

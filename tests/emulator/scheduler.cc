@@ -153,7 +153,7 @@ const char* run_grid(dim3 grid, dim3 threads, size_t shared_bytes, void (*thread
   block.warp_count = threads.x / kLanes;
   block.problem = nullptr;
   void* shared = nullptr;
-  if (shared_bytes > 0 && posix_memalign(&shared, 1024, shared_bytes) != 0) return "out of memory";
+  if (shared_bytes > 0 && posix_memalign(&shared, 128, shared_bytes) != 0) return "out of memory";
   dynamic_shared_bytes = static_cast<unsigned char*>(shared);
 
   const uint64_t count = uint64_t{grid.x} * grid.y;

@@ -153,5 +153,6 @@ def _copied(
     starts, offsets = plan
     rows = result_rows(xp, op, size, capacity, offsets, arrays[0])
     return [
-        with_rows_like(copy_ranges(xp, as_matrix(xp.indexed(x)), starts, offsets, rows, op), x) for x in arrays
+        with_rows_like(copy_ranges(xp, as_matrix(xp.indexed(x)), starts, offsets, rows, op), x)
+        for x in arrays
     ]

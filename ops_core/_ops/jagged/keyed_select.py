@@ -69,7 +69,10 @@ def keyed_jagged_index_select_dim1(
         check_result(xp, op, name, (capacity, *x.shape[1:]), x)
     out = [
         with_rows_like(
-            copy_ranges(xp, as_matrix(xp.indexed(x)), starts, out_offsets, capacity, f"{op}: offsets"), x
+            copy_ranges(
+                xp, as_matrix(xp.indexed(x)), starts, out_offsets, capacity, f"{op}: offsets"
+            ),
+            x,
         )
         for x in moved
     ]

@@ -8,6 +8,7 @@ from cuda_device import (
     DEVICE,
     cpu_kernels,
     every_example_with_compat,
+    has_poison,
     in_a_graph,
     place,
     set_schedule,
@@ -20,8 +21,6 @@ import ops_jax
 import ops_torch
 from parity._tree import leaves, with_leaves
 from xla_ffi import _loader
-
-POISON = 0x7F
 
 
 @pytest.fixture(autouse=True)
@@ -59,12 +58,6 @@ def _spoiled(case):
         yield case.args | {name: jax.tree.map(lambda size: size // 2, case.args[name])}
 
 
-def _has_poison(tensor):
-    """Every output is filled with this byte before its kernel runs."""
-    elements = tensor.contiguous().reshape(-1, 1).view(torch.uint8)
-    return bool((elements == POISON).all(1).any())
-
-
 @every_example_with_compat
 def test_bad_data_forward_and_backward(example):
     case = example.case(slack=False, index_dtype="mixed")
@@ -76,7 +69,7 @@ def test_bad_data_forward_and_backward(example):
         set_schedule(seed)
         results = in_a_graph(training_step(case, args))
         assert _message(ops_torch.check_errors) == message
-        assert not any(map(_has_poison, results))
+        assert not any(map(has_poison, results))
         faults += message is not None
     assert faults > 0 or not set(case.op.checked) & set(case.args)
     assert_same(TORCH, good(), expected)

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from cuda_device import DEVICE
+from cuda_device import DEVICE, cpu_kernels
 from matrix_checks import (
     MIXED,
     assert_attention,
@@ -33,6 +33,8 @@ import ops_torch
         ("bfloat16", [3, 1100, 2100], 17, 24),
         ("float32", [3, 6], 2100, 8),
         ("float16", [3, 6], 2100, 8),
+        ("bfloat16", [70, 2], 2120, 16),
+        ("float16", [131, 0, 70], 264, 67),
         ("float32", [600, 0, 257, 256, 1], 3, 2),
     ],
 )
@@ -44,6 +46,8 @@ def test_products(dtype, lengths, depth, width):
     ("dtype", "depth", "width", "activation"),
     [
         ("float16", 64, 64, "softmax"),
+        ("bfloat16", 128, 72, "softmax"),
+        ("float16", 67, 5, "silu"),
         ("bfloat16", 136, 24, "softmax"),
         ("bfloat16", 3, 131, "silu"),
         ("float32", 68, 130, "softmax"),
@@ -88,6 +92,25 @@ def test_the_mask_hides_nan_and_infinity(dtype, name, bad):
 
 def test_sums_of_several_runs():
     assert_long_sums_do_not_drift(partial(attend_in_torch, device=DEVICE), 8300, 1e-5)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_over_several_tiles(causal):
+    options = {"activation": "softmax", "causal": causal}
+    assert_attention("bfloat16", [150, 0, 70], [200, 9, 66], 16, 8, DEVICE, **options)
+
+
+@pytest.mark.parametrize("counts", [(3, 8300), (8300, 3)])
+def test_halves_over_several_runs(counts):
+    """The scores rise from run to run, so that earlier totals have to be scaled."""
+    rng = np.random.default_rng(0)
+    q, k, v, d_out = (rng.integers(-8, 9, (counts[i], 1, 8)) / 8 for i in (0, 1, 1, 0))
+    k[-100:] *= 3
+    halves = attend_in_torch(q, k, v, d_out, DEVICE, torch.float16)
+    with cpu_kernels():
+        expected = attend_in_torch(q, k, v, d_out)
+    for found, wanted in zip(halves, expected):
+        np.testing.assert_allclose(found, wanted, atol=4e-3 * np.abs(wanted).max())
 
 
 def test_shared_weights():

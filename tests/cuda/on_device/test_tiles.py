@@ -1,4 +1,4 @@
-"""Segments that start and end around the cuts between runs, tiles and chains. Sums are exact."""
+"""Segments that start and end around the cuts between runs, tiles and chunks. Sums are exact."""
 
 import numpy as np
 import pytest
@@ -92,7 +92,7 @@ def test_merges_keep_row_order(name, width):
     _assert_equal(result, segments.by_row(recurrence, terms, factors))
 
 
-def test_more_tiles_than_chaining_threads():
+def test_more_chunks_than_walkers():
     segments = Segments([5, 20_000, 0, 13_000, 64], "offsets")
     x = segments.values(31)
     _assert_equal(

@@ -187,7 +187,7 @@ JO_CUDA_KERNEL(jagged_attention_backward_v1) {
   validate_offsets(stream, args);
   clear_unused_rows(stream, args, true, args.d_q);
   clear_unused_rows(stream, args, false, args.d_k, args.d_v);
-  if (suits_groups(args)) return differentiate_in_groups(stream, args);
+  if (suits_warps(args)) return differentiate_in_warps(stream, args);
   dispatch_tiles(args, [&]<class T, int kWidth>(T, std::integral_constant<int, kWidth>) {
     const int64_t heads = args.silu ? 0 : args.q.count * args.q.rows;
     args.means = {stream.scratch<Accum<T>>(heads), args.q.count, args.q.rows, 1, args.norms.dtype};

@@ -147,7 +147,7 @@ JO_CUDA_KERNEL(jagged_attention_v1) {
   Attention args(call);
   validate_offsets(stream, args);
   clear_unused_rows(stream, args, true, args.out, args.norms);
-  if (suits_groups(args)) return attend_in_groups(stream, args);
+  if (suits_warps(args)) return attend_in_warps(stream, args);
   dispatch_tiles(args, [&]<class T, int kWidth>(T, std::integral_constant<int, kWidth>) {
     launch_tiles<T, kWidth, Shared<T, kWidth>>(stream, attend<T, kWidth>, args, true,
                                                greater<int64_t>(args.v.width, 1));

@@ -15,6 +15,19 @@ struct Backward : AttentionBackward {
   Query* about;  // [N, H]
 };
 
+// What is known of a segment's queries, for one head of k.
+struct Queries {
+  Query* first;
+  HeadRows rows;
+
+  static JO_DEVICE Queries of(const Backward& args, const AttentionJob& job) {
+    const auto group = static_cast<unsigned>(args.group);
+    return {args.about + job.segment.first_row * args.q.rows + job.head * group,
+            {args.q.rows, 1, group}};
+  }
+  JO_DEVICE Query& operator[](int query) const { return in_global(first)[rows(query)]; }
+};
+
 // A block keeps a pair of tiles, and passes over pairs of the other side: (q, d_out) and (k, v).
 template <class T, int kWidth>
 struct Shared {
@@ -23,15 +36,11 @@ struct Shared {
   } own, others[2];
   Query about[2][kSide];
   // Kept here to spare registers.
+  Queries queries;
+  int first_to_see_all;
   Window<HeadRows> q, d_out;
   Window<EvenRows> d_k, d_v;
 };
-
-JO_DEVICE Query* about_query(const Backward& args, const AttentionJob& job, int query) {
-  const auto group = static_cast<unsigned>(args.group);
-  return args.about + job.segment.first_row * args.q.rows + job.head * group +
-         HeadRows{args.q.rows, 1, group}(query);
-}
 
 // Turns products into weights, and the weights' gradients into those of the scores.
 template <class T, class About>
@@ -85,7 +94,7 @@ JO_DEVICE float dot_of_lines(HalfTile<T, kWidth>& a, HalfTile<T, kWidth>& b, int
 }
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kGroupThreads, kWidth == 64 ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
     differentiate_half_queries(Backward args, AttentionGrid grid) {
   const AttentionJob job(args, grid, true);
   if (job.first >= job.segment.queries()) return;
@@ -93,18 +102,18 @@ __global__ void __launch_bounds__(kGroupThreads, kWidth == 64 ? 3 : 2)
   const int first = static_cast<int>(job.first);
   const auto keys = all_keys<T>(job, args.k), values = all_keys<T>(job, args.v);
   const auto fill = [&](int key) {
-    shared.others[key / kSide % 2].scored.template fill<kGroupThreads>(keys, key);
-    shared.others[key / kSide % 2].weighed.template fill<kGroupThreads>(values, key);
+    shared.others[key / kSide % 2].scored.template fill<kThreads>(keys, key);
+    shared.others[key / kSide % 2].weighed.template fill<kThreads>(values, key);
     commit_copies();
   };
   auto& outs = shared.others[1].weighed;
-  shared.own.scored.template fill<kGroupThreads>(all_queries<T>(job, args.q), first);
-  shared.own.weighed.template fill<kGroupThreads>(all_queries<T>(job, args.d_out), first);
-  if (!args.silu) outs.template fill<kGroupThreads>(all_queries<T>(job, args.out), first);
+  shared.own.scored.template fill<kThreads>(all_queries<T>(job, args.q), first);
+  shared.own.weighed.template fill<kThreads>(all_queries<T>(job, args.d_out), first);
+  if (!args.silu) outs.template fill<kThreads>(all_queries<T>(job, args.out), first);
   fill(0);
 
-  const SeenKeys seen(job, kSide);
-  GroupSums<T, kWidth> d_queries;
+  const SeenKeys seen(job);
+  WarpSums<T, kWidth> d_queries;
   Query about[2] = {};
   JO_UNROLL
   for (int side = 0; side < 2; ++side) {
@@ -113,14 +122,14 @@ __global__ void __launch_bounds__(kGroupThreads, kWidth == 64 ? 3 : 2)
     const float* norms = job.queries<float>(args.norms)(query);
     about[side] = {norms[0], log2f(norms[1]), 0, seen.by_own[side]};
   }
-  wait_for_tiles();
+  wait_for_copies();
   __syncthreads();
   JO_UNROLL
   for (int side = 0; side < 2; ++side) {
     const int line = d_queries.row(2 * side);
     if (!args.silu) about[side].mean = dot_of_lines(outs, shared.own.weighed, line);
     if (lane_index() % 4 == 0 && first + line < job.segment.queries()) {
-      *about_query(args, job, first + line) = about[side];
+      Queries::of(args, job)[first + line] = about[side];
     }
   }
 
@@ -129,57 +138,51 @@ __global__ void __launch_bounds__(kGroupThreads, kWidth == 64 ? 3 : 2)
   for (int key = 0; key < seen.by_any; key += kSide) {
     auto& other = shared.others[key / kSide % 2];
     const bool is_masked = key + kSide > seen.by_all;
-    wait_for_tiles();
-    const bool leaks =
-        __syncthreads_or(is_masked && has_own_non_finite<kGroupThreads>(other.scored));
+    wait_for_copies();
+    const bool leaks = __syncthreads_or(is_masked && has_own_non_finite(other.scored));
     Scores<T> scores, d_scores;
-    start_products(scores, d_scores);
-    scores.template multiply<false, false, false>(shared.own.scored, other.scored);
-    d_scores.template multiply<false, false, false>(shared.own.weighed, other.weighed);
+    scores.add_dots(shared.own.scored, other.scored);
+    d_scores.add_dots(shared.own.weighed, other.weighed);
     if (key + kSide < seen.by_any) fill(key + kSide);
-    finish_products(scores, d_scores);
 
     weigh(args, scores, d_scores, is_masked,
           [&](int i) { return std::pair(about[scores.side(i)], key + scores.column(i)); });
     Held<T> factors = rounded(d_scores);
     if (leaks) {
-      take_out_non_finite<kGroupThreads>(d_queries, factors, other.scored, [&](int side, int line) {
-        return key + line < about[side].seen;
-      });
+      take_out_non_finite(d_queries, factors, other.scored,
+                          [&](int side, int line) { return key + line < about[side].seen; });
     }
-    start_products(d_queries, factors);
-    d_queries.multiply(factors, other.scored);
-    finish_products(d_queries, factors);
+    d_queries.add_lines(other.scored, factors);
     if (const Progress progress{key + kSide, seen.by_any}; progress.ends_run()) {
       totals.take(d_queries, progress.is_first(), progress.is_last());
     }
   }
   JO_UNROLL
   for (int i = 0; i < d_queries.kCount; ++i) d_queries[i] *= static_cast<float>(args.scale);
-  d_queries.write(all_queries<T>(job, args.d_q), first, shared.own.scored);
+  shared.own.scored.template write<kThreads>(d_queries, all_queries<T>(job, args.d_q), first);
 }
 
 // Here the scores have a row for each key.
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kGroupThreads, 2)
+__global__ void __launch_bounds__(kThreads, 2)
     differentiate_half_keys(Backward args, AttentionGrid grid) {
   const AttentionJob job(args, grid, false);
   if (job.first >= job.segment.keys) return;
   auto& shared = *dynamic_shared<Shared<T, kWidth>>();
   const int first = static_cast<int>(job.first), end = static_cast<int>(job.segment.queries());
   const int begin = static_cast<int>(job.segment.first_query_to_see(first));
-  const int first_to_see_all = static_cast<int>(
-      job.segment.first_query_to_see(lesser(job.first + kSide, job.segment.keys) - 1));
   const auto fill = [&](int query, int turn) {
-    shared.others[turn].scored.template fill<kGroupThreads>(shared.q, query);
-    shared.others[turn].weighed.template fill<kGroupThreads>(shared.d_out, query);
+    shared.others[turn].scored.template fill<kThreads>(shared.q, query);
+    shared.others[turn].weighed.template fill<kThreads>(shared.d_out, query);
     if (const int own = threadIdx.x; own < kSide) {
-      copy_async<16>(&shared.about[turn][own], about_query(args, job, query + own),
-                     query + own < end);
+      copy_async<16>(&shared.about[turn][own], &shared.queries[query + own], query + own < end);
     }
     commit_copies();
   };
   if (threadIdx.x == 0) {
+    shared.queries = Queries::of(args, job);
+    shared.first_to_see_all = static_cast<int>(
+        job.segment.first_query_to_see(lesser(job.first + kSide, job.segment.keys) - 1));
     shared.q = all_queries<T>(job, args.q);
     shared.d_out = all_queries<T>(job, args.d_out);
     shared.d_k = all_keys<T>(job, args.d_k);
@@ -187,28 +190,26 @@ __global__ void __launch_bounds__(kGroupThreads, 2)
   }
   __syncthreads();
   if (begin < end) {
-    shared.own.scored.template fill<kGroupThreads>(all_keys<T>(job, args.k), first);
-    shared.own.weighed.template fill<kGroupThreads>(all_keys<T>(job, args.v), first);
+    shared.own.scored.template fill<kThreads>(all_keys<T>(job, args.k), first);
+    shared.own.weighed.template fill<kThreads>(all_keys<T>(job, args.v), first);
     fill(begin, 0);
   }
 
-  GroupSums<T, kWidth> d_keys, d_values;
+  WarpSums<T, kWidth> d_keys, d_values;
   LongTotals<T, decltype(d_keys)> key_totals, value_totals;
   JO_NO_UNROLL
   for (int query = begin, turn = 0; query < end; query += kSide, turn ^= 1) {
     auto& other = shared.others[turn];
     const Query* about = shared.about[turn];
-    const bool is_masked = query < first_to_see_all || query + kSide > end;
-    wait_for_tiles();
-    const bool leaks = __syncthreads_or(query < first_to_see_all &&
-                                        (has_own_non_finite<kGroupThreads>(other.scored) ||
-                                         has_own_non_finite<kGroupThreads>(other.weighed)));
+    const bool is_masked = query < shared.first_to_see_all || query + kSide > end;
+    wait_for_copies();
+    const bool leaks =
+        __syncthreads_or(query < shared.first_to_see_all &&
+                         (has_own_non_finite(other.scored) || has_own_non_finite(other.weighed)));
     Scores<T> scores, d_scores;
-    start_products(scores, d_scores);
-    scores.template multiply<false, false, false>(shared.own.scored, other.scored);
-    d_scores.template multiply<false, false, false>(shared.own.weighed, other.weighed);
+    scores.add_dots(shared.own.scored, other.scored);
+    d_scores.add_dots(shared.own.weighed, other.weighed);
     if (query + kSide < end) fill(query + kSide, turn ^ 1);
-    finish_products(scores, d_scores);
 
     weigh(args, scores, d_scores, is_masked,
           [&](int i) { return std::pair(about[scores.column(i)], first + scores.row(i)); });
@@ -217,13 +218,11 @@ __global__ void __launch_bounds__(kGroupThreads, 2)
       const auto sees = [&](int side, int line) {
         return first + scores.row(2 * side) < about[line].seen;
       };
-      take_out_non_finite<kGroupThreads>(d_values, weights, other.weighed, sees);
-      take_out_non_finite<kGroupThreads>(d_keys, factors, other.scored, sees);
+      take_out_non_finite(d_values, weights, other.weighed, sees);
+      take_out_non_finite(d_keys, factors, other.scored, sees);
     }
-    start_products(d_values, d_keys, weights, factors);
-    d_values.multiply(weights, other.weighed);
-    d_keys.multiply(factors, other.scored);
-    finish_products(d_values, d_keys, weights, factors);
+    d_values.add_lines(other.weighed, weights);
+    d_keys.add_lines(other.scored, factors);
     if (const Progress progress{query + kSide - begin, end - begin}; progress.ends_run()) {
       key_totals.take(d_keys, progress.is_first(), progress.is_last());
       value_totals.take(d_values, progress.is_first(), progress.is_last());
@@ -231,17 +230,17 @@ __global__ void __launch_bounds__(kGroupThreads, 2)
   }
   JO_UNROLL
   for (int i = 0; i < d_keys.kCount; ++i) d_keys[i] *= static_cast<float>(args.scale);
-  d_keys.write(shared.d_k, first, shared.own.scored);
-  d_values.write(shared.d_v, first, shared.own.weighed);
+  shared.own.scored.template write<kThreads>(d_keys, shared.d_k, first);
+  shared.own.weighed.template write<kThreads>(d_values, shared.d_v, first);
 }
 
 }  // namespace
 
-void differentiate_in_groups(Stream& stream, const AttentionBackward& given) {
+void differentiate_in_warps(Stream& stream, const AttentionBackward& given) {
   const Backward args{given, stream.scratch<Query>(given.q.count * given.q.rows)};
   dispatch_halves(args, [&]<class T, int kWidth>(T, std::integral_constant<int, kWidth>) {
-    launch_groups<Shared<T, kWidth>>(stream, differentiate_half_queries<T, kWidth>, args, true);
-    launch_groups<Shared<T, kWidth>>(stream, differentiate_half_keys<T, kWidth>, args, false);
+    launch_warps<Shared<T, kWidth>>(stream, differentiate_half_queries<T, kWidth>, args, true);
+    launch_warps<Shared<T, kWidth>>(stream, differentiate_half_keys<T, kWidth>, args, false);
   });
 }
 

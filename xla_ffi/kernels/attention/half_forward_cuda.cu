@@ -4,10 +4,9 @@ namespace jagged::cuda {
 namespace {
 
 // Keys and values take turns in a ring, so each tile has a whole round to load.
-template <class T, int kWidth, int kGroups>
+template <class T, int kWidth>
 struct Shared {
-  Swizzled<T, kGroups * kSide, kWidth> queries;
-  HalfTile<T, kWidth> ring[3];
+  HalfTile<T, kWidth> queries, ring[3];
 };
 
 // The online softmax of a thread's two queries.
@@ -17,7 +16,7 @@ struct RunningSoftmax {
 
   // Turns scores into weights, and rescales the sums of earlier keys to match.
   template <class T, int kWidth>
-  JO_DEVICE void weigh(Scores<T>& scores, GroupSums<T, kWidth>& sums) {
+  JO_DEVICE void weigh(Scores<T>& scores, WarpSums<T, kWidth>& sums) {
     float tops[2] = {peaks[0], peaks[1]}, added[2] = {}, shrinks[2];
     JO_UNROLL
     for (int i = 0; i < scores.kCount; ++i) {
@@ -41,13 +40,12 @@ struct RunningSoftmax {
   }
 };
 
-template <class T, int kWidth, int kGroups, int kBlocks>
-__global__ void __launch_bounds__(kGroups* kGroupThreads, kBlocks)
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
     attend_halves(Attention args, AttentionGrid grid) {
-  constexpr int kThreads = kGroups * kGroupThreads;
   const AttentionJob job(args, grid, true);
   if (job.first >= job.segment.queries()) return;
-  auto& shared = *dynamic_shared<Shared<T, kWidth, kGroups>>();
+  auto& shared = *dynamic_shared<Shared<T, kWidth>>();
   const int first = static_cast<int>(job.first);
   const auto keys = all_keys<T>(job, args.k), values = all_keys<T>(job, args.v);
   shared.queries.template fill<kThreads>(all_queries<T>(job, args.q), first);
@@ -56,9 +54,9 @@ __global__ void __launch_bounds__(kGroups* kGroupThreads, kBlocks)
   shared.ring[1].template fill<kThreads>(values);
   commit_copies();
 
-  const SeenKeys seen(job, kGroups * kSide);
+  const SeenKeys seen(job);
   const auto scale = static_cast<float>(args.scale);
-  GroupSums<T, kWidth> sums;
+  WarpSums<T, kWidth> sums;
   LongTotals<T, decltype(sums)> totals;
   RunningSoftmax softmax;
   float peaks_of_totals[2] = {};
@@ -67,14 +65,12 @@ __global__ void __launch_bounds__(kGroups* kGroupThreads, kBlocks)
     auto &key_tile = shared.ring[turn], &value_tile = shared.ring[(turn + 1) % 3];
     const bool has_next = key + kSide<seen.by_any, is_masked = key + kSide> seen.by_all;
     const auto sees = [&](int side, int line) { return line < seen.by_own[side] - key; };
-    wait_for_tiles<1>();
+    wait_for_copies<1>();
     __syncthreads();
-    Scores<T> scores;
-    start_products(scores);
-    scores.template multiply<false, false, false>(shared.queries, key_tile);
     if (has_next) shared.ring[(turn + 2) % 3].template fill<kThreads>(keys, key + kSide);
     commit_copies();
-    finish_products(scores);
+    Scores<T> scores;
+    scores.add_dots(shared.queries, key_tile);
 
     JO_UNROLL
     for (int i = 0; i < scores.kCount; ++i) scores[i] = scaled_score(scores[i], scale);
@@ -98,16 +94,13 @@ __global__ void __launch_bounds__(kGroups* kGroupThreads, kBlocks)
       rests.set(i, scores[i] - weights[i], scores[i + 1] - weights[i + 1]);
     }
 
-    wait_for_tiles<1>();
-    if (__syncthreads_or(is_masked && has_own_non_finite<kThreads>(value_tile))) {
-      take_out_non_finite<kThreads>(sums, weights, value_tile, sees);
+    wait_for_copies<1>();
+    if (__syncthreads_or(is_masked && has_own_non_finite(value_tile))) {
+      take_out_non_finite(sums, weights, value_tile, sees);
     }
-    start_products(sums, weights, rests);
-    sums.multiply(weights, value_tile);
-    sums.multiply(rests, value_tile);
     if (has_next) key_tile.template fill<kThreads>(values, key + kSide);
     commit_copies();
-    finish_products(sums, weights, rests);
+    sums.add_lines(value_tile, weights, rests);
 
     if (const Progress progress{key + kSide, seen.by_any}; progress.ends_run()) {
       const float shrinks[] = {power_of_two((peaks_of_totals[0] - softmax.peaks[0]) * kLog2E),
@@ -134,16 +127,14 @@ __global__ void __launch_bounds__(kGroups* kGroupThreads, kBlocks)
   }
   JO_UNROLL
   for (int i = 0; i < sums.kCount; ++i) sums[i] *= factors[sums.side(i)];
-  sums.write(all_queries<T>(job, args.out), first, shared.queries);
+  shared.queries.template write<kThreads>(sums, all_queries<T>(job, args.out), first);
 }
 
 }  // namespace
 
-void attend_in_groups(Stream& stream, const Attention& args) {
+void attend_in_warps(Stream& stream, const Attention& args) {
   dispatch_halves(args, [&]<class T, int kWidth>(T, std::integral_constant<int, kWidth>) {
-    constexpr int kGroups = 1, kBlocks = kWidth == 64 ? 3 : 2;
-    launch_groups<Shared<T, kWidth, kGroups>>(stream, attend_halves<T, kWidth, kGroups, kBlocks>,
-                                              args, true, kGroups);
+    launch_warps<Shared<T, kWidth>>(stream, attend_halves<T, kWidth>, args, true);
   });
 }
 

@@ -1,29 +1,29 @@
-// Attention in half types, for heads of up to 128 numbers. A group of four warps owns 64 queries or
+// Attention in half types, for heads of up to 128 numbers. A block of four warps owns 64 queries or
 // keys and passes over tiles of the others, and scores never leave its registers.
 #pragma once
 
 #include "kernels/attention/tiles_cuda.cuh"
-#include "kernels/matmul/groups_cuda.cuh"
+#include "kernels/attention/warp_sums_cuda.cuh"
 
 namespace jagged::cuda {
 
-inline constexpr int kSide = kGroupRows;
+inline constexpr int kSide = 64, kThreads = kSide / kFragmentSide * kWarpSize;
 inline constexpr float kLog2E = 1.4426950408889634f;
 
 template <class T, int kWidth>
 using HalfTile = Swizzled<T, kSide, kWidth>;
 template <class T>
-using Scores = GroupSums<T, kSide>;
+using Scores = WarpSums<T, kSide>;
 
 // These kernels number queries and keys in 32 bits.
-inline bool suits_groups(const AttentionInputs& args) {
+inline bool suits_warps(const AttentionInputs& args) {
   return bytes_of(args.q.dtype) == 2 && greater(args.q.width, args.v.width) <= 128 &&
          greater(args.q.count * args.group, args.k.count) < INT32_MAX - 4 * kSide;
 }
 
 // Both are for valid offsets, and leave alone the rows that `clear_unused_rows` clears.
-void attend_in_groups(Stream& stream, const Attention& args);
-void differentiate_in_groups(Stream& stream, const AttentionBackward& args);
+void attend_in_warps(Stream& stream, const Attention& args);
+void differentiate_in_warps(Stream& stream, const AttentionBackward& args);
 
 // Calls `body(T{}, width)` with the width of the tiles as a compile-time constant.
 template <class Body>
@@ -37,13 +37,13 @@ void dispatch_halves(const AttentionInputs& args, const Body& body) {
 }
 
 template <class Shared, class Args>
-void launch_groups(Stream& stream, void (*kernel)(Args, AttentionGrid), const Args& args,
-                   bool of_queries, int groups = 1) {
+void launch_warps(Stream& stream, void (*kernel)(Args, AttentionGrid), const Args& args,
+                  bool of_queries) {
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
-  const Schedule schedule{of_queries ? args.offsets : args.kv_offsets, groups * kSide,
+  const Schedule schedule{of_queries ? args.offsets : args.kv_offsets, kSide,
                           of_queries ? args.group : 1};
   const int64_t slots = schedule.slots(of_queries ? args.q.count : args.k.count);
-  stream.launch(kernel, {slots * args.k.rows, groups * kGroupThreads, sizeof(Shared)}, args,
+  stream.launch(kernel, {slots * args.k.rows, kThreads, sizeof(Shared)}, args,
                 AttentionGrid{schedule, 1});
 }
 
@@ -66,13 +66,13 @@ JO_DEVICE Window<EvenRows> all_keys(const AttentionJob& job, const Stack& array)
 struct SeenKeys {
   int by_all, by_any, by_own[2];
 
-  JO_DEVICE SeenKeys(const AttentionJob& job, int queries) {
-    const int64_t last = lesser(job.first + queries, job.segment.queries()) - 1;
+  JO_DEVICE explicit SeenKeys(const AttentionJob& job) {
+    const int64_t last = lesser(job.first + kSide, job.segment.queries()) - 1;
     const auto seen_by = [&](int query) {
       return static_cast<int>(job.segment.keys_seen_by(lesser(job.first + query, last)));
     };
     by_all = seen_by(0);
-    by_any = seen_by(queries - 1);
+    by_any = seen_by(kSide - 1);
     JO_UNROLL
     for (int side = 0; side < 2; ++side) by_own[side] = seen_by(Scores<Float16>::row(2 * side));
   }
@@ -96,7 +96,7 @@ JO_DEVICE uint32_t non_finite_signs(uint32_t pair) {
 }
 
 // Looks at what the thread itself has copied, so it needs no barrier.
-template <int kThreads, class Tile>
+template <class Tile>
 JO_DEVICE bool has_own_non_finite(Tile& tile) {
   using T = typename Tile::Element;
   uint32_t found = 0;
@@ -109,8 +109,8 @@ JO_DEVICE bool has_own_non_finite(Tile& tile) {
 
 // A factor of 0 would not hide NaN or infinity in a masked line of `tile`. So this adds the terms
 // of those numbers where `sees(side, line)`, and leaves 0 in their place. It is a barrier.
-template <int kThreads, class T, int kWidth, class Sees>
-JO_DEVICE void take_out_non_finite(GroupSums<T, kWidth>& sums, const Held<T>& factors,
+template <class T, int kWidth, class Sees>
+JO_DEVICE void take_out_non_finite(WarpSums<T, kWidth>& sums, const Held<T>& factors,
                                    HalfTile<T, kWidth>& tile, const Sees& sees) {
   JO_NO_UNROLL
   for (int line = 0; line < kSide; ++line) {
@@ -118,8 +118,7 @@ JO_DEVICE void take_out_non_finite(GroupSums<T, kWidth>& sums, const Held<T>& fa
     for (int side = 0; side < 2; ++side) {
       uint32_t pair = 0;
       JO_UNROLL
-      for (int i = 0; i < kSide / 8; ++i)
-        pair |= i == line / 8 ? factors.registers[2 * i + side] : 0;
+      for (int i = 0; i < kSide / 8; ++i) pair |= i == line / 8 ? factors.pairs[2 * i + side] : 0;
       pair = __shfl_sync(kWholeWarp, pair, line % 8 / 2, 4);
       const float factor = widen(T{static_cast<uint16_t>(pair >> line % 2 * 16)});
       if (!sees(side, line)) continue;
@@ -138,7 +137,6 @@ JO_DEVICE void take_out_non_finite(GroupSums<T, kWidth>& sums, const Held<T>& fa
       if (non_finite_signs<T>(pack[j].bits)) pack[j] = {};
     }
   });
-  wait_for_tiles();
   __syncthreads();
 }
 

@@ -90,7 +90,7 @@ class PlainTileProduct {
   using Block = Sums<T, kSide, kSide, P::kLeft, P::kRight>;
 
  public:
-  static constexpr int kThreads = kBlockThreads, kResidentBlocks = 1;
+  static constexpr int kResidentBlocks = 1;
 
   struct Shared {
     union {

@@ -2,7 +2,8 @@
 // an earlier one is multiplied.
 #pragma once
 
-#include "kernels/matmul/groups_cuda.cuh"
+#include "kernels/matmul/sums_cuda.cuh"
+#include "kernels/matmul/swizzled_cuda.cuh"
 
 namespace jagged::cuda {
 
@@ -13,14 +14,13 @@ inline constexpr int kDeepestLargeTile = 16384;
 template <class P, int kSide>
 class HalfTileProduct {
   using T = typename P::Element;
-  using Sums = GroupSums<T, kSide>;
-  static constexpr bool kIsSmall = kSide == kGroupRows;
+  using Block = TensorSums<T, kSide, kSide, P::kLeft, P::kRight>;
+  static constexpr bool kIsSmall = kSide == 64;
   static constexpr int kDepth = 64, kStages = kIsSmall ? 4 : 3, kStepsInRun = 32;
   using Wide = Swizzled<T, kDepth, kSide>;
   using Tall = Swizzled<T, kSide, kDepth>;
 
  public:
-  static constexpr int kThreads = kSide / kGroupRows * kGroupThreads;
   static constexpr int kResidentBlocks = kIsSmall ? 3 : 2;
 
   struct Shared {
@@ -32,56 +32,61 @@ class HalfTileProduct {
       Swizzled<T, kSide, kSide> result;
     };
     float bias[kSide];
+    P own;  // The tile as a product of its own, kept here to spare registers.
   };
 
   static JO_DEVICE void compute(const P& product, int64_t row, int64_t column) {
-    const int rows = static_cast<int>(lesser<int64_t>(kSide, product.rows - row));
-    const int columns = static_cast<int>(lesser<int64_t>(kSide, product.columns - column));
     Shared& shared = *dynamic_shared<Shared>();
-    auto left = product.left.from(row, 0);
-    auto right = product.right.from(0, column);
-    int64_t unread = product.depth;
-    const auto fill = [&](int stage) {
-      if (unread > 0) {
-        const int depth = static_cast<int>(lesser<int64_t>(kDepth, unread));
-        shared.stages[stage].left.template fill<kThreads>(left.window(rows, depth));
-        shared.stages[stage].right.template fill<kThreads>(right.window(depth, columns));
-        left = left.from(0, kDepth);
-        right = right.from(kDepth, 0);
+    if (threadIdx.x < kSide) shared.bias[threadIdx.x] = product.bias_at(column + threadIdx.x);
+    if (threadIdx.x == 0) {
+      shared.own = {product.left.from(row, 0),
+                    product.right.from(0, column),
+                    lesser<int64_t>(kSide, product.rows - row),
+                    lesser<int64_t>(kSide, product.columns - column),
+                    product.depth,
+                    product.out.from(row, column)};
+    }
+    __syncthreads();
+    const P& own = shared.own;
+    const auto fill = [&](int stage, int step) {
+      if (const int64_t first = int64_t{step} * kDepth; first < own.depth) {
+        const int depth = static_cast<int>(lesser<int64_t>(kDepth, own.depth - first));
+        shared.stages[stage].left.template fill<kBlockThreads>(
+            own.left.from(0, first).window(static_cast<int>(own.rows), depth));
+        shared.stages[stage].right.template fill<kBlockThreads>(
+            own.right.from(first, 0).window(depth, static_cast<int>(own.columns)));
       }
-      unread -= kDepth;
       commit_copies();
     };
-    if (threadIdx.x < kSide) shared.bias[threadIdx.x] = product.bias_at(column + threadIdx.x);
 
-    Sums sums, totals;
+    Block sums, totals;
     const auto steps = static_cast<int>(ceil_div(product.depth, kDepth));
     JO_NO_UNROLL
-    for (int stage = 0; stage < kStages - 1; ++stage) fill(stage);
+    for (int stage = 0; stage < kStages - 1; ++stage) fill(stage, stage);
     JO_NO_UNROLL
     for (int step = 0, stage = 0, spare = kStages - 1; step < steps; ++step) {
-      wait_for_tiles<kStages - 2>();
+      wait_for_copies<kStages - 2>();
       __syncthreads();
-      start_products(sums);
-      sums.template multiply<P::kLeft, !P::kRight>(shared.stages[stage].left,
-                                                   shared.stages[stage].right);
-      fill(spare);
-      finish_products(sums);
+      fill(spare, step + kStages - 1);
+      JO_UNROLL
+      for (int d = 0; d < kDepth; d += kFragmentSide) {
+        sums.add_fragments(shared.stages[stage].left, shared.stages[stage].right, d);
+      }
       spare = stage;
       stage = stage + 1 == kStages ? 0 : stage + 1;
       if (kIsSmall && (step + 1) % kStepsInRun == 0) {
         JO_UNROLL
-        for (int i = 0; i < Sums::kCount; ++i) totals[i] += sums[i], sums[i] = 0;
+        for (int i = 0; i < Block::kCount; ++i) totals[i] += sums[i], sums[i] = 0;
       }
     }
     __syncthreads();
     JO_UNROLL
-    for (int i = 0; i < Sums::kCount; ++i) {
+    for (int i = 0; i < Block::kCount; ++i) {
       sums[i] = (kIsSmall ? totals[i] + sums[i] : sums[i]) + shared.bias[sums.column(i)];
     }
-    auto out = product.out.from(row, column).window(rows, columns);
+    auto out = own.out.window(static_cast<int>(own.rows), static_cast<int>(own.columns));
     if (!P::kLeft) out.dtype = kStoredAs<T>;
-    sums.write(out, 0, shared.result);
+    shared.result.template write<kBlockThreads>(sums, out);
   }
 };
 

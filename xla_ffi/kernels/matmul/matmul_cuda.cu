@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kBlockThreads, 4) multiply_elements(JaggedMatm
 
 template <class T, bool kTransposed, int kSide,
           class Tiles = TileProduct<SegmentProduct<T, kTransposed>, kSide>>
-__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
+__global__ void __launch_bounds__(kBlockThreads, Tiles::kResidentBlocks)
     multiply_tiles(JaggedMatmul args, unsigned across) {
   const auto [segment, tile] = Schedule{args.offsets, kSide}.locate(blockIdx.x / across);
   if (segment < 0) return;
@@ -74,7 +74,7 @@ void multiply(Stream& stream, const JaggedMatmul& args) {
   dispatch_side<T>(is_large, [&]<int kSide>(std::integral_constant<int, kSide>) {
     using Tiles = TileProduct<SegmentProduct<T, kTransposed>, kSide>;
     const int64_t across = ceil_div(width, kSide);
-    const Grid grid{Schedule{args.offsets, kSide}.slots(rows) * across, Tiles::kThreads,
+    const Grid grid{Schedule{args.offsets, kSide}.slots(rows) * across, kBlockThreads,
                     sizeof(typename Tiles::Shared)};
     stream.launch(multiply_tiles<T, kTransposed, kSide>, grid, args, static_cast<unsigned>(across));
   });

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kBlockThreads) sum_elements(Pieces<T> pieces, 
 }
 
 template <class T, int kSide, class Tiles = TileProduct<typename Pieces<T>::Piece, kSide>>
-__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
+__global__ void __launch_bounds__(kBlockThreads, Tiles::kResidentBlocks)
     sum_tiles(Pieces<T> pieces, unsigned down, unsigned across) {
   const auto product = pieces.in_slot(blockIdx.x / across / down);
   if (product.rows == 0) return;
@@ -102,7 +102,7 @@ void sum_outer_products(Stream& stream, const JaggedOuter& args) {
     dispatch_side<T>(is_large, [&]<int kSide>(std::integral_constant<int, kSide>) {
       const int64_t down = ceil_div(height, kSide), across = ceil_div(width, kSide);
       using Tiles = TileProduct<typename Pieces<T>::Piece, kSide>;
-      const Grid grid{slots * down * across, Tiles::kThreads, sizeof(typename Tiles::Shared)};
+      const Grid grid{slots * down * across, kBlockThreads, sizeof(typename Tiles::Shared)};
       stream.launch(sum_tiles<T, kSide>, grid, pieces, static_cast<unsigned>(down),
                     static_cast<unsigned>(across));
     });

@@ -6,7 +6,8 @@
 // thread's element at `row(i)` and `column(i)`. A whole block calls `add`.
 #pragma once
 
-#include "kernels/matmul/groups_cuda.cuh"
+#include "kernels/matmul/tiles_cuda.cuh"
+#include "runtime/cuda/ptx.cuh"
 
 namespace jagged::cuda {
 
@@ -73,42 +74,65 @@ class PlainSums {
   T sums_[kCount] = {};
 };
 
+// A warp multiplies fragments of 16 by 16, of whose sums a lane holds 8. Later fragments of sums
+// stand to the right.
+inline constexpr int kFragmentSide = 16;
+
+JO_DEVICE int fragment_row(int i) { return lane_index() / 4 + i / 2 % 2 * 8; }
+JO_DEVICE int fragment_column(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
+
+// Reads a fragment of the left or the right side, for the sums from row or column `first` on. A
+// tile that is `kByDepth` has a line for each term of the sums.
+template <bool kLeft, bool kByDepth, class From>
+JO_DEVICE void read_fragment(uint32_t (&to)[4], From& tile, int first, int depth) {
+  const int lane = lane_index(), second = lane & 8, third = lane / 16 * 8;
+  first += kLeft ? second : third;
+  depth += kLeft ? third : second;
+  load_matrices<kByDepth>(
+      to, kByDepth ? tile.at(depth + lane % 8, first) : tile.at(first + lane % 8, depth));
+}
+
+template <class T>
+JO_DEVICE void multiply_fragments(float* sums, const uint32_t* left, const uint32_t* right) {
+  warp_multiply<T>(sums, left, right);
+  warp_multiply<T>(sums + 4, left, right + 2);
+}
+
 // Warps form a grid of four by two.
 template <class T, int kRows, int kColumns, bool kLeftTransposed, bool kRightTransposed>
 class TensorSums {
-  static constexpr int kSide = 16, kEach = 8;
+  static constexpr int kSide = kFragmentSide, kEach = 8;
   static constexpr int kDown = kRows / 4 / kSide, kAcross = kColumns / 2 / kSide;
   static_assert(4 * 2 * kWarpSize == kBlockThreads);
-  using Corner = GroupSums<T, kSide>;
 
  public:
   static constexpr int kCount = kDown * kAcross * kEach;
 
   JO_DEVICE float& operator[](int i) { return sums_[i]; }
-  JO_DEVICE int row(int i) const { return first_row(i / kEach / kAcross) + Corner::row(i) % kSide; }
+  JO_DEVICE int row(int i) const { return first_row(i / kEach / kAcross) + fragment_row(i); }
   JO_DEVICE int column(int i) const {
-    return first_column(i / kEach % kAcross) + Corner::column(i % kEach);
+    return first_column(i / kEach % kAcross) + fragment_column(i % kEach);
   }
 
   template <class Left, class Right>
   JO_DEVICE void add(const Left& left, const Right& right, int depth) {
-    const auto in_left = [&](int i, int j) { return left[i] + j; };
-    const auto in_right = [&](int i, int j) { return right[i] + j; };
     JO_NO_UNROLL
-    for (int d = 0; d < depth; d += kSide) {
-      uint32_t a[kDown][4], b[4];
+    for (int d = 0; d < depth; d += kSide) add_fragments(left, right, d);
+  }
+
+  // Adds the 16 terms from `depth` on.
+  template <class Left, class Right>
+  JO_DEVICE void add_fragments(Left& left, Right& right, int depth) {
+    uint32_t a[kDown][4], b[4];
+    JO_UNROLL
+    for (int i = 0; i < kDown; ++i)
+      read_fragment<true, kLeftTransposed>(a[i], left, first_row(i), depth);
+    JO_UNROLL
+    for (int j = 0; j < kAcross; ++j) {
+      read_fragment<false, !kRightTransposed>(b, right, first_column(j), depth);
       JO_UNROLL
       for (int i = 0; i < kDown; ++i)
-        read_fragment<true, kLeftTransposed>(a[i], in_left, first_row(i), d);
-      JO_UNROLL
-      for (int j = 0; j < kAcross; ++j) {
-        read_fragment<false, !kRightTransposed>(b, in_right, first_column(j), d);
-        JO_UNROLL
-        for (int i = 0; i < kDown; ++i) {
-          warp_multiply<T>(sums_ + (i * kAcross + j) * kEach, a[i], b);
-          warp_multiply<T>(sums_ + (i * kAcross + j) * kEach + 4, a[i], b + 2);
-        }
-      }
+        multiply_fragments<T>(sums_ + (i * kAcross + j) * kEach, a[i], b);
     }
   }
 

@@ -7,9 +7,9 @@
 namespace jagged::cuda {
 
 // Panels of 64 columns, one after another. Each line of a panel has its eight packs in another
-// order, so that a column of packs covers all banks. Hopper calls this the 128-byte swizzle.
+// order, so that a column of packs covers all banks.
 template <class T, int kLineCount, int kColumnCount>
-struct alignas(1024) Swizzled {
+struct alignas(128) Swizzled {
   using Element = T;
   static constexpr int kLines = kLineCount, kColumns = kColumnCount, kPanel = 64, kPack = 8;
 
@@ -63,9 +63,28 @@ struct alignas(1024) Swizzled {
     });
   }
 
-  // Writes the tile to line `first` of the window and those after it.
-  template <int kThreads, class RowAt>
-  JO_DEVICE void write(const Window<RowAt> to, int first = 0) {
+  // Rounds a block's sums, and writes them from line `first` of the window on, by way of the tile.
+  // It is a barrier, before which the tile may be in use.
+  template <int kThreads, class Sums, class RowAt>
+  JO_DEVICE void write(Sums& sums, const Window<RowAt>& window, int first = 0) {
+    __syncthreads();
+    const Window<RowAt> to = window;
+    if (to.dtype != kStoredAs<T>) {
+      return dispatch_other<T>(to.dtype, [&]<class W>(W) {
+        JO_UNROLL
+        for (int i = 0; i < Sums::kCount; ++i) {
+          const int row = first + sums.row(i), column = sums.column(i);
+          if (row < to.rows && column < to.columns)
+            to.template row<W>(row)[column] = cast_float<W>(sums[i]);
+        }
+      });
+    }
+    JO_UNROLL
+    for (int i = 0; i < Sums::kCount; i += 2) {
+      *reinterpret_cast<uint32_t*>(at(sums.row(i), sums.column(i))) =
+          narrow_pair<T>(sums[i], sums[i + 1]);
+    }
+    __syncthreads();
     for_own_packs<kThreads, false>([&](T* from, int line, int column) {
       if (first + line >= to.rows || column >= to.columns) return;
       T* target = to.template row<T>(first + line) + column;
@@ -75,15 +94,5 @@ struct alignas(1024) Swizzled {
     });
   }
 };
-
-// Waits for the thread's part of all tiles but the last `kPending` batches. A barrier has to
-// follow.
-template <int kPending = 0>
-JO_DEVICE void wait_for_tiles() {
-  wait_for_copies<kPending>();
-#ifdef JO_WARPGROUP_MMA
-  fence_shared_for_groups();
-#endif
-}
 
 }  // namespace jagged::cuda

@@ -40,6 +40,7 @@ struct alignas(32) Tile {
 
   T elements[kRows * kStep];
 
+  JO_DEVICE const T* at(int row, int column) const { return elements + row * kStep + column; }
   JO_DEVICE T* operator[](int row) { return elements + row * kStep; }
   JO_DEVICE const T* operator[](int row) const { return elements + row * kStep; }
 };

@@ -9,6 +9,11 @@
 
 #include "kernels/shared/tiles_cuda.cuh"
 
+// Several for each block that a GPU runs at once. With fewer, small inputs reach every path.
+#ifndef JO_SWEEP_BLOCKS
+#define JO_SWEEP_BLOCKS 2048
+#endif
+
 namespace jagged::cuda {
 
 struct Sweep {
@@ -151,8 +156,7 @@ Sweep begin_sweep(Stream& stream, const Ordering& ordering, const Reader& reader
   using Tile = SweptTile<kCount, State, Reader>;
   const Tiling tiling = Tile::tiling_for(ordering, width);
   // More blocks end more evenly. But to write rows, each merges the states of all in its segment.
-  const int64_t most_blocks =
-      (yield == Yield::kSegments ? 4096 : 2048) * (getenv("JO_B") ? atof(getenv("JO_B")) : 1);
+  const int64_t most_blocks = JO_SWEEP_BLOCKS * (yield == Yield::kSegments ? 2 : 1);
   const int64_t most_chunks = ceil_div(most_blocks, tiling.strips);
   const int64_t tiles = greater<int64_t>(1, ceil_div(ordering.positions, tiling.rows));
   const int64_t tiles_each = ceil_div(tiles, most_chunks);

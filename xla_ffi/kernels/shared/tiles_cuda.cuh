@@ -50,7 +50,8 @@ struct Tiling {
   int labels_at, places_at, shared_bytes;
 
   Tiling(int64_t packs, int staged_bytes, int place_bytes) : packs(packs) {
-    const int kTileBytes = getenv("JO_KB") ? atoi(getenv("JO_KB")) << 10 : 46 << 10;
+    constexpr int kTileBytes =
+        46 << 10;  // With the static arrays, a quarter of what an H100's SM has.
     strips = static_cast<unsigned>(greater<int64_t>(1, ceil_div(packs, kWarpSize)));
     lanes = static_cast<int>(greater<int64_t>(1, ceil_div(packs, int64_t{strips})));
     walkers = kBlockThreads / lanes;

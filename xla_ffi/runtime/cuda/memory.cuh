@@ -108,11 +108,11 @@ struct Uninitialized {
   JO_DEVICE T& operator[](int i) { return reinterpret_cast<T*>(bytes)[i]; }
 };
 
-// The block's `Grid::shared_bytes`, aligned to 1024.
+// The block's `Grid::shared_bytes`, aligned to 128.
 template <class T>
 JO_DEVICE T* dynamic_shared() {
 #ifdef __CUDACC__
-  extern __shared__ __align__(1024) unsigned char dynamic_shared_bytes[];
+  extern __shared__ __align__(128) unsigned char dynamic_shared_bytes[];
 #endif
   return reinterpret_cast<T*>(dynamic_shared_bytes);
 }

@@ -1,11 +1,7 @@
-// All inline PTX. The emulator has its own version of each function, but for Hopper's.
+// All inline PTX. The emulator has its own version of each function.
 #pragma once
 
 #include "runtime/cuda/memory.cuh"
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define JO_WARPGROUP_MMA
-#endif
 
 #ifndef __CUDACC__
 #include <emulated_ptx.h>
@@ -94,62 +90,7 @@ JO_DEVICE float power_of_two(float x) {
   return power;
 }
 
-#ifdef JO_WARPGROUP_MMA
-
-// Keeps the compiler from moving a register's uses across this point.
-JO_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-JO_DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)::"memory"); }
-
-JO_DEVICE void fence_shared_for_groups() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-JO_DEVICE void fence_registers_for_group() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-JO_DEVICE void commit_to_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-JO_DEVICE void wait_for_group() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
-
-// clang-format off
-#define JO_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define JO_SUMS_16(i) JO_SUMS_4(i), JO_SUMS_4(i + 4), JO_SUMS_4(i + 8), JO_SUMS_4(i + 12)
-#define JO_SUMS_32 JO_SUMS_16(0), JO_SUMS_16(16)
-#define JO_SUMS_64 JO_SUMS_32, JO_SUMS_16(32), JO_SUMS_16(48)
-#define JO_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20," \
-  "%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define JO_NAMES_64 JO_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46," \
-  "%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define JO_GROUP(type, columns, count, operands, ...)                                       \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type        \
-               " {" JO_NAMES_##count "}, " operands ";" : JO_SUMS_##count : __VA_ARGS__)
-#define JO_SHARED_A "l"(a), "l"(b), "n"(int{kAdds}), "n"(int{kAByDepth}), "n"(int{kBByDepth})
-#define JO_HELD_A "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kBByDepth})
-#define JO_SHARED_64(type) JO_GROUP(type, 64, 32, "%32, %33, %34, 1, 1, %35, %36", JO_SHARED_A)
-#define JO_SHARED_128(type) JO_GROUP(type, 128, 64, "%64, %65, %66, 1, 1, %67, %68", JO_SHARED_A)
-#define JO_HELD_64(type) JO_GROUP(type, 64, 32, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37", JO_HELD_A)
-#define JO_HELD_128(type) JO_GROUP(type, 128, 64, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69", JO_HELD_A)
-// clang-format on
-
-// Four warps start sums[64, 64 or 128] += a[64, 16] * b, where both are described in shared memory.
-template <class T, bool kAByDepth, bool kBByDepth, bool kAdds, int kCount>
-JO_DEVICE void group_multiply(float (&sums)[kCount], uint64_t a, uint64_t b) {
-  if constexpr (kCount == 32) {
-    JO_FOR_HALF(T, JO_SHARED_64)
-  } else {
-    JO_FOR_HALF(T, JO_SHARED_128)
-  }
-}
-
-// The same with `a` in registers, as for `warp_multiply`.
-template <class T, bool kBByDepth, int kCount>
-JO_DEVICE void group_multiply(float (&sums)[kCount], const uint32_t* a, uint64_t b) {
-  if constexpr (kCount == 32) {
-    JO_FOR_HALF(T, JO_HELD_64)
-  } else {
-    JO_FOR_HALF(T, JO_HELD_128)
-  }
-}
-
-#endif
+#undef JO_FOR_HALF
 
 }  // namespace jagged::cuda
 
