@@ -57,7 +57,7 @@ def kernels(step: Callable[[], Any]) -> list[tuple[str, float]]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
-    events = [e for e in profile.events() or [] if e.device_type == torch.autograd.DeviceType.CUDA]
+    events = [e for e in profile.events() or [] if e.device_type.name == "CUDA"]
     noise = ("void ", "jagged::cuda::", "jagged::", "(anonymous namespace)::")
     return [
         (functools.reduce(lambda name, x: name.replace(x, ""), noise, e.name), e.device_time / 1e6)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
 from ops_core._backend import Size
 from ops_core._declaration import Layout
@@ -49,6 +50,27 @@ def has_tables(primitive: Primitive) -> bool:
     return any(x.layout >= Layout.EITHER_WAY for x in primitive.operands.values())
 
 
+def _made_by(value: Any, name: str) -> bool:
+    return not isinstance(value.owner, ir.Block) and value.owner.name == f"stablehlo.{name}"
+
+
+def _before_transposing(value: Any) -> tuple[Any, list[int]] | None:
+    """The array and the order of its axes, where only the last axis may be a reshaped one."""
+    moved = value.owner.operands[0] if _made_by(value, "reshape") else value
+    if not _made_by(moved, "transpose"):
+        return None
+    source = moved.owner.operands[0]
+    order = list(ir.DenseI64ArrayAttr(moved.owner.attributes["permutation"]))
+    if moved is value:
+        return source, order
+    *kept, width = value.type.shape
+    last = len(kept)
+    if moved.type.shape[:last] != kept or order[last:] != list(range(last, len(order))):
+        return None
+    reshaped = ir.RankedTensorType.get([*source.type.shape[:last], width], value.type.element_type)
+    return stablehlo.reshape(reshaped, source), [*order[:last], last]
+
+
 def untransposed(
     primitive: Primitive, ctx: Any, operands: Sequence[Any], params: Mapping[str, Any]
 ) -> tuple[Any, list[Any], dict[str, int]]:
@@ -61,12 +83,11 @@ def untransposed(
         if operand.layout < Layout.EITHER_WAY or operand.rank < 2 or operand.in_place:
             continue
         for i in range(start, stop):
-            maker = values[i].owner
-            if isinstance(maker, ir.Block) or maker.name != "stablehlo.transpose":
+            if not (found := _before_transposing(values[i])):
                 continue
-            order = list(ir.DenseI64ArrayAttr(maker.attributes["permutation"]))
+            source, order = found
             if len(order) - 1 in order[-2 if operand.layout is Layout.EITHER_WAY else -1 :]:
                 shape = tuple(avals[i].shape[order.index(axis)] for axis in range(len(order)))
-                values[i], avals[i] = maker.operands[0], jax.core.ShapedArray(shape, avals[i].dtype)
+                values[i], avals[i] = source, jax.core.ShapedArray(shape, avals[i].dtype)
                 attributes[f"axes_{i}"] = sum(axis << 4 * at for at, axis in enumerate(order))
     return ctx.replace(avals_in=avals), values, attributes

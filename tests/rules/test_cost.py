@@ -233,6 +233,15 @@ def test_jax_reads_a_table_that_is_mapped_along_its_second_axis(name, monkeypatc
         JAX.assert_equal(run(tables, ids), np.stack(expected))
 
 
+@pytest.mark.parametrize("row", [(), (2, 2)])
+def test_jax_reads_mapped_tables_of_any_rank(row):
+    table, ids = table_and_ids(JAX)
+    tables = table.reshape(TABLE_ROWS, -1, *row)
+    step = jax.jit(jax.vmap(lookup(JAX, "index_select"), (1, None))).lower(tables, ids).compile()
+    assert step.memory_analysis().temp_size_in_bytes < TABLE_BYTES / 4
+    JAX.assert_equal(step(tables, ids), tables[ids].swapaxes(0, 1))
+
+
 def test_jax_reads_swapped_weights_where_they_lie():
     rng = np.random.default_rng(0)
     x, weights = rng.random((8, 200), np.float32), rng.random((3, 100, 200), np.float32)

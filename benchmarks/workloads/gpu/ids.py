@@ -65,7 +65,7 @@ def embedding_bag(data: Data) -> Race:
             "embedding_bag": lambda x, ids, offsets: F.embedding_bag(
                 ids, x, offsets[:-1], mode="sum"
             ),
-            "cuSPARSE": lambda x, *_: ones @ x,
+            "cuSPARSE": lambda x, ids, offsets: ones @ x,
         },
         read=table.nbytes,
         written=data.segments * table[0].nbytes,
@@ -107,7 +107,9 @@ def message_passing(data: Data) -> Race:
             OURS: lambda x, ids, offsets, weights: ops_torch.gather_reduce(
                 x, ids, offsets=offsets, weights=weights
             ),
-            "cuSPARSE, sorted both ways": lambda x, *_: _Presorted.apply(x, *matrices),
+            "cuSPARSE, sorted both ways": lambda x, ids, offsets, weights: _Presorted.apply(
+                x, *matrices
+            ),
         },
     )
 

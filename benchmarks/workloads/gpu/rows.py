@@ -28,7 +28,8 @@ Make = Callable[[Data], Race]
 def _rows(name: str, inputs: int = len(_INPUTS)) -> Callable[[Make], Make]:
     def register(make: Make) -> Make:
         for label, changes in list(_INPUTS.items())[:inputs]:
-            workload(f"gpu rows: {name}{label}", kind="gpu", **{"scale": 8} | changes)(make)
+            data: dict[str, Any] = {"scale": 8} | changes
+            workload(f"gpu rows: {name}{label}", kind="gpu", **data)(make)
         return make
 
     return register

@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -36,9 +37,9 @@ def _attach_jax():
             wrapped = on_host(pointer_in(handler, None), slot)
             register_target(name, jax.ffi.pycapsule(wrapped), "cpu")
 
-    def lowering(primitive, rule, platform=None):
+    def lowering(primitive, rule, platform=None, **options):
         if platform != "cpu":
-            register_lowering(primitive, rule, platform={"cuda": "cpu"}.get(platform))
+            register_lowering(primitive, rule, {"cuda": "cpu"}.get(platform), **options)
 
     with (
         mock.patch.object(jax.ffi, "register_ffi_target", target),
@@ -47,13 +48,22 @@ def _attach_jax():
         import ops_jax  # noqa: F401
 
 
-# A machine with a GPU need not have these.
-sys.modules |= dict.fromkeys(
-    ["fbgemm_gpu", "torchrec", "torch_scatter", "torch_geometric", "jraph"]
-)
-_loader.CUDA_LIBRARY = Path(os.environ["JAGGED_OPS_CUDA_EMULATOR"])
-_bindings.set_cuda_library(str(_loader.CUDA_LIBRARY))
-_bindings.set_poison(True)
-_bindings.set_cuda_blocking(os.environ.get("JAGGED_OPS_CUDA_BLOCKING") != "0")
-_bindings.attach_torch_cuda((_private.empty_on_cpu, int, int, lambda device: 0), True)
-_attach_jax()
+def _attach():
+    # A machine with a GPU need not have these.
+    sys.modules |= dict.fromkeys(
+        ["fbgemm_gpu", "torchrec", "torch_scatter", "torch_geometric", "jraph"]
+    )
+    _loader.CUDA_LIBRARY = Path(os.environ["JAGGED_OPS_CUDA_EMULATOR"])
+    _bindings.set_cuda_library(str(_loader.CUDA_LIBRARY))
+    _bindings.set_poison(True)
+    _bindings.set_cuda_blocking(os.environ.get("JAGGED_OPS_CUDA_BLOCKING") != "0")
+    _bindings.attach_torch_cuda((_private.empty_on_cpu, int, int, lambda device: 0), True)
+    _attach_jax()
+
+
+try:
+    _attach()
+except Exception:
+    # Python would go on, and test the CPU's kernels instead.
+    traceback.print_exc()
+    os._exit(1)
