@@ -56,7 +56,7 @@ JO_DEVICE Position place_among(const Key* keys, Position low, Position high, Key
 template <class Key>
 __global__ void __launch_bounds__(kBlockThreads, 4)
     sort_tiles(Ordering ordering, Matrix data, Key flip, const JO_CONSTANT Runs<Key> runs) {
-  __shared__ Key keys[2][kTile];
+  auto* const keys = dynamic_shared<Key[kTile]>();  // Two of them.
   __shared__ uint16_t origins[2][kTile];
   __shared__ uint16_t lows[kTile], highs[kTile];  // Each position's segment, within the tile.
   __shared__ Span spans[2];
@@ -150,7 +150,8 @@ Index sort_rows(Stream& stream, const Ordering& ordering, const Matrix& data, bo
   const Runs<Key> runs{{stream.scratch<Key>(spare), stream.scratch<Key>(spare)},
                        {stream.scratch_index(rows, rows), stream.scratch_index(spare, rows)},
                        stream.scratch<Span>(2 * tiles)};
-  stream.launch(sort_tiles<Key>, {tiles}, ordering, data, descending ? -1 : 0, runs);
+  stream.launch(sort_tiles<Key>, {tiles, kBlockThreads, 2 * kTile * sizeof(Key)}, ordering, data,
+                descending ? -1 : 0, runs);
   for (int done = 0; int64_t{1} << done < tiles; ++done) {
     stream.launch(merge_tiles<Key>, {tiles}, runs, done);
   }
