@@ -9,6 +9,7 @@ from typing import Any
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._grouping import Grouping
+from ops_core._prepared import checked_ids, id_count
 from ops_core._primitives.segment.reduce import COMPLEX_PARTS
 
 # Bools count as int32.
@@ -42,9 +43,7 @@ def checked_grouping(xp: AnyBackend, op: str, segment_ids: Any, offsets: Any) ->
         got = "neither" if offsets is None else "both"
         raise ValueError(f"{op}: expected exactly one of segment_ids and offsets, but got {got}")
     if offsets is None:
-        return Grouping(
-            check.index(xp, op, "segment_ids", segment_ids), "ids", f"{op}: segment_ids"
-        )
+        return checked_ids(xp, op, "segment_ids", segment_ids, "ids")
     return Grouping(check.offsets(xp, op, "offsets", offsets), "offsets", f"{op}: offsets")
 
 
@@ -55,7 +54,7 @@ def checked_segments(
     grouping = checked_grouping(xp, op, segment_ids, offsets)
     if grouping.kind == "ids":
         check.length(xp, op, "segment_ids", grouping.array, rows, f"one for each row of {of}")
-        return grouping, check.id_count(xp, op, "num_segments", num_segments, grouping.array)
+        return grouping, id_count(xp, op, "num_segments", num_segments, grouping)
     if num_segments is not None:
         count = check.size(xp, op, "num_segments", num_segments)
         check.length(xp, op, "offsets", grouping.array, count + 1, "one more than num_segments")
@@ -79,7 +78,7 @@ def segmented(
         check.flag(op, "indices_are_sorted", indices_are_sorted)
         check.flag(op, "unique_indices", unique_indices)
     if segment_ids is not None and (type(data) in _SCALAR_DTYPES or getattr(data, "ndim", 1) == 0):
-        data = _for_each_id(xp, op, data, check.index(xp, op, "segment_ids", segment_ids))
+        data = _for_each_id(xp, op, data, checked_grouping(xp, op, segment_ids, None).array)
     x = check.rows(xp, op, "data", data, dtypes)
     grouping, count = checked_segments(
         xp, op, x.shape[0], "data", segment_ids, num_segments, offsets
@@ -103,4 +102,4 @@ def in_mode(xp: AnyBackend, op: str, mode: Any, keys: Grouping, segments: Size) 
     if xp.is_static(segments) and segments > 2**31:
         ids = xp.cast(ids, "int64")
     ids = xp.where(ids < 0, 0, ids)
-    return Grouping(xp.where(ids > segments - 1, segments - 1, ids), keys.kind, keys.name)
+    return keys.with_ids(xp.where(ids > segments - 1, segments - 1, ids))

@@ -4,6 +4,8 @@ from ops_core._info import build_info
 from ops_core._ops import attention as _attention
 from ops_core._ops import edges as _edges
 from ops_core._ops import matmul as _matmul
+from ops_core._ops import prepared as _prepared
+from ops_core._ops import rectified as _rectified
 from ops_core._ops import regroup as _regroup
 from ops_core._ops import sorting as _sorting
 from ops_core._ops.jagged import joining as _joining
@@ -14,6 +16,7 @@ from ops_core._ops.jagged import selection as _selection
 from ops_core._ops.segment import indexing as _indexing
 from ops_core._ops.segment import reductions as _reductions
 from ops_core._ops.segment import rowwise as _rowwise
+from ops_core._prepared import Edges, Segments
 from ops_jax._errors import check_errors, defer_errors
 from ops_jax._export_checks import disabled_export_checks
 from ops_jax._public import public as _make_public
@@ -43,6 +46,10 @@ segment_cumsum = _make_public(_rowwise.segment_cumsum)
 segment_broadcast = _make_public(_rowwise.segment_broadcast)
 gather_reduce = _make_public(_edges.gather_reduce)
 gather_dot = _make_public(_edges.gather_dot)
+gather_relu_sum = _make_public(_rectified.gather_relu_sum)
+gather_relu_dot = _make_public(_rectified.gather_relu_dot)
+prepare_segments = _make_public(_prepared.prepare_segments)
+prepare_edges = _make_public(_prepared.prepare_edges)
 
 group_by = _make_public(_sorting.group_by)
 invert_permutation = _make_public(_sorting.invert_permutation)
@@ -66,12 +73,16 @@ jagged_outer = _make_public(_matmul.jagged_outer)
 jagged_attention = _make_public(_attention.jagged_attention)
 
 __all__ = [
+    "Edges",
+    "Segments",
     "build_info",
     "check_errors",
     "defer_errors",
     "disabled_export_checks",
     "gather_dot",
     "gather_reduce",
+    "gather_relu_dot",
+    "gather_relu_sum",
     "group_by",
     "index_select",
     "invert_permutation",
@@ -93,6 +104,8 @@ __all__ = [
     "offsets_to_segment_ids",
     "padded_to_jagged",
     "permute_multi_embedding",
+    "prepare_edges",
+    "prepare_segments",
     "regroup_keyed_tensor",
     "scatter",
     "segment_argmax",

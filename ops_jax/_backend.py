@@ -13,6 +13,7 @@ import numpy as np
 
 from ops_core._backend import DType, Size
 from ops_core._checks import addressable, wrong
+from ops_core._prepared import Edges, Segments
 from ops_core._primitive import Primitive
 from ops_jax import _primitives, _sharding, _tables
 
@@ -170,6 +171,11 @@ class JaxBackend:
     def unexpanded(self, x: Any, kept_axis: int) -> Any:
         return x
 
+
+for _type in (Segments, Edges):
+    jax.export.register_namedtuple_serialization(
+        _type, serialized_name=f"jagged_ops.{_type.__name__}"
+    )
 
 JAX = JaxBackend()
 _primitives.define_all(JAX)

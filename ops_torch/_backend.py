@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_true, has_static_valu
 from ops_core._backend import DType, Size
 from ops_core._checks import LARGEST_SIZE, addressable, python_scalar, wrong
 from ops_core._declaration import Call
+from ops_core._prepared import Edges, Segments
 from ops_core._primitive import Primitive
 from ops_torch import _autograd, _library, _private, _released
 from ops_torch._launch import DTYPE_NAMES, DTYPES, KERNEL_DTYPES, launch
@@ -187,6 +188,10 @@ class TorchBackend:
                 x = x.narrow(axis, 0, 1)
         return x
 
+
+for _type in (Segments, Edges):
+    _private.register_namedtuple(_type, serialized_type_name=f"jagged_ops.{_type.__name__}")
+    torch.serialization.add_safe_globals([_type])
 
 TORCH = TorchBackend()
 # A call by name alone gets the first overload that fits, which has to be the released one.

@@ -27,6 +27,7 @@ class SingleLevelFunction(_SingleLevelFunction):
 set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 is_forward_grad_enabled = _C._is_fwd_grad_enabled
 check = torch._check
+register_namedtuple = torch.utils._pytree._register_namedtuple
 is_jit_tracing = torch.jit._trace.is_tracing
 # (sizes, strides, dtype). It parses no keywords, and so takes a third of the time of `empty`.
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu

@@ -8,7 +8,7 @@ not cover runs the op as usual, and so do all errors in shapes. Backward passes 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from ops_core import _derivatives
 from ops_core._backend import AnyBackend
 from ops_core._declaration import Spec
 from ops_core._derivatives import Node
+from ops_core._prepared import Edges, Segments
 from ops_torch import _private
 from ops_torch._backend import TORCH
 from ops_torch._stand_ins import Extent, NoRecipe, Recorder, StandIn, pair
@@ -41,27 +42,33 @@ def _shortcut(op: Callable[..., Any], sizes: Iterable[int | str]) -> Callable[[A
 
 
 def _recipe(
-    op: Callable[..., Any], names: Sequence[str], values: Sequence[Any], is_size: Sequence[bool]
+    op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], is_size: Sequence[bool]
 ) -> Any:
-    """The last of `values` are the keyword arguments `names`. See `Recipe` in recipe.h."""
+    """Values are numbered in order, the fields of named tuples too. See `Recipe` in recipe.h."""
+    given: list[Any] = []
 
-    def stand_in(number: int, x: Any) -> Any:
-        if not isinstance(x, torch.Tensor):
-            return Extent(number) if is_size[number] else x
-        moves = x.requires_grad and torch.is_grad_enabled()
-        return StandIn(number, (Extent(number), *x.shape[1:]), x.dtype, moves)
+    def stand_in(x: Any) -> Any:
+        number = len(given)
+        if isinstance(x, tuple):
+            if type(x) not in (tuple, Segments, Edges):
+                raise NoRecipe
+            return tuple.__new__(type(x), map(stand_in, x))
+        if isinstance(x, torch.Tensor):
+            moves = x.requires_grad and torch.is_grad_enabled()
+            x = StandIn(number, (Extent(number), *x.shape[1:]), x.dtype, moves)
+        given.append(Extent(number) if is_size[number] else x)
+        return given[-1]
 
-    given = [stand_in(number, x) for number, x in enumerate(values)]
-    xp, positional = Recorder(len(values)), len(values) - len(names)
+    xp = Recorder(len(is_size))
     try:
-        returned = op(xp, *given[:positional], **dict(zip(names, given[positional:])))
+        returned = op(xp, *map(stand_in, args), **{k: stand_in(x) for k, x in kwargs.items()})
         results = returned if type(returned) in (tuple, list) else [returned]
         outputs = [None if y is None else (y.value, _shape(y)) for y in results]
         steps = [_step(node) for node in xp.steps]
     except (NoRecipe, AttributeError, TypeError, ValueError, NotImplementedError):
         return None  # A stand-in lacks something, or the arguments are bad.
     tensors = [y for y in results if y is not None]
-    made = {y.value for y in tensors if y.value >= len(values)}
+    made = {y.value for y in tensors if y.value >= len(given)}
     moving = [node for node in xp.steps if any(y.moves for y in node.results)]
     # Each tensor has to be new, and a gradient has to flow from the caller through one kernel.
     to_move = {y.value for node in moving for y in node.results if y.moves}

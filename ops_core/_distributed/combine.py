@@ -10,6 +10,7 @@ from ops_core._arrays import widened
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._distributed.group import Group
 from ops_core._grouping import Grouping
+from ops_core._prepared import Segments
 from ops_core._primitive import is_inexact
 from ops_core._primitives.segment import winners
 from ops_core._primitives.segment.reduce import (
@@ -27,7 +28,7 @@ def agreed_count(
     xp: AnyBackend, group: Group, op: str, segment_ids: Any, num_segments: Any, offsets: Any
 ) -> Any:
     """`num_segments`, which for ids defaults to one more than the largest on any device."""
-    if num_segments is not None or offsets is not None:
+    if num_segments is not None or offsets is not None or isinstance(segment_ids, Segments):
         return num_segments
     ids = checked_grouping(xp, op, segment_ids, offsets).array
     return xp.read_size(op, "num_segments", group.max(check.largest(xp, ids, -1)[None])[0] + 1)

@@ -10,7 +10,7 @@ from ops_core._backend import AnyBackend, Array, ArrayLike, Tensor
 from ops_core._distributed.combine import SplitSegments, agreed_count
 from ops_core._distributed.group import Group, GroupBackend, all_rows, most_rows, rows_before
 from ops_core._grouping import Grouping
-from ops_core._ops.edges import checked_gather
+from ops_core._ops.edges import checked_gather, checked_indices
 from ops_core._primitives import edges
 from ops_core._primitives.jagged.labels import label_rows
 from ops_core._primitives.segment.reduce import gather_rows
@@ -44,9 +44,8 @@ def gather_reduce(
     op = "gather_reduce"
     devices = xp.group(op, group)
     check.choice(op, "split", split, ("indices", "table", "both"))
-    x, source, scales, fill = checked_gather(
-        xp, table, indices, weights, reduce, fill_value, out_of_range
-    )
+    source = checked_indices(xp, indices, out_of_range)
+    x, scales, fill = checked_gather(xp, table, source, weights, reduce, fill_value)
     check.array(xp, op, "table", x, check.NUMBERS)
     picks = source.array
     count = agreed_count(xp, devices, op, segment_ids, num_segments, offsets)
@@ -75,7 +74,7 @@ def gather_reduce(
         out = segments.reduce(_weighted_rows(xp, as_matrix(x), source, scales), reduce, fill)
     else:
         # Ids stay in the order they came in, with no gaps, as sorted ones are the fastest.
-        pairs = edges.Edges(source, Grouping(ids, "ids", target.name))
+        pairs = edges.EdgeEnds(source, Grouping(ids, "ids", target.name))
         wide = "float32" if dtype.itemsize == 2 else None
         sums = edges.gather_reduce(xp, as_matrix(x), pairs, count, scales, dtype=wide)
         out = segments.from_sums(sums, reduce, fill)

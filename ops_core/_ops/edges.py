@@ -8,17 +8,20 @@ from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._grouping import Grouping
+from ops_core._prepared import Edges, Segments, check_table, checked_ends, checked_ids, id_count
 from ops_core._primitives import edges
 from ops_core._primitives.segment.reduce import COMPLEX_PARTS
 from ops_core._segments import checked_segments
 from ops_core._sizes import check_result
 
+_OUT_OF_RANGE = ("raise", "ignore")
+
 
 def gather_reduce(
     xp: Backend[ArrayLike, Array],
     table: ArrayLike,
-    indices: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    indices: ArrayLike | Segments | Edges,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     *,
     offsets: ArrayLike | None = None,
@@ -34,48 +37,70 @@ def gather_reduce(
     "max". An index of -1 is padding, and counts as no row; any other outside `[0, V)` is bad data,
     unless its row is slack, or with `out_of_range="ignore"` padding too. An empty segment gives
     `fill_value`, or with None the reduction's identity. A mean divides by the count, not by the
-    weights. A complex table can be summed or averaged, without weights.
+    weights. A complex table can be summed or averaged, without weights. Prepared `Edges` go in
+    place of `indices` and the segments.
 
     >>> table, indices = array([[1.0, 2.0], [10.0, 20.0]]), array([0, 1, -1, 1])
     >>> gather_reduce(table, indices, offsets=array([0, 2, 4]), reduce="mean").tolist()
     [[5.5, 11.0], [10.0, 20.0]]
     """
-    x, source, scales, fill = checked_gather(
-        xp, table, indices, weights, reduce, fill_value, out_of_range
-    )
-    target, segments = checked_segments(
-        xp, "gather_reduce", source.array.shape[0], "indices", segment_ids, num_segments, offsets
-    )
-    check_result(xp, "gather_reduce", "num_segments", (segments, *x.shape[1:]), x)
-    out = edges.gather_reduce(
-        xp, as_matrix(xp.indexed(x)), edges.Edges(source, target), segments, scales, reduce, fill
-    )
+    op, kept = "gather_reduce", None
+    if isinstance(indices, Edges):
+        _check_left_out(op, "edges have targets", segment_ids=segment_ids, offsets=offsets)
+        check.choice(op, "out_of_range", out_of_range, _OUT_OF_RANGE)
+        source, target = checked_ends(xp, op, indices)
+        if indices.sorted_weights:
+            _check_left_out(op, "edges were prepared with weights", weights=weights)
+            (kept,) = indices.sorted_weights
+        x, scales, fill = checked_gather(xp, table, source, weights, reduce, fill_value, kept)
+        segments = id_count(xp, op, "num_segments", num_segments, target)
+    else:
+        source = checked_indices(xp, indices, out_of_range)
+        x, scales, fill = checked_gather(xp, table, source, weights, reduce, fill_value)
+        target, segments = checked_segments(
+            xp, op, source.array.shape[0], "indices", segment_ids, num_segments, offsets
+        )
+    check_table(xp, op, "table", x.shape[0], source)
+    check_result(xp, op, "num_segments", (segments, *x.shape[1:]), x)
+    rows, ends = as_matrix(xp.indexed(x)), edges.EdgeEnds(source, target)
+    half = 0 if kept is None else 1
+    out = edges.gather_reduce(xp, rows, ends, segments, scales, reduce, fill, kept_half=half)
     return with_rows_like(out, x)
+
+
+def _check_left_out(op: str, reason: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(check.wrong(op, name, f"be left out, as the {reason}", "a value"))
+
+
+def checked_indices(xp: AnyBackend, indices: Any, out_of_range: Any) -> Grouping:
+    op = "gather_reduce"
+    ignores = check.choice(op, "out_of_range", out_of_range, _OUT_OF_RANGE) == "ignore"
+    return checked_ids(xp, op, "indices", indices, "ids" if ignores else "padded")
 
 
 def checked_gather(
     xp: AnyBackend,
     table: Any,
-    indices: Any,
+    source: Grouping,
     weights: Any,
     reduce: Any,
     fill_value: Any,
-    out_of_range: Any,
-) -> tuple[Tensor, Grouping, Tensor | None, float | None]:
-    """The table, indices, [N, H] weights and fill of a `gather_reduce`."""
-    op = "gather_reduce"
+    kept_weights: Any = None,
+) -> tuple[Tensor, Tensor | None, float | None]:
+    """The table, [N, H] weights and fill of a `gather_reduce`."""
+    op, weights = "gather_reduce", weights if kept_weights is None else kept_weights
     check.choice(op, "reduce", reduce, ("sum", "mean", "min", "max"))
     dtypes = check.FLOATS if reduce == "mean" else check.NUMBERS
-    ignores = check.choice(op, "out_of_range", out_of_range, ("raise", "ignore")) == "ignore"
     only_adds = weights is None and reduce in ("sum", "mean")
     x = check.rows(xp, op, "table", table, (*dtypes, *COMPLEX_PARTS) if only_adds else dtypes)
-    picks = check.index(xp, op, "indices", indices)
-    source = Grouping(picks, "ids" if ignores else "padded", f"{op}: indices")
-    count = source.array.shape[0]
     scales = None
     if weights is not None:
         scales = check.rows(xp, op, "weights", weights, dtypes)
-        check.length(xp, op, "weights", scales, count, "one for each of indices")
+        if kept_weights is None:
+            count = source.array.shape[0]
+            check.length(xp, op, "weights", scales, count, "one for each of indices")
         if scales.ndim > min(2, x.ndim) or (
             scales.ndim == 2 and not xp.holds(scales.shape[1] == x.shape[1])
         ):
@@ -84,20 +109,21 @@ def checked_gather(
         x, scales = check.mixable(xp, op, "table and weights", [x, scales])[0]
         scales = edges.weights_for(xp, x, as_matrix(scales))
     fill = None if fill_value is None else check.fill(xp, op, "fill_value", fill_value, xp.dtype(x))
-    return x, source, scales, fill
+    return x, scales, fill
 
 
 def gather_dot(
     xp: Backend[ArrayLike, Array],
     a: ArrayLike,
-    a_indices: ArrayLike,
+    a_indices: ArrayLike | Segments | Edges,
     b: ArrayLike,
-    b_indices: ArrayLike,
+    b_indices: ArrayLike | Segments | None = None,
 ) -> Array:
     """`sum(a[a_indices] * b[b_indices], -1)`, without building either, forward or backward.
 
     `a` and `b` have the same trailing shape, of at least one axis. A pair in which either index is
-    -1 is padding, and gives 0.
+    -1 is padding, and gives 0. Prepared `Edges` go in place of `a_indices`, with `b_indices` left
+    out: `a` has their sources' rows, and `b` their targets'.
 
     >>> a, b = array([[1.0, 2.0], [3.0, 4.0]]), array([[10.0, 1.0]])
     >>> gather_dot(a, array([1, 0, -1]), b, array([0, 0, 0])).tolist()
@@ -117,8 +143,14 @@ def gather_dot(
     ):
         expected = f"have rows of shape {tuple(left.shape[1:])}, as a"
         raise ValueError(check.wrong(op, "b", expected, f"shape {tuple(right.shape)}"))
-    source = Grouping(check.index(xp, op, "a_indices", a_indices), "padded", f"{op}: a_indices")
-    target = Grouping(check.index(xp, op, "b_indices", b_indices), "padded", f"{op}: b_indices")
+    if isinstance(a_indices, Edges):
+        _check_left_out(op, "edges have targets", b_indices=b_indices)
+        source, target = checked_ends(xp, op, a_indices)
+    else:
+        source = checked_ids(xp, op, "a_indices", a_indices, "padded")
+        target = checked_ids(xp, op, "b_indices", b_indices, "padded")
+    check_table(xp, op, "a", left.shape[0], source)
+    check_table(xp, op, "b", right.shape[0], target)
     count = source.array.shape[0]
     check.length(xp, op, "b_indices", target.array, count, "one for each of a_indices")
     left, right = check.mixable(xp, op, "a and b", [left, right])[0]
@@ -129,7 +161,7 @@ def gather_dot(
         xp,
         as_matrix(xp.indexed(left)),
         as_matrix(xp.indexed(right)),
-        edges.Edges(source, target),
+        edges.EdgeEnds(source, target),
         heads,
     )
     return dots.reshape((count, *left.shape[1:-1]))

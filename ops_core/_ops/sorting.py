@@ -8,6 +8,7 @@ from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._grouping import Grouping
 from ops_core._integers import AsSigned
+from ops_core._prepared import Segments, checked_ids, id_count
 from ops_core._primitives.jagged.ranges import copy_ranges
 from ops_core._primitives.sorting import (
     JAGGED_UNIQUE,
@@ -25,7 +26,9 @@ def _scores(xp: AnyBackend, op: str, data: Tensor) -> Tensor:
 
 
 def group_by(
-    xp: Backend[ArrayLike, Array], segment_ids: ArrayLike, num_segments: int
+    xp: Backend[ArrayLike, Array],
+    segment_ids: ArrayLike | Segments,
+    num_segments: int | None = None,
 ) -> tuple[Array, Array]:
     """Sorts rows by id, stably, and returns `(order, offsets)`.
 
@@ -37,10 +40,10 @@ def group_by(
     ([1, 4, 0, 3, 2], [0, 2, 2, 4])
     """
     op = "group_by"
-    ids = check.index(xp, op, "segment_ids", segment_ids)
-    segments = check.id_count(xp, op, "num_segments", num_segments, ids)
-    check_result(xp, op, "num_segments", (segments,), ids)
-    order, offsets = group_rows(xp, Grouping(ids, "ids", "group_by: segment_ids"), segments)
+    ids = checked_ids(xp, op, "segment_ids", segment_ids, "ids")
+    segments = id_count(xp, op, "num_segments", num_segments, ids)
+    check_result(xp, op, "num_segments", (segments,), ids.array)
+    order, offsets = group_rows(xp, ids, segments)
     return order, offsets
 
 
@@ -59,7 +62,7 @@ def invert_permutation(xp: Backend[ArrayLike, Array], order: ArrayLike) -> Array
 def segment_argsort(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -99,7 +102,7 @@ def segment_argsort(
 def segment_topk(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,

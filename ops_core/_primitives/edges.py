@@ -37,6 +37,7 @@ from ops_core._primitive import (
     or_zeros,
 )
 from ops_core._primitives.jagged import labels
+from ops_core._primitives.prepared import sorted_twice, unsorted
 from ops_core._primitives.segment.reduce import (
     COMPLEX_PARTS,
     count_rows,
@@ -57,26 +58,32 @@ def promoted(a: DType, b: DType) -> DType:
     return "float64" if max(a.itemsize, b.itemsize) == 8 else "float32"
 
 
-class Edges(NamedTuple):
+class EdgeEnds(NamedTuple):
     source: Grouping
     target: Grouping
 
     @staticmethod
-    def of(xp: AnyBackend, call: Call) -> Edges:
-        return Edges(call.source, call.target).by_ids(xp)
+    def of(xp: AnyBackend, call: Call) -> EdgeEnds:
+        return EdgeEnds(call.source, call.target).by_ids(xp)
 
-    def by_ids(self, xp: AnyBackend) -> Edges:
+    def by_ids(self, xp: AnyBackend) -> EdgeEnds:
         source, target = self
         if target.kind != "offsets":
             return self
         ids = labels.label_rows(xp, target.array, source.array.shape[-1], target.name)
-        return Edges(source, Grouping(ids, "ids", target.name))
+        return EdgeEnds(source, Grouping(ids, "ids", target.name))
 
-    def reversed(self) -> Edges:
-        return Edges(self.target, self.source)
+    @property
+    def are_prepared(self) -> bool:
+        return len(self.source.prepared) == len(self.target.prepared) == 4
+
+    def reversed(self) -> EdgeEnds:
+        return EdgeEnds(self.target, self.source)
 
     def counts(self, xp: AnyBackend, sources: Size, targets: Size) -> Tensor:
         """Each target's number of live edges."""
+        if self.are_prepared:
+            return self.target.prepared[3]
         ids = xp.where(_is_live(self.source, sources), self.target.array, -1)
         return count_rows(xp, Grouping(ids, "ids", self.target.name), ids.shape[-1], targets)
 
@@ -87,7 +94,7 @@ def _is_live(ends: Grouping, count: Size) -> Tensor:
 
 
 def _sparse_pays(
-    xp: AnyBackend, cotangent: Tensor, edges: Edges, table: Tensor, summed: tuple[int, ...]
+    xp: AnyBackend, cotangent: Tensor, edges: EdgeEnds, table: Tensor, summed: tuple[int, ...]
 ) -> bool:
     """Not for a half table, all of whose gradient XLA would widen to add to some rows."""
     reads = edges.source.array.shape[-1]
@@ -96,30 +103,31 @@ def _sparse_pays(
 
 def _sparse_edges(
     xp: AnyBackend,
-    edges: Edges,
+    edges: EdgeEnds,
     sources: Size,
     targets: Size,
     batch: Sequence[Size],
     shares_targets: bool = False,
-) -> tuple[sparse.UsedRows, Edges]:
+) -> tuple[sparse.UsedRows, EdgeEnds]:
     """The used sources, and the edges of the whole batch from those."""
     source, target, ids = edges.source, edges.target, edges.target.array
     read = xp.where(_is_live(target, targets), source.array, -1)
     live = Grouping(read, "ids" if source.kind == "ids" else "padded", source.name)
     rows = sparse.UsedRows(xp, live, sources, batch)
     if shares_targets:
-        return rows, Edges(rows.ids, target._replace(array=sparse.joined(xp, ids, batch)))
-    return rows, Edges(rows.ids, sparse.joined_ids(xp, target, batch, targets))
+        return rows, EdgeEnds(rows.ids, target.with_ids(sparse.joined(xp, ids, batch)))
+    return rows, EdgeEnds(rows.ids, sparse.joined_ids(xp, target.with_ids(ids), batch, targets))
 
 
 def _sum_by_source(
     xp: AnyBackend,
     cotangent: Tensor,
     by_target: Tensor,
-    edges: Edges,
+    edges: EdgeEnds,
     table: Tensor,
     weights: Tensor | None,
     summed: tuple[int, ...],
+    kept_half: int = 0,
 ) -> Tensor:
     """The gradient of `table`: for each source, the weighted rows of its edges' targets.
 
@@ -128,9 +136,12 @@ def _sum_by_source(
     batch, own = cotangent.shape[:-2], by_target.shape[:-2]
     shares_targets = all(xp.is_static(n) and n == 1 for n in own)
     sources, dtype = table.shape[-2], xp.dtype(table)
-    if not (_sparse_pays(xp, cotangent, edges, table, summed) and (shares_targets or own == batch)):
-        back = edges.reversed()
-        return gather_reduce(xp, by_target, back, sources, weights, dtype=dtype, summed=summed)
+    is_sparse = not kept_half and _sparse_pays(xp, cotangent, edges, table, summed)
+    if not (is_sparse and (shares_targets or own == batch)):
+        back, half = edges.reversed(), kept_half and 3 - kept_half
+        return gather_reduce(
+            xp, by_target, back, sources, weights, dtype=dtype, summed=summed, kept_half=half
+        )
     rows, edges = _sparse_edges(xp, edges, sources, by_target.shape[-2], batch, shares_targets)
     weights = None if weights is None else sparse.joined(xp, weights, batch)
     by_target = sparse.joined(xp, by_target, own)
@@ -139,7 +150,11 @@ def _sum_by_source(
 
 
 class _GatherReduce(Primitive):
-    """The weights are at least as wide as the table, and by default the result is like them."""
+    """The weights are at least as wide as the table, and by default the result is like them.
+
+    With a `kept_half`, they are `sorted_twice`, and that half, 1 or 2, is in the targets' order.
+    The result is the same from either copy, so each gets half of the gradient.
+    """
 
     name = "gather_reduce"
     version = 2
@@ -155,6 +170,7 @@ class _GatherReduce(Primitive):
         "reduce": Param(Type.TEXT, "sum"),
         "fill": OPTIONAL_FILL,
         "dtype": DTYPE,
+        "kept_half": Param(Type.INT, 0),
     }
 
     def results(self, call: Call) -> list[Spec]:
@@ -165,7 +181,7 @@ class _GatherReduce(Primitive):
         return Degree.MULTILINEAR if params["reduce"] in ("sum", "mean") else Degree.NONLINEAR
 
     def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
-        table, weights, edges, g = call.table, call.weights, Edges.of(xp, call), cotangents[0]
+        table, weights, edges, g = call.table, call.weights, EdgeEnds.of(xp, call), cotangents[0]
         gradients = {}
         if call.reduce in ("min", "max"):
             winners = _Winners.of_reduction(xp, call, edges)
@@ -173,30 +189,56 @@ class _GatherReduce(Primitive):
                 gradients["table"] = winners.by_source(g, wanted["table"])
             if "weights" in wanted:
                 gradients["weights"] = winners.contract(table, g, None, summed=wanted["weights"])
-            return gradients
+            return _for_kept_weights(xp, call, gradients)
         if call.reduce == "mean":
             g, edges = _over_counts(xp, g, edges, table.shape[-2])
         if "table" in wanted:
             scales = None if weights is None else weights_for(xp, g, weights)
-            gradients["table"] = _sum_by_source(xp, g, g, edges, table, scales, wanted["table"])
+            gradients["table"] = _sum_by_source(
+                xp, g, g, edges, table, scales, wanted["table"], call.kept_half
+            )
         if "weights" in wanted:
             gradients["weights"] = gather_dot(
                 xp, table, g, edges, weights.shape[-1], wanted["weights"]
             )
-        return gradients
+        return _for_kept_weights(xp, call, gradients)
 
     def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
-        winners = _Winners.of_reduction(xp, call, Edges.of(xp, call))
-        pairs = [(tangents.get("table"), winners.weights), (winners.table, tangents.get("weights"))]
+        winners = _Winners.of_reduction(xp, call, EdgeEnds.of(xp, call))
+        moved = _by_edge(xp, call, tangents.get("weights"))
+        pairs = [(tangents.get("table"), winners.weights), (winners.table, moved)]
         given = [(x, w) for x, w in pairs if x is not None and w is not None]
         return [add(*(winners.contract(x, None, w) for x, w in given))]
 
 
-def _over_counts(xp: AnyBackend, x: Tensor, edges: Edges, sources: Size) -> tuple[Tensor, Edges]:
+def _by_edge(xp: AnyBackend, call: Call, weights: Tensor | None) -> Tensor | None:
+    """A call's weights, or their tangent, in the caller's order."""
+    if weights is None or not call.kept_half:
+        return weights
+    return unsorted(xp, weights, *_orders_like(xp, call, weights))
+
+
+def _orders_like(xp: AnyBackend, call: Call, x: Tensor) -> list[Tensor]:
+    """The two orders of kept weights, with as many batch axes as `x` has."""
+    orders = [xp.array("", "", end.prepared[0]) for end in (call.target, call.source)]
+    orders = [order.reshape((*[1] * (x.ndim - 1 - order.ndim), *order.shape)) for order in orders]
+    return orders if call.kept_half == 1 else orders[::-1]
+
+
+def _for_kept_weights(xp: AnyBackend, call: Call, gradients: dict[str, Tensor]) -> ByOperand:
+    if not call.kept_half or (g := gradients.get("weights")) is None:
+        return gradients
+    return gradients | {"weights": sorted_twice(xp, g * 0.5, *_orders_like(xp, call, g))}
+
+
+def _over_counts(
+    xp: AnyBackend, x: Tensor, edges: EdgeEnds, sources: Size
+) -> tuple[Tensor, EdgeEnds]:
     """Each target's row of `x` over its number of live edges, and the edges into those rows."""
-    if edges.target.kind == "ids" and sparse.has_few_used(xp, edges.target, x.shape[-2]):
+    is_by_ids = edges.target.kind == "ids" and not edges.are_prepared
+    if is_by_ids and sparse.has_few_used(xp, edges.target, x.shape[-2]):
         ids, used = sparse.renumbered(xp, edges.target, x.shape[-2])
-        x, edges = gather_rows(xp, x, used, used.array.shape[-1]), Edges(edges.source, ids)
+        x, edges = gather_rows(xp, x, used, used.array.shape[-1]), EdgeEnds(edges.source, ids)
     # In a half type, each edge's share would be rounded, perhaps to 0, before the sum.
     x = widened(xp, x)
     return x * inverse_counts(xp, edges.counts(xp, sources, x.shape[-2]), x), edges
@@ -219,7 +261,7 @@ class _GatherDot(Multilinear):
         ]
 
     def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
-        a, b, edges, g, gradients = call.a, call.b, Edges.of(xp, call), cotangents[0], {}
+        a, b, edges, g, gradients = call.a, call.b, EdgeEnds.of(xp, call), cotangents[0], {}
         if "a" in wanted:
             gradients["a"] = _sum_by_source(xp, g, b, edges, a, g, wanted["a"])
         if "b" in wanted:
@@ -282,13 +324,13 @@ class _Winners(NamedTuple):
     xp: AnyBackend
     table: Tensor
     weights: Tensor
-    edges: Edges
+    edges: EdgeEnds
     segments: Size
     largest: bool
 
     @staticmethod
-    def of_reduction(xp: AnyBackend, call: Call, edges: Edges) -> _Winners:
-        table, weights = call.table, call.weights
+    def of_reduction(xp: AnyBackend, call: Call, edges: EdgeEnds) -> _Winners:
+        table, weights = call.table, _by_edge(xp, call, call.weights)
         if weights is None:
             shape = (*[1] * (table.ndim - 2), call.source.array.shape[-1], 1)
             weights = xp.full(shape, 1, table.dtype, table)
@@ -297,7 +339,7 @@ class _Winners(NamedTuple):
     @staticmethod
     def of_contraction(xp: AnyBackend, call: Call) -> _Winners:
         return _Winners(
-            xp, call.table, call.weights, Edges.of(xp, call), call.segments, call.largest
+            xp, call.table, call.weights, EdgeEnds.of(xp, call), call.segments, call.largest
         )
 
     def by_source(self, g: Tensor, summed: tuple[int, ...]) -> Tensor:
@@ -343,13 +385,14 @@ def weights_for(xp: AnyBackend, table: Tensor, weights: Tensor) -> Tensor:
 def gather_reduce(
     xp: AnyBackend,
     table: Tensor,
-    edges: Edges,
+    edges: EdgeEnds,
     segments: Size,
     weights: Tensor | None = None,
     reduce: str = "sum",
     fill: float | None = 0,
     dtype: str | None = None,
     summed: tuple[int, ...] = (),
+    kept_half: int = 0,
 ) -> Tensor:
     """[V, D] to [segments, D]. `weights` is [N, heads], and the heads share out the D columns.
 
@@ -370,12 +413,13 @@ def gather_reduce(
         reduce=reduce,
         fill=fill,
         dtype=dtype,
+        kept_half=kept_half,
         summed=summed,
     )[0]
 
 
 def gather_dot(
-    xp: AnyBackend, a: Tensor, b: Tensor, edges: Edges, heads: Size, summed: tuple[int, ...] = ()
+    xp: AnyBackend, a: Tensor, b: Tensor, edges: EdgeEnds, heads: Size, summed: tuple[int, ...] = ()
 ) -> Tensor:
     """[N, heads]: for each edge and head, the dot product of a[source] and b[target]."""
     source, target = edges

@@ -120,6 +120,9 @@ SEGMENT_ARGSORT, SEGMENT_TOPK, JAGGED_UNIQUE = _SegmentArgsort(), _SegmentTopk()
 
 def group_rows(xp: AnyBackend, ids: Grouping, segments: Size) -> Sequence[Tensor]:
     """(order [N], offsets [segments + 1]): a stable sort by id, with slack last."""
+    if ids.prepared:
+        # Copies, as the caller may change them.
+        return [xp.cast(x, ids.array.dtype) + 0 for x in ids.prepared[:2]]
     return xp.bind(GROUP_BY, grouping=ids, segments=segments)
 
 

@@ -10,9 +10,9 @@ from jax import Array
 
 from ops_core._backend import Size
 from ops_core._grouping import Grouping
-from ops_core._primitives import edges
+from ops_core._primitives import edges, rectified
 from ops_jax._portable.segment import shares, statistic
-from ops_jax._portable.shared.arrays import is_within, take, widened
+from ops_jax._portable.shared.arrays import is_within, numbers, put, take, where_rows, widened
 from ops_jax._portable.shared.groups import Groups, GroupsById, group
 from ops_jax._portable.shared.lowering import lowers
 
@@ -56,14 +56,24 @@ def _gather_reduce(
     segments: Size,
     reduce: str,
     fill: float | None,
+    kept_half: int,
     **_: Any,
 ) -> list[Array]:
-    sources = source.array
-    groups = _by_target(sources, table, target, segments)
+    sources, count = source.array, source.array.shape[0]
     terms = widened(take(table, sources))
     if weights is not None:
+        if kept_half:
+            places = put(count, target.prepared[0], numbers(count))
+            weights = take(weights, places + (kept_half - 1) * count)
         terms = _times(terms, _by_column(weights, table.shape[1]))
-    return [statistic(groups, terms, reduce, fill)]
+    if target.prepared and reduce == "sum" and (fill is None or fill == 0):
+        return [_sum_live(sources, table, group(target, count, segments), terms)]
+    return [statistic(_by_target(sources, table, target, segments), terms, reduce, fill)]
+
+
+def _sum_live(others: Array, table: Array, groups: Groups, terms: Array) -> Array:
+    """Sums the edges whose other end is in `table`, with no new order for those alone."""
+    return groups.sum(where_rows(is_within(others, table.shape[0]), terms))
 
 
 @lowers(edges.GATHER_DOT)
@@ -101,3 +111,49 @@ def _contract_winners(
     if free == _BY_EDGE:
         return [_sum_heads(terms, weights.shape[1])]
     return [(GroupsById(sources, table.shape[0]) if free == _BY_SOURCE else groups).sum(terms)]
+
+
+@lowers(rectified.CONTRACT_RECTIFIED)
+def _contract_rectified(
+    source: Grouping,
+    target: Grouping,
+    *,
+    segments: Size,
+    heads: Size,
+    free: int,
+    own_term: bool,
+    slope: float,
+    dtype: str,
+    **given: Any,
+) -> list[Array]:
+    arrays = {name: x.astype(dtype) for name, x in given.items() if isinstance(x, Array)}
+    (sources, width), count = arrays["a"].shape, source.array.shape[0]
+    by_source, by_target = group(source, count, sources), group(target, count, segments)
+    is_live = by_source.is_live & by_target.is_live
+    matmul = functools.partial(jnp.matmul, precision="highest")
+
+    def rows(prefix: str) -> Array:
+        a, b, own, projection = (arrays.get(prefix + name) for name in rectified.ADDENDS)
+        total = jnp.zeros((count, width), dtype) if a is None else by_source.spread(a)
+        if b is not None:
+            total += by_target.spread(b)
+        if own is not None:
+            total += own if projection is None else matmul(own, projection)
+        return total
+
+    name, gate, terms = rectified.FACTORS[free], rows(""), jnp.ones((count, width), dtype)
+    if "weights" in arrays:
+        terms = _by_column(arrays["weights"], width)
+    if (scales := arrays.get("scales")) is not None:
+        terms *= scales if scales.shape[0] == 1 else by_target.spread(scales)
+    if name not in rectified.ADDENDS:
+        terms *= gate if own_term else rows("term_")
+    terms = where_rows(is_live, jnp.where(gate <= 0, 0 if slope == 0 else slope * terms, terms))
+    if name == "weights":
+        return [_sum_heads(terms, heads)]
+    if name == "projection":
+        return [matmul(where_rows(is_live, arrays["term_rows"]).T, terms)]
+    if name != "rows":
+        return [(by_source if name == "a" else by_target).sum(terms)]
+    projection = arrays.get("term_projection")
+    return [terms if projection is None else where_rows(is_live, matmul(terms, projection.T))]

@@ -45,6 +45,7 @@ class Arguments {
 
   // Each returns false for what no recipe covers.
   bool add(PyObject* object, bool may_be_size) {
+    if (PyTuple_Check(object) && !PyTuple_CheckExact(object)) return add_fields(object);
     Value& value = values.emplace_back();
     value.object = object;
     PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
@@ -72,6 +73,17 @@ class Arguments {
   template <class T>
   bool note(T part) {
     key.append(reinterpret_cast<const char*>(&part), sizeof part);
+    return true;
+  }
+
+  // Prepared indices are named tuples, whose tensors count as arguments.
+  bool add_fields(PyObject* tuple, int depth = 0) {
+    note(Py_TYPE(tuple)), note(PyTuple_Size(tuple));
+    for (Py_ssize_t i = 0; i < PyTuple_Size(tuple); ++i) {
+      PyObject* field = PyTuple_GetItem(tuple, i);
+      if (!(PyTuple_Check(field) ? depth < 2 && add_fields(field, depth + 1) : add(field, false)))
+        return false;
+    }
     return true;
   }
 
@@ -116,12 +128,12 @@ class Shortcut {
       PyErr_Clear();
       return {};
     }
-    const std::shared_ptr<const Recipe> recipe = recipe_for(arguments, kwargs);
+    const std::shared_ptr<const Recipe> recipe = recipe_for(arguments, args, kwargs);
     return recipe ? recipe->follow(arguments.values, arguments.device) : std::nullopt;
   }
 
  private:
-  static constexpr int kMostArguments = 32;
+  static constexpr int kMostArguments = 64;
 
   struct Entry {
     bool is_recorded = false;
@@ -147,7 +159,8 @@ class Shortcut {
   }
 
   // Recording costs several calls, so it waits until a kind of arguments has come twice.
-  std::shared_ptr<const Recipe> recipe_for(const Arguments& arguments, PyObject* kwargs) {
+  std::shared_ptr<const Recipe> recipe_for(const Arguments& arguments, PyObject* args,
+                                           PyObject* kwargs) {
     const auto found = entries_.find(arguments.key);
     if (found == entries_.end()) {
       constexpr size_t kMostEntries = 256;
@@ -157,13 +170,11 @@ class Shortcut {
     }
     if (found->second.is_recorded) return found->second.recipe;
     const Py_ssize_t count = std::ssize(arguments.values);
-    const Owned values(PyTuple_New(count)), is_size(PyTuple_New(count));
+    const Owned is_size(PyTuple_New(count));
     for (Py_ssize_t i = 0; i < count; ++i) {
-      PyTuple_SetItem(values, i, Py_NewRef(arguments.values[i].object));
       PyTuple_SetItem(is_size, i, PyBool_FromLong(arguments.is_size[i]));
     }
-    Owned description(PyObject_CallFunctionObjArgs(record_, +Owned(PyDict_Keys(kwargs)), +values,
-                                                   +is_size, nullptr));
+    Owned description(PyObject_CallFunctionObjArgs(record_, args, kwargs, +is_size, nullptr));
     Entry entry{true, nullptr};
     if (description != Py_None)
       status_of([&] { entry.recipe = std::make_shared<Recipe>(std::move(description)); });

@@ -40,6 +40,8 @@ std::string describe(std::string_view subject, const Fault& fault) {
       return row + " has the negative length " + value;
     case Fault::kOverlap:
       return row + " writes column " + value + ", which an earlier row writes too";
+    case Fault::kDamaged:
+      return name + " was changed after it was prepared";
     case Fault::kNone:
       break;
   }

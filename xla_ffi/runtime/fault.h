@@ -27,6 +27,7 @@ struct Fault {
     kBlockOutside,    // a plan's row reaches column `value` of `limit`
     kNegativeLength,  // a plan's row has the length `value`
     kOverlap,         // a plan's row writes column `value` again
+    kDamaged,         // prepared arrays are not as they were made
   };
   Kind kind = kNone;
   int64_t position = 0;

@@ -43,10 +43,22 @@ bool has_layout(const Array& array, int batch_rank, Layout layout) {
 }
 
 Grouping GroupingOperand::of(int64_t rows, int64_t segments) const {
-  const Grouping grouping{array.index(), kind, rows, segments, name};
+  Grouping grouping{array.index(), kind, rows, segments, name};
   expect(grouping.is_offsets() ? grouping.array.size > 0 && grouping.array.size - 1 == segments
                                : grouping.array.size == rows && segments >= 0,
          "an id for each row, or one more offset than there are segments");
+  if (prepared.empty()) return grouping;
+  Prepared& own = grouping.prepared;
+  own.has_edges = prepared.size() == 4 && kind == Grouping::kIds;
+  expect(own.has_edges || (prepared.size() == 3 && !grouping.is_offsets()),
+         "the arrays of prepared segments or edges");
+  own.order = prepared[0].index(), own.offsets = prepared[1].index();
+  (own.has_edges ? own.neighbors : own.outside) = prepared[2].index();
+  if (own.has_edges) own.degrees = prepared[3].index();
+  expect(own.order.size == rows && own.offsets.size - 1 == segments &&
+             (own.has_edges ? own.neighbors.size == rows && own.degrees.size == segments
+                            : own.outside.size == 2),
+         "prepared arrays of the sizes that they were made with");
   return grouping;
 }
 
@@ -114,7 +126,7 @@ GroupingOperand Reader::grouping(std::string_view kind, std::string_view name,
                              operands({1}, size(prepared, 0))};
   if (roles_) {
     roles_->groupings.push_back(
-        {input, kind, read.name, read.kind, into, shareable, !read.prepared.empty()});
+        {input, kind, read.name, read.kind, into, shareable, prepared, read.prepared.size()});
   }
   return read;
 }

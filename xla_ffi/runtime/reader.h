@@ -40,7 +40,9 @@ struct Roles {
     std::string_view attribute, name;
     Grouping::Kind kind;
     Space into;
-    bool shareable, is_prepared;
+    bool shareable;
+    std::string_view prepared_attribute;
+    size_t prepared;
   };
   std::vector<Role> inputs, outputs;
   std::vector<Grouped> groupings;

@@ -4,9 +4,10 @@
 // renumber them: a batch of small elements becomes one call, and of very many segments only those
 // that are used are visited. A `Machine` gives it:
 //   Context, context()                    what kernels run on
-//   scratch(count, bytes_each)            memory that lasts as long as the machine's current
-//   element for_each(elements, items, step)       see steps.h Report, report(name, names_elements)
-//   where faults go clear(data, bytes), fill(matrix, address of one number)
+//   scratch(count, bytes_each)            memory that lasts as long as the current element
+//   for_each(elements, items, step)       see steps.h
+//   Report, report(name, names_elements)  where faults go
+//   clear(data, bytes), fill(matrix, address of one number)
 //   is_worth_joining(elements, rows, bytes)
 //   has_no_slack(batched offsets)         false if it cannot look
 //   in_turn(batch, body), side_by_side(batch, body)
@@ -98,8 +99,21 @@ class Runner {
 
     bool can_be_renumbered() const {
       return !roles.groupings.empty() && std::ranges::all_of(roles.groupings, [](const auto& own) {
-        return own.into != Space::kNone && !own.is_prepared;
+        return own.into != Space::kNone && own.prepared == 0;
       });
+    }
+
+    // Prepared segments cannot be renumbered, but their ids can. Prepared edges are left alone.
+    bool has_prepared_segments() const {
+      return roles.groupings.size() == 1 && roles.groupings[0].prepared > 0;
+    }
+
+    Call by_ids_alone(Call whole) const {
+      const Roles::Grouped& own = roles.groupings[0];
+      const auto first = whole.inputs.begin() + own.input + 1;
+      whole.inputs.erase(first, first + own.prepared);
+      whole.set({own.prepared_attribute, Param::kInteger, 0});
+      return whole;
     }
   };
 
@@ -130,6 +144,10 @@ class Runner {
   }
 
   bool run_on_used_segments(Shaped shaped) {
+    if (shaped.has_prepared_segments()) {
+      shaped.call = shaped.by_ids_alone(shaped.call);
+      shaped.roles = kernel_.roles(shaped.call);
+    }
     if (!shaped.can_be_renumbered()) return false;
     const Roles::Grouped& target = shaped.roles.groupings.back();
     const bool only_reads = target.shareable && !shaped.has_result_in(Space::kSegments);
@@ -172,6 +190,7 @@ class Runner {
   bool run_joined(const Batch& batch) {
     Shaped shaped{batch.element(0), {}};
     shaped.roles = kernel_.roles(shaped.call);
+    if (shaped.has_prepared_segments()) return run_joined(Batch(shaped.by_ids_alone(batch.call())));
     if (batch.size() == 1 || !shaped.can_be_renumbered()) return false;
     const Call& whole = batch.call();
     const auto whole_of = [&](bool is_output, size_t i) -> const Array& {

@@ -11,7 +11,7 @@ from ops_core._compat.fbgemm.arguments import flat
 from ops_core._grouping import Grouping
 from ops_core._ops.jagged.selection import longest_possible
 from ops_core._ops.matmul import factors, multiply
-from ops_core._primitives.edges import Edges, gather_reduce
+from ops_core._primitives.edges import EdgeEnds, gather_reduce
 from ops_core._primitives.jagged.labels import label_rows
 from ops_core._primitives.jagged.padding import unpad_rows
 from ops_core._primitives.matmul import outer
@@ -121,7 +121,7 @@ def batched_dense_vec_jagged_2d_mul(
     source = _head_rows(xp, op, "a_offsets", bounds, rows, longest)
     padded = xp.moveaxis(vectors.reshape(segments, heads, longest), 1, 2)
     weights = unpad_rows(xp, padded, [bounds], rows, source.name)
-    edges = Edges(source, Grouping(bounds, "offsets", source.name))
+    edges = EdgeEnds(source, Grouping(bounds, "offsets", source.name))
     return gather_reduce(xp, a, edges, segments, weights).reshape(segments * heads, width // heads)
 
 

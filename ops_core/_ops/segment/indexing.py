@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
 from ops_core._grouping import Grouping
 from ops_core._ops.shared.axis import as_matrices, shared, with_axes_like
+from ops_core._prepared import Segments, check_table, checked_ids, id_count
 from ops_core._primitives.segment.reduce import GATHER_ROWS, gather_rows, reduce_rows, sum_rows
 from ops_core._primitives.shared import sparse
 from ops_core._segments import reducible
@@ -27,7 +30,7 @@ _SCATTER_NAMES = (*_SCATTER_KERNELS, "any")
 def scatter(
     xp: Backend[ArrayLike, Array],
     src: ArrayLike,
-    index: ArrayLike,
+    index: ArrayLike | Segments,
     dim: int = 0,
     dim_size: int | None = None,
     reduce: str = "sum",
@@ -46,13 +49,12 @@ def scatter(
     reduce = check.choice(op, "reduce", reduce, _SCATTER_NAMES)
     dtypes = None if reduce == "any" else reducible(_SCATTER_KERNELS[reduce])
     given = check.rows(xp, op, "src", src, dtypes)
-    ids = check.index(xp, op, "index", index)
+    grouping = checked_ids(xp, op, "index", index, "strict")
     dim = check.axis(op, "dim", dim, given.ndim)
     data = as_matrices(xp, given, dim)
-    check.length(xp, op, "index", ids, given.shape[dim], "one for each slice of src")
-    groups = check.id_count(xp, op, "dim_size", dim_size, ids)
+    check.length(xp, op, "index", grouping.array, given.shape[dim], "one for each slice of src")
+    groups = id_count(xp, op, "dim_size", dim_size, grouping)
     check_result(xp, op, "dim_size", (*given.shape[:dim], groups, *given.shape[dim + 1 :]), given)
-    grouping = Grouping(ids, "strict", "scatter: index")
     if reduce == "any":
         out = _last_rows(xp, data, grouping, groups)
     else:
@@ -76,7 +78,7 @@ def index_select(
     xp: Backend[ArrayLike, Array],
     x: ArrayLike,
     dim: int,
-    index: ArrayLike,
+    index: ArrayLike | Segments,
     *,
     fill_value: float | None = None,
 ) -> Array:
@@ -92,15 +94,14 @@ def index_select(
     """
     op = "index_select"
     table = check.array(xp, op, "x", x)
-    ids = check.index(xp, op, "index", index, None)
-    if ids.ndim > 1:
-        raise ValueError(check.wrong(op, "index", "be 0-D or 1-D", f"shape {tuple(ids.shape)}"))
-    ids = ids if ids.ndim == 1 else ids.reshape(1)
+    picks = index if isinstance(index, Segments) else _as_vector(xp, op, index)
+    grouping = checked_ids(xp, op, "index", picks, "strict" if fill_value is None else "padded")
+    ids = grouping.array
     dim = check.axis(op, "dim", dim, max(table.ndim, 1))
     fill = (
         0 if fill_value is None else check.fill(xp, op, "fill_value", fill_value, xp.dtype(table))
     )
-    grouping = Grouping(ids, "strict" if fill_value is None else "padded", "index_select: index")
+    check_table(xp, op, "x", table.shape[dim] if table.ndim else 1, grouping)
     if table.ndim == 0:
         check.length(xp, op, "index", ids, 1, "as x is 0-D")
     tables = as_matrices(xp, xp.indexed(table), dim) if table.ndim else table.reshape(1, 1)
@@ -108,3 +109,10 @@ def index_select(
         GATHER_ROWS, table=tables, grouping=shared(grouping, tables), rows=ids.shape[0], fill=fill
     )
     return with_axes_like(out, table, dim) if table.ndim else out.reshape(())
+
+
+def _as_vector(xp: AnyBackend, op: str, index: Any) -> Tensor:
+    ids = check.index(xp, op, "index", index, None)
+    if ids.ndim > 1:
+        raise ValueError(check.wrong(op, "index", "be 0-D or 1-D", f"shape {tuple(ids.shape)}"))
+    return ids if ids.ndim == 1 else ids.reshape(1)

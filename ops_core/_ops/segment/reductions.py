@@ -8,6 +8,7 @@ from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._integers import OTHER_INTEGERS, AsSigned
+from ops_core._prepared import Segments
 from ops_core._primitives.segment import winners
 from ops_core._primitives.segment.reduce import reduce_rows
 from ops_core._segments import COUNTABLE, counted, in_mode, reducible, segmented
@@ -47,7 +48,7 @@ def _first_winners(xp: AnyBackend, op: str, given: Any, mode: Any, largest: bool
 def segment_sum(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -77,7 +78,7 @@ def segment_sum(
 def segment_prod(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -98,7 +99,7 @@ def segment_prod(
 def segment_mean(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -120,7 +121,7 @@ def segment_mean(
 def segment_min(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -145,7 +146,7 @@ def segment_min(
 def segment_max(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -170,7 +171,7 @@ def segment_max(
 def segment_var(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -194,7 +195,7 @@ def segment_var(
 def segment_std(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -216,7 +217,7 @@ def segment_std(
 def segment_logsumexp(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -237,7 +238,7 @@ def segment_logsumexp(
 def segment_reduce(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -273,7 +274,7 @@ def segment_reduce(
 def segment_argmin(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -294,7 +295,7 @@ def segment_argmin(
 def segment_argmax(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,

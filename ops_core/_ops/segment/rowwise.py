@@ -7,8 +7,8 @@ from typing import Any
 from ops_core import _checks as check
 from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
-from ops_core._grouping import Grouping
 from ops_core._integers import OTHER_INTEGERS, AsSigned
+from ops_core._prepared import Segments, check_table
 from ops_core._primitives.segment.reduce import gather_rows
 from ops_core._primitives.segment.scan import SEGMENT_CUMSUM
 from ops_core._primitives.segment.softmax import softmax
@@ -26,7 +26,7 @@ def _softmax(xp: AnyBackend, op: str, given: Any, log: bool) -> Tensor:
 def segment_softmax(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -47,7 +47,7 @@ def segment_softmax(
 def segment_log_softmax(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -66,7 +66,7 @@ def segment_log_softmax(
 def segment_cumsum(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -100,7 +100,7 @@ def segment_cumsum(
 def segment_broadcast(
     xp: Backend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     *,
     offsets: ArrayLike | None = None,
     capacity: int | None = None,
@@ -115,6 +115,7 @@ def segment_broadcast(
     op = "segment_broadcast"
     x = check.rows(xp, op, "data", data)
     grouping = checked_grouping(xp, op, segment_ids, offsets)
+    check_table(xp, op, "data", x.shape[0], grouping)
     given = grouping.array.shape[0]
     if grouping.kind == "offsets":
         check.length(
@@ -129,7 +130,5 @@ def segment_broadcast(
             raise ValueError(check.wrong(op, "capacity", f"hold the {given} segment_ids", rows))
         # Cut to size afterwards, as the difference of two sizes would be guarded at 0 and 1.
         slack = xp.full((rows,), -1, grouping.array.dtype, grouping.array)
-        grouping = Grouping(
-            xp.concat([grouping.array, slack], 0)[:rows], grouping.kind, grouping.name
-        )
+        grouping = grouping.with_ids(xp.concat([grouping.array, slack], 0)[:rows])
     return with_rows_like(gather_rows(xp, as_matrix(xp.indexed(x)), grouping, rows), x)

@@ -50,5 +50,8 @@ def shared(grouping: Grouping, matrices: Tensor) -> Grouping:
     """`grouping`, for all of `matrices` alike."""
     if matrices.ndim == 2:
         return grouping
-    array = grouping.array.reshape((*[1] * (matrices.ndim - 2), grouping.array.shape[0]))
-    return Grouping(array, grouping.kind, grouping.name)
+    batch = [1] * (matrices.ndim - 2)
+    array, *prepared = [
+        x.reshape((*batch, x.shape[0])) for x in (grouping.array, *grouping.prepared)
+    ]
+    return Grouping(array, grouping.kind, grouping.name, tuple(prepared))

@@ -180,5 +180,10 @@ class GroupsById(Groups):
 
 
 def group(grouping: Grouping, rows: Size, segments: Size) -> Groups:
-    array, kind = grouping.array, grouping.kind
-    return Groups(array, rows) if kind == "offsets" else GroupsById(array, segments)
+    if grouping.kind == "offsets":
+        return Groups(grouping.array, rows)
+    groups = GroupsById(grouping.array, segments)
+    if grouping.prepared:
+        order, offsets = grouping.prepared[:2]
+        groups.order, groups.offsets = as_index(order), valid_offsets(offsets, rows)
+    return groups

@@ -16,22 +16,21 @@ bool all_within(const Grouping& ends, int64_t begin, int64_t end) {
   });
 }
 
-// Offsets with the slack sources left out.
-Edges compacted(const EdgeEnds& ends) {
-  const Grouping source = ends.source;
-  const Index offsets = ends.target.array;
+// `all` without the positions whose `source` is slack.
+Edges compacted(const Ordering& all, const Grouping source) {
+  const Index offsets = all.offsets;
   Edges edges;
   Ordering& ordering = edges.ordering;
-  ordering.own_offsets = ScratchIndex(offsets.size, ends.count());
-  ordering.own_order = ScratchIndex(ends.count(), ends.count());
-  edges.own_sources = ScratchIndex(ends.count(), source.segments);
+  ordering.own_offsets = ScratchIndex(offsets.size, source.rows);
+  ordering.own_order = ScratchIndex(source.rows, source.rows);
+  edges.own_sources = ScratchIndex(source.rows, source.segments);
   Index kept_offsets = ordering.own_offsets, order = ordering.own_order,
         sources = edges.own_sources;
   int64_t kept = 0;
-  for (int64_t segment = 0, edge = offsets[0]; segment < offsets.size; ++segment) {
-    for (const int64_t end = offsets[segment]; edge < end; ++edge) {
-      const int64_t id = source.array[edge];
-      order.set(kept, edge);
+  for (int64_t segment = 0, position = offsets[0]; segment < offsets.size; ++segment) {
+    for (const int64_t end = offsets[segment]; position < end; ++position) {
+      const int64_t id = source.array[position];
+      order.set(kept, all.row(position));
       sources.set(kept, id);
       kept += is_within(id, source.segments);
     }
@@ -42,6 +41,15 @@ Edges compacted(const EdgeEnds& ends) {
   ordering.order = order;
   edges.sources = sources;
   return edges;
+}
+
+Edges prepared_edges(Pool& pool, const EdgeEnds& ends) {
+  Ordering ordering = group(pool, ends.target);
+  const Grouping neighbors = ends.source.with_ids(ends.target.prepared.neighbors);
+  if (!all_within(neighbors, 0, ordering.offsets[ordering.segments()])) {
+    return compacted(ordering, neighbors);
+  }
+  return {std::move(ordering), neighbors.array, {}};
 }
 
 }  // namespace
@@ -71,12 +79,13 @@ bool validate_edges(Pool& pool, const EdgeEnds& ends) {
 }
 
 Edges group_edges(Pool& pool, const EdgeEnds& ends) {
+  if (ends.are_prepared()) return prepared_edges(pool, ends);
   const bool has_slack_source = validate_edges(pool, ends);
   const Index source = ends.source.array;
   Grouping target = ends.target;
   if (target.is_offsets()) {
-    if (has_slack_source) return compacted(ends);
-    return {{target.array, {}, ends.count(), {}, {}}, source, {}};
+    Ordering all{target.array, {}, ends.count(), {}, {}};
+    return has_slack_source ? compacted(all, ends.source) : Edges{std::move(all), source, {}};
   }
 
   // From here on, whatever is out of range is slack.
@@ -88,21 +97,27 @@ Edges group_edges(Pool& pool, const EdgeEnds& ends) {
         live_targets.set(edge, ends.is_slack(edge) ? -1 : ends.target.array[edge]);
       }
     });
-    target.array = live_targets;
+    target = target.with_ids(live_targets);
   }
   Edges edges{group(pool, target), source, {}};
   if (!edges.ordering.order.data) return edges;
   edges.own_sources = ScratchIndex(edges.ordering.offsets[target.segments], ends.source.segments);
   edges.sources = edges.own_sources;
-  parallel_for(pool, edges.sources.size, grain_for(16), [&](int64_t begin, int64_t end) {
-    const Index order = edges.ordering.order, sources = edges.sources, by_edge = source;
-    for (int64_t position = begin; position < end; ++position) {
-      const int64_t coming = order[lesser(position + 32, end - 1)];
-      prefetch_element<kFar>(static_cast<int32_t*>(by_edge.data), coming << by_edge.wide, 1);
-      sources.set(position, by_edge[order[position]]);
-    }
-  });
+  gather_ends(pool, ends.source, edges.ordering.order, edges.sources);
   return edges;
+}
+
+void gather_ends(Pool& pool, const Grouping& ends, const Index& order, const Index& out) {
+  ends.array.visit([&]<class I>(const I* ids) {
+    parallel_for(pool, out.size, grain_for(16), [&, order, out](int64_t begin, int64_t end) {
+      const int64_t count = ends.segments;
+      for (int64_t position = begin; position < end; ++position) {
+        prefetch_element<kFar>(ids, order[lesser(position + 32, end - 1)], 1);
+        const int64_t id = ids[order[position]];
+        out.set(position, is_within(id, count) ? id : -1);
+      }
+    });
+  });
 }
 
 Lookup::Lookup(Pool& pool, const Matrix& whole, const Index& ids)

@@ -17,6 +17,9 @@ struct Edges {
 
 Edges group_edges(Pool& pool, const EdgeEnds& ends);
 
+// Writes the end of each edge that `order` names, or -1 for one that is out of range.
+void gather_ends(Pool& pool, const Grouping& ends, const Index& order, const Index& out);
+
 // A table whose rows are packed, and the row of it for each of some ids. Complex numbers are reals.
 struct Lookup {
   Matrix table;

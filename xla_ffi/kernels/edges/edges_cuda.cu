@@ -26,9 +26,7 @@ Grouping live_targets(Stream& stream, const EdgeEnds& ends) {
     source_faults.record(source.check_id(edge, from));
     target_faults.record(ends.target.check_id(edge, to));
   });
-  target.array = live;
-  target.kind = Grouping::kIds;
-  return target;
+  return target.with_ids(live);
 }
 
 Ordering group_edges(Stream& stream, const EdgeEnds& ends) {

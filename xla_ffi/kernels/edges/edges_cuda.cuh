@@ -123,6 +123,7 @@ struct ProductReader {
   // For sources that are not checked yet.
   Grouping unchecked = {};
   Faults faults = {};
+  Index order = {};  // With data, sources are read by position, and this has each one's edge.
 
   struct Place {
     int64_t edge, source;
@@ -138,9 +139,11 @@ struct ProductReader {
     JO_DEVICE V operator[](int i) const { return wrapping_multiply(pack[i], weight); }
   };
 
-  JO_DEVICE Place locate(int64_t edge) const {
+  JO_DEVICE Place locate(int64_t position) const {
+    int64_t edge = position;
+    if (order.data) edge = is_within(order[position], order.size) ? order[position] : 0;
     const V weight = weights.data && weights.heads.count > 0 ? weights.read(edge, 0) * sign : 1;
-    const int64_t source = sources.rows[edge];
+    const int64_t source = sources.rows[position];
     if (is_within(source, source_count)) return {edge, source, weight};
     if (unchecked.array.data) faults.record(unchecked.check_id(edge, unchecked.array[edge]));
     return {edge, -1, 1};

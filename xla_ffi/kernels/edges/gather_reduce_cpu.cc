@@ -1,6 +1,8 @@
 #include "kernels/edges/readers_cpu.h"
+#include "kernels/edges/sums_cpu.h"
 #include "kernels/segment/direct_cpu.h"
 #include "kernels/segment/reduce_unsorted_cpu.h"
+#include "kernels/shared/checks_cpu.h"
 
 namespace jagged::cpu {
 namespace {
@@ -131,31 +133,46 @@ bool sum_directly(Pool& pool, const GatherReduce& args) {
   return reduce_directly<float, Reducer<Sum>>(pool, args.edges.target, statistic, rows);
 }
 
-}  // namespace
-
-JO_CPU_KERNEL(gather_reduce_v2) {
-  const GatherReduce args(call);
+// Returns false, with the result still to be written, where sorting the edges is better.
+bool reduce_unsorted(Pool& pool, const GatherReduce& args) {
   const Index& sources = args.edges.source.array;
-  if (sum_directly(pool, args)) return;
+  if (sum_directly(pool, args)) return true;
   if (is_better_unsorted(pool, args)) {
     validate_edges(pool, args.edges);
     const Lookup by_edge(pool, args.stored, sources);
-    return dispatch_float(args.table.dtype, [&]<class T>(T) {
+    dispatch_float(args.table.dtype, [&]<class T>(T) {
       if (args.table.width == 1) return sum_unsorted<T, 1>(pool, args, by_edge);
       with_narrow_lanes<T, kVectorBytes>(
           args.table.width, [&]<int kCount>() { sum_unsorted<T, kCount>(pool, args, by_edge); });
     });
+    return true;
   }
-  if (suits_sum_in_place(pool, args.edges.target, args.table, args.weights, args.statistic)) {
-    validate_edges(pool, args.edges);
-    const Lookup by_edge(pool, args.stored, sources);
-    return sum_in_place(args.edges.target, by_edge.table, by_edge.rows, args.weights,
-                        args.statistic.out);
+  if (!suits_sum_in_place(pool, args.edges.target, args.table, args.weights, args.statistic)) {
+    return false;
   }
+  validate_edges(pool, args.edges);
+  const Lookup by_edge(pool, args.stored, sources);
+  sum_in_place(args.edges.target, by_edge.table, by_edge.rows, args.weights, args.statistic.out);
+  return true;
+}
+
+}  // namespace
+
+JO_CPU_KERNEL(gather_reduce_v2) {
+  const GatherReduce args(call);
+  const Grouping& target = args.edges.target;
+  if (args.edges.are_prepared() && suits_sum_rows(args)) {
+    const Prepared& prepared = target.prepared;
+    validate_offsets(pool, prepared.offsets, target.rows, target.name);
+    return sum_rows(pool, args, {prepared.offsets, prepared.order, target.rows, {}, {}},
+                    {pool, args.stored, prepared.neighbors}, prepared.degrees);
+  }
+  if (!args.edges.are_prepared() && reduce_unsorted(pool, args)) return;
   const Edges edges = group_edges(pool, args.edges);
   if (args.table.width == 0) return;
   const Ordering& ordering = edges.ordering;
   const Lookup by_position(pool, args.stored, edges.sources);
+  if (suits_sum_rows(args)) return sum_rows(pool, args, ordering, by_position, {});
   const Ordering by_source{ordering.offsets, by_position.rows, ordering.positions, {}, {}};
   run_pass(pool, ordering, args.table.row_bytes(),
            args.weighted ? weighted_pass(args, by_position, ordering)

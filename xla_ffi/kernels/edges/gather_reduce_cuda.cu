@@ -21,13 +21,14 @@ Index count_sourced(Stream& stream, const Grouping& source) {
 template <class T>
 struct PaddedWriter {
   ConvertingWriter<T> writer;
-  Index offsets, sourced_before;
+  Index offsets, sourced_before, degrees;
 
   template <int kCount, class State>
   JO_DEVICE void write(int64_t segment, int64_t column, int64_t count,
                        const States<State, kCount>& states) const {
     if (sourced_before.data && count > 0)
       count = sourced_before[offsets[segment + 1]] - sourced_before[offsets[segment]];
+    if (degrees.data) count = degrees[segment];
     writer.write(segment, column, count, states);
   }
 };
@@ -54,16 +55,21 @@ struct PairProducts {
 JO_CUDA_KERNEL(gather_reduce_v2) {
   const GatherReduce args(call);
   const Statistic& statistic = args.statistic;
-  const Grouping& source = args.edges.source;
+  Grouping source = args.edges.source, target = args.edges.target;
+  const Prepared prepared = args.edges.are_prepared() ? target.prepared : Prepared{};
+  if (prepared) {
+    source = source.with_ids(prepared.neighbors);
+    target = {prepared.offsets, Grouping::kOffsets, target.rows, target.segments, target.name};
+  }
   // With offsets, the sweep checks both ends as it reads them.
-  const bool is_checked = !args.edges.target.is_offsets();
-  const Ordering ordering =
-      is_checked ? group_edges(stream, args.edges) : group(stream, args.edges.target);
+  const bool is_checked = !target.is_offsets();
+  const Ordering ordering = is_checked ? group_edges(stream, args.edges) : group(stream, target);
   const Faults faults = stream.faults(source.name);
   const Fill identity = identity_of(statistic);
   const bool needs_counts =
       statistic.reduce == Reduce::kMean || memcmp(&identity, &statistic.fill, sizeof identity) != 0;
-  const Index sourced = needs_counts && !is_checked ? count_sourced(stream, source) : Index{};
+  const Index sourced =
+      needs_counts && !is_checked && !prepared ? count_sourced(stream, source) : Index{};
   const Heads heads(args.weighted ? args.weights.width : 1, args.table.width);
   const Lookup table = look_up(stream, args.stored, source.array);
   statistic.dispatch_plain([&]<class T, class R>(T, R) {
@@ -75,9 +81,11 @@ JO_CUDA_KERNEL(gather_reduce_v2) {
                                          {args.weights, heads},
                                          narrow<T>(State{}.value),
                                          1,
-                                         is_checked ? Grouping{} : source,
-                                         faults};
-        const PaddedWriter<T> writer{{statistic}, ordering.offsets, sourced};
+                                         is_checked || prepared ? Grouping{} : source,
+                                         faults,
+                                         prepared.order};
+        const PaddedWriter<T> writer{
+            {statistic}, ordering.offsets, sourced, needs_counts ? prepared.degrees : Index{}};
         reduce_segments<State>(stream, ordering, reader, writer, args.table.width, heads.width);
       };
       if constexpr (std::is_same_v<T, double>) {

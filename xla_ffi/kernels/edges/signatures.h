@@ -18,12 +18,15 @@ struct EdgeEnds {
 
   static EdgeEnds read(const auto& call, int64_t sources, int64_t targets) {
     const int64_t count = call.source.array.index().size;
-    const EdgeEnds edges{call.source.of(count, sources), call.target.of(count, targets)};
+    EdgeEnds edges{call.source.of(count, sources), call.target.of(count, targets)};
+    Prepared &from = edges.source.prepared, &to = edges.target.prepared;
+    from.has_edges = to.has_edges = from.has_edges && to.has_edges;
     expect(!edges.source.is_offsets(), "sources given by ids");
     return edges;
   }
 
   JO_SHARED int64_t count() const { return source.rows; }
+  bool are_prepared() const { return target.prepared.has_edges; }
 
   // For an edge that is inside the target's offsets, if it has them.
   JO_SHARED bool is_slack(int64_t edge) const {
@@ -61,6 +64,9 @@ inline void expect_weights(const Matrix& weights, const EdgeEnds& edges, const M
 // (table [V, D], source, target[, weights [N, heads]]) -> [S, D]: `reduce` over each target's
 // edges of weight * table[source]. Floats are widened as they are read, and rounded once to the
 // result's dtype.
+//
+// Weights that are kept with prepared edges have 2N rows: half in the order of the targets, which
+// is the first or the second as `kept_half` is 1 or 2, and half in that of the sources.
 struct GatherReduce {
   Matrix stored, table, weights;  // `table` sees complex numbers as reals, and is read by `Lookup`.
   Statistic statistic;
@@ -79,6 +85,13 @@ struct GatherReduce {
     statistic.terms = table.dtype;
     if (weighted) {
       weights = call.weights->matrix();
+      if (call.kept_half != 0) {
+        expect(edges.are_prepared() && weights.rows == 2 * edges.count(),
+               "kept weights with prepared edges, in two orders");
+        weights.rows = edges.count();
+        if (call.kept_half == 2 && weights.span() > 0)
+          weights.data = weights.as<char>() + weights.rows * weights.stride_bytes();
+      }
       expect_weights(weights, edges, stored);
       expect(stored.dtype == table.dtype, "no weights for complex numbers");
       if (weights.dtype == DType::kFloat64) statistic.terms = DType::kFloat64;
@@ -86,6 +99,9 @@ struct GatherReduce {
     expect(promoted(statistic.terms, statistic.out.dtype) != DType::kFloat64 ||
                statistic.terms == DType::kFloat64,
            "a result no wider than the sums");
+    // Then nothing is read by edge.
+    if (edges.are_prepared() && (!weighted || call.kept_half != 0))
+      edges.target.prepared.order = {};
   }
 
   // Whether a narrower table adds up in float64.

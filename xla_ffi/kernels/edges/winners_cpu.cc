@@ -59,21 +59,23 @@ struct TermReader {
   Rows table, by_source;  // These and the next three are read by edge.
   RowReader<T> by_target, weights, by_edge;
   RowReader<Accum<T>> best, shares;
-  Index targets, order;
+  Index source_ids, targets, order;
   Factor free;
   Accum<T> sign;
+  int64_t sources, segments;  // Damaged edges may lead outside them.
   int64_t head = 0, first_column = 0;
 
   JO_SHARED int64_t heads() const { return weights.width; }
 
   JO_SHARED Row row(int64_t position) const {
     const int64_t edge = order.data ? order[position] : position;
+    const bool is_live = is_within(source_ids[edge], sources) && is_within(targets[edge], segments);
     const auto of = [&](const auto& rows)
-                        JO_INLINE { return rows.at(rows.order[edge], first_column); };
+                        JO_INLINE { return rows.at(is_live ? rows.order[edge] : 0, first_column); };
     return {of(table),
             free == Factor::kBySource ? nullptr : of(by_source),
             free == Factor::kByTarget ? nullptr : of(by_target),
-            targets[edge] * table.width + first_column,
+            (is_live ? targets[edge] : 0) * table.width + first_column,
             widen(*weights.at(edge, head)) * sign,
             free == Factor::kByEdge ? 1 : widen(*by_edge.at(edge, head))};
   }
@@ -153,10 +155,13 @@ void contract(Pool& pool, const ContractWinners& args, Edges edges) {
                                 {args.factors[Factor::kByEdge], {}},
                                 {{best.data(), count, width}, {}},
                                 {{shares.data(), count, width}, {}},
+                                sources,
                                 targets,
                                 args.free == Factor::kByEdge ? Index{} : edges.ordering.order,
                                 args.free,
-                                sign};
+                                sign,
+                                args.table.rows,
+                                count};
   if (args.free == Factor::kByEdge) {
     parallel_for(pool, args.edges.count(), grain_for(cost),
                  [&](int64_t begin, int64_t end) { sum_each_edge(args, reader, begin, end); });

@@ -158,10 +158,12 @@ JO_CPU_KERNEL(segment_reduce_v1) {
 
 JO_CPU_KERNEL(segment_count_v1) {
   const SegmentCount args(call);
-  const Grouping& grouping = args.grouping;
-  validate_grouping(pool, grouping);
+  validate_grouping(pool, args.grouping);
+  Grouping grouping = args.grouping;
   expect(grouping.is_offsets() || grouping.rows <= args.out.largest_value(),
          "counts that fit their dtype");
+  if (grouping.prepared)
+    grouping.array = grouping.prepared.offsets, grouping.kind = grouping.kOffsets;
   args.out.visit([&]<class Count>(Count* counts) {
     grouping.array.visit([&](const auto* at) {
       const int64_t segments = grouping.segments, rows = grouping.rows;

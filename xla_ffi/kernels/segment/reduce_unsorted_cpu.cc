@@ -93,7 +93,7 @@ bool suits_sum_in_place(Pool& pool, const Grouping& grouping, const Matrix& data
                         const Matrix& weights, const Statistic& statistic) {
   const DType dtype = statistic.out.dtype;
   const int64_t bytes = data.row_bytes(), most = lesser<int64_t>(4096, 2 * grain_for(bytes));
-  return !grouping.is_offsets() && statistic.reduce == Reduce::kSum &&
+  return !grouping.is_offsets() && !grouping.prepared && statistic.reduce == Reduce::kSum &&
          statistic.fill.as<uint64_t>() == 0 && data.dtype == dtype &&
          (dtype == DType::kFloat32 || dtype == DType::kFloat64) &&
          (!weights.data || (weights.dtype == dtype && weights.width == 1)) &&

@@ -22,6 +22,7 @@ void validate_grouping(Pool& pool, const Grouping& grouping) {
   if (grouping.is_offsets())
     return validate_offsets(pool, grouping.array, grouping.rows, grouping.name);
   if (grouping.kind == Grouping::kIds) return;
+  if (grouping.prepared) return throw_if(grouping.name, grouping.recorded_fault());
   grouping.array.visit([&]<class I>(const I* ids) {
     const I low = grouping.kind == Grouping::kPadded ? -1 : 0;
     const I high = static_cast<I>(lesser(grouping.segments - 1, grouping.array.largest_value()));

@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <bit>
+#include <numeric>
 #include <span>
 
 #include "kernels/shared/checks_cpu.h"
@@ -139,6 +140,31 @@ void find_boundaries(Pool& pool, const I* ids, int64_t rows, int64_t segments,
   });
 }
 
+// Makes sure that following it is safe. An order that moves no row is left out.
+Ordering prepared_ordering(Pool& pool, const Grouping& grouping) {
+  const Index &offsets = grouping.prepared.offsets, &order = grouping.prepared.order;
+  validate_offsets(pool, offsets, grouping.rows, grouping.name);
+  std::atomic<uint32_t> balance{0};
+  std::atomic<bool> is_damaged{offsets[0] != 0}, moves_rows{false};
+  order.visit([&]<class I>(const I* rows) {
+    const auto last = static_cast<I>(lesser(order.size - 1, order.largest_value()));
+    parallel_for(pool, order.size, grain_for(4), [&](int64_t begin, int64_t end) {
+      uint32_t sum = 0;
+      I outside = 0, moved = 0, position = static_cast<I>(begin);
+      for (int64_t i = begin; i < end; ++i, ++position) {
+        sum += scrambled(rows[i]) - scrambled(position);
+        outside |= (rows[i] < 0) | (rows[i] > last);
+        moved |= rows[i] ^ position;
+      }
+      balance += sum;
+      if (outside) is_damaged = true;
+      if (moved) moves_rows = true;
+    });
+  });
+  if (is_damaged || balance != 0) throw_fault(grouping.name, {Fault::kDamaged});
+  return {offsets, moves_rows ? order : Index{}, grouping.rows, {}, {}};
+}
+
 }  // namespace
 
 bool is_sorted(Pool& pool, const Grouping& grouping) {
@@ -182,6 +208,7 @@ void sort_by_id(Pool& pool, const Grouping& grouping, const Index& order, const 
 
 Ordering group(Pool& pool, const Grouping& grouping) {
   validate_grouping(pool, grouping);
+  if (grouping.prepared) return prepared_ordering(pool, grouping);
   Ordering ordering{grouping.array, {}, grouping.rows, {}, {}};
   if (grouping.is_offsets()) return ordering;
   ordering.own_offsets = ScratchIndex(grouping.segments + 1, grouping.rows);
@@ -198,6 +225,23 @@ Ordering group(Pool& pool, const Grouping& grouping) {
     });
   }
   return ordering;
+}
+
+void write_ordering(Pool& pool, const Grouping& ids, const Index& order, const Index& offsets) {
+  if (!is_sorted(pool, ids)) {
+    validate_grouping(pool, ids);
+    return sort_by_id(pool, ids, order, offsets);
+  }
+  const Ordering ordering = group(pool, ids);
+  parallel_for(pool, offsets.size, grain_for(12), [&](int64_t begin, int64_t end) {
+    const Index from = ordering.offsets, to = offsets;
+    for (int64_t i = begin; i < end; ++i) to.set(i, from[i]);
+  });
+  order.visit([&]<class I>(I* rows) {
+    parallel_for(pool, order.size, grain_for(sizeof(I)), [&](int64_t begin, int64_t end) {
+      std::iota(rows + begin, rows + end, static_cast<I>(begin));
+    });
+  });
 }
 
 void fill_slack(Pool& pool, const Ordering& ordering, const Matrix& out, const Fill& fill) {

@@ -18,7 +18,7 @@ struct Ordering {
   JO_SHARED int64_t row(int64_t position) const { return order.data ? order[position] : position; }
 };
 
-// Validates the grouping, and sorts it only if it is ids that are out of order.
+// Validates the grouping, and sorts it only if it is ids that are out of order and not prepared.
 Ordering group(Pool& pool, const Grouping& grouping);
 
 // Whether ids never decrease, with all slack at the end.
@@ -29,6 +29,9 @@ int64_t first_row_from(const Grouping& ids, int64_t segment);
 
 // A stable counting sort of valid ids. Slack goes last, so `order` is a whole permutation.
 void sort_by_id(Pool& pool, const Grouping& ids, const Index& order, const Index& offsets);
+
+// The same for ids that are not validated, and may well be in order.
+void write_ordering(Pool& pool, const Grouping& ids, const Index& order, const Index& offsets);
 
 // Writes `fill` over the slack rows of a row-shaped result.
 void fill_slack(Pool& pool, const Ordering& ordering, const Matrix& out, const Fill& fill = {});

@@ -2,6 +2,46 @@
 #include "kernels/shared/radix_sort_cuda.cuh"
 
 namespace jagged::cuda {
+namespace {
+
+constexpr int kMostBalancers = 1024;
+
+__global__ void __launch_bounds__(kBlockThreads)
+    balance_order(Index order, uint32_t* balances, Faults faults) {
+  uint32_t sum = 0;
+  bool is_outside = false;
+#pragma unroll 4
+  for (int64_t i = global_thread(); i < order.size; i += gridDim.x * kBlockThreads) {
+    const int64_t row = order[i];
+    sum += scrambled(row) - scrambled(i);
+    is_outside |= !is_within(row, order.size);
+  }
+  if (is_outside) faults.record({Fault::kDamaged});
+  sum = block_sum(sum).total;
+  if (threadIdx.x == 0) balances[blockIdx.x] = sum;
+}
+
+__global__ void __launch_bounds__(kBlockThreads)
+    judge_prepared(Grouping ids, const uint32_t* balances, int count, Faults faults) {
+  uint32_t sum = 0;
+  for (int i = threadIdx.x; i < count; i += kBlockThreads) sum += balances[i];
+  sum = block_sum(sum).total;
+  if (threadIdx.x > 0) return;
+  faults.record(sum != 0 || ids.prepared.offsets[0] != 0 ? Fault{Fault::kDamaged}
+                                                         : ids.recorded_fault());
+}
+
+// Its offsets are left unchecked.
+Ordering prepared_ordering(Stream& stream, const Grouping& ids) {
+  const Faults faults = stream.faults(ids.name);
+  const int blocks = lesser<int64_t>(kMostBalancers, ceil_div(ids.rows, 4 * kBlockThreads));
+  uint32_t* balances = stream.scratch<uint32_t>(blocks);
+  stream.launch(balance_order, {blocks}, ids.prepared.order, balances, faults);
+  stream.launch(judge_prepared, {1}, ids, balances, blocks, faults);
+  return {ids.prepared.offsets, ids.prepared.order, ids.rows, false, faults};
+}
+
+}  // namespace
 
 void sort_by_id(Stream& stream, const RowSegments& ids, const Index& order, const Index& offsets) {
   const Index sorted = radix_sort(stream, ids, order);
@@ -13,6 +53,11 @@ void sort_by_id(Stream& stream, const RowSegments& ids, const Index& order, cons
 Ordering group(Stream& stream, const RowSegments& segments) {
   const Grouping& grouping = segments.grouping;
   if (grouping.is_offsets()) return {grouping.array, {}, grouping.rows};
+  if (grouping.prepared) {
+    const Ordering given = prepared_ordering(stream, grouping);
+    return {valid_offsets(stream, given.offsets, grouping.rows, grouping.name), given.order,
+            grouping.rows};
+  }
   const Ordering ordering{stream.scratch_index(grouping.segments + 1, grouping.rows),
                           stream.scratch_index(grouping.rows, grouping.rows), grouping.rows};
   sort_by_id(stream, segments, ordering.order, ordering.offsets);
@@ -20,6 +65,7 @@ Ordering group(Stream& stream, const RowSegments& segments) {
 }
 
 Ordering group(Stream& stream, const Grouping& grouping) {
+  if (grouping.prepared) return prepared_ordering(stream, grouping);
   if (!grouping.is_offsets()) return group(stream, RowSegments::checked(stream, grouping));
   expect(grouping.array.size > 0, "at least one offset");
   return {grouping.array, {}, grouping.rows, false, stream.faults(grouping.name)};

@@ -22,7 +22,9 @@ struct Ordering {
     return mirrored ? positions - 1 - position : position;
   }
   JO_DEVICE int64_t row(int64_t position) const {
-    return order.data ? order[unmirrored(position)] : unmirrored(position);
+    if (!order.data) return unmirrored(position);
+    const int64_t own = order[unmirrored(position)];
+    return is_within(own, positions) ? own : 0;  // A prepared order may hold anything.
   }
 };
 
@@ -39,7 +41,8 @@ struct Starts {
   }
 };
 
-// Ids are always sorted: the host cannot know that they are in order without waiting.
+// Ids that are not prepared are always sorted: the host cannot know that they are in order without
+// waiting.
 Ordering group(Stream& stream, const RowSegments& segments);
 
 // For a sweep: offsets are left unchecked.

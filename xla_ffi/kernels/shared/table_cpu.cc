@@ -10,6 +10,7 @@ bool is_worth_a_table(const Grouping& grouping, const Matrix& data) {
   if (data.width == 1) return true;
   if (bytes <= 16) return grouping.segments <= 2 * grouping.rows;
   if (bytes <= kCacheLine) return grouping.segments <= grouping.rows / 4;
+  if (grouping.prepared) return false;
   // Rows of several cache lines cost little more to read out of order than in it.
   constexpr int64_t kCachedTable = 8 << 20;
   return grouping.segments <= grouping.rows / 12 &&

@@ -1,7 +1,5 @@
 #include <atomic>
-#include <numeric>
 
-#include "kernels/shared/checks_cpu.h"
 #include "kernels/shared/ordering_cpu.h"
 #include "kernels/sorting/signatures.h"
 #include "runtime/cpu/kernel.h"
@@ -43,20 +41,7 @@ bool invert_range(const I* order, int64_t size, I* out, int64_t begin, int64_t e
 
 JO_CPU_KERNEL(group_by_v1) {
   const GroupBy args(call);
-  if (!is_sorted(pool, args.ids)) {
-    validate_grouping(pool, args.ids);
-    return sort_by_id(pool, args.ids, args.order, args.offsets);
-  }
-  const Ordering ordering = group(pool, args.ids);
-  parallel_for(pool, args.offsets.size, grain_for(12), [&](int64_t begin, int64_t end) {
-    const Index from = ordering.offsets, to = args.offsets;
-    for (int64_t i = begin; i < end; ++i) to.set(i, from[i]);
-  });
-  args.order.visit([&]<class I>(I* order) {
-    parallel_for(pool, args.order.size, grain_for(sizeof(I)), [&](int64_t begin, int64_t end) {
-      std::iota(order + begin, order + end, static_cast<I>(begin));
-    });
-  });
+  write_ordering(pool, args.ids, args.order, args.offsets);
 }
 
 // Anything but a permutation leaves some result unwritten. Each thread reads all of `order` and

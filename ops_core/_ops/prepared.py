@@ -1,0 +1,110 @@
+"""Sorting and checking ids once, for many calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ops_core import _checks as check
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
+from ops_core._grouping import Grouping
+from ops_core._prepared import Edges, Segments
+from ops_core._primitives.prepared import PREPARE_EDGES, PREPARE_SEGMENTS, sorted_twice
+from ops_core._sizes import check_result
+
+
+def _position_dtype(xp: AnyBackend, sizes: Sequence[Size], ids: Sequence[Tensor]) -> str:
+    """int32 wherever it is known to do, as it halves what kernels read."""
+    if all(xp.is_static(size) for size in sizes):
+        return "int32" if max(sizes) < 2**31 else "int64"
+    return "int64" if "int64" in [xp.dtype(x) for x in ids] else "int32"
+
+
+def prepare_segments(
+    xp: Backend[ArrayLike, Array], segment_ids: ArrayLike, num_segments: int
+) -> Segments:
+    """Sorts and checks ids once, and returns `Segments` for any number of calls.
+
+    They go in place of `segment_ids` in every segment op, with `num_segments` left out, and in
+    place of `index` in `scatter` and `index_select`. An id outside `[0, num_segments)` is slack;
+    those two ops raise for it. Rows stay in your order.
+
+    >>> segments = prepare_segments(array([2, 0, 2]), 3)
+    >>> segment_sum(array([1.0, 2.0, 4.0]), segments).tolist()
+    [2.0, 0.0, 5.0]
+    """
+    op = "prepare_segments"
+    ids = check.index(xp, op, "segment_ids", segment_ids)
+    segments = check.id_count(xp, op, "num_segments", num_segments, ids)
+    check_result(xp, op, "num_segments", (segments,), ids)
+    return Segments(
+        *xp.bind(
+            PREPARE_SEGMENTS,
+            grouping=Grouping(ids, "ids", f"{op}: segment_ids"),
+            segments=segments,
+            dtype=_position_dtype(xp, (ids.shape[0], segments), [ids]),
+        )
+    )
+
+
+def prepare_edges(
+    xp: Backend[ArrayLike, Array],
+    sources: ArrayLike,
+    targets: ArrayLike,
+    num_sources: int,
+    num_targets: int,
+    *,
+    weights: ArrayLike | None = None,
+    strict: bool = False,
+) -> Edges:
+    """Sorts and checks a graph's edges once, in both directions, and returns `Edges`.
+
+    They go in place of the two index arrays of `gather_reduce` and `gather_dot`. `edges.sources`
+    and `edges.targets` are what `prepare_segments` gives for each end. An edge is padding if its
+    source is -1 or its target is out of range. Any other source out of range is bad data, and with
+    `strict` so is every id out of range.
+
+    `weights`, `[N]` or `[N, H]`, are for graphs whose weights seldom change. A sorted copy is kept,
+    `gather_reduce` multiplies by it, and gradients flow back through it.
+
+    >>> edges = prepare_edges(array([0, 1, 1]), array([1, 0, 1]), 2, 2, weights=array([1, 2, 3]))
+    >>> gather_reduce(array([10, 100]), edges).tolist()
+    [200, 310]
+    """
+    op = "prepare_edges"
+    is_strict = check.flag(op, "strict", strict)
+    source, target = (
+        check.index(xp, op, "sources", sources),
+        check.index(xp, op, "targets", targets),
+    )
+    count = source.shape[0]
+    check.length(xp, op, "targets", target, count, "one for each of sources")
+    sizes = []
+    for name, size, ids in (
+        ("num_sources", num_sources, source),
+        ("num_targets", num_targets, target),
+    ):
+        sizes.append(check.id_count(xp, op, name, size, ids))
+        check_result(xp, op, name, (sizes[-1],), ids)
+    if weights is not None:
+        scales = check.rows(xp, op, "weights", weights, check.NUMBERS)
+        check.length(xp, op, "weights", scales, count, "one for each of sources")
+        if scales.ndim > 2:
+            got = f"shape {tuple(scales.shape)}"
+            raise ValueError(check.wrong(op, "weights", "be [N] or [N, H]", got))
+    out = xp.bind(
+        PREPARE_EDGES,
+        source=Grouping(source, "strict" if is_strict else "padded", f"{op}: sources"),
+        target=Grouping(target, "strict" if is_strict else "ids", f"{op}: targets"),
+        sources=sizes[0],
+        targets=sizes[1],
+        dtype=_position_dtype(xp, (count, *sizes), (source, target)),
+    )
+    edges = Edges(Segments(*out[:4]), Segments(*out[6:10]), tuple(out[4:6]), tuple(out[10:]), ())
+    return edges if weights is None else with_weights(xp, edges, scales)
+
+
+def with_weights(xp: AnyBackend, edges: Edges, weights: Tensor) -> Edges:
+    """The same edges, keeping these weights."""
+    matrix = weights if weights.ndim == 2 else weights[:, None]
+    kept = sorted_twice(xp, matrix, edges.targets.order, edges.sources.order)
+    return Edges(*edges[:4], (kept if weights.ndim == 2 else kept[:, 0],))

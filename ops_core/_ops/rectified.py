@@ -1,0 +1,133 @@
+"""Messages and scores that pass through a ReLU on each edge, without a row being built for each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ops_core import _checks as check
+from ops_core._arrays import as_matrix, with_rows_like
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
+from ops_core._ops.shared.axis import product
+from ops_core._prepared import Edges, check_table, checked_ends
+from ops_core._primitives.rectified import CONTRACT_RECTIFIED, FACTORS
+
+
+def gather_relu_sum(
+    xp: Backend[ArrayLike, Array],
+    a: ArrayLike,
+    edges: Edges,
+    b: ArrayLike | None = None,
+    *,
+    edge_rows: ArrayLike | None = None,
+    projection: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    negative_slope: float = 0.0,
+) -> Array:
+    """Sums `weights * leaky_relu(a[source] + b[target] + edge_rows @ projection)` by target.
+
+    This is GINE's message. No row is built for each edge, forward or backward. `b` has a row for
+    each target, and `edge_rows` for each edge, shaped like those of `a`. With a `projection`, which
+    has `K` such rows, `edge_rows` is `[N, K]`. `weights` is `[N]`, or `[N, H]` for an `a` of shape
+    `[V, H, ...]`; those kept in `edges` are not used. At exactly 0, the slope is `negative_slope`.
+
+    >>> edges = prepare_edges(array([0, 1]), array([0, 0]), 2, 1)
+    >>> a, edge_rows = array([[1.0, 2.0], [3.0, 4.0]]), array([[0.5, -9.0], [-9.0, 0.5]])
+    >>> gather_relu_sum(a, edges, edge_rows=edge_rows).tolist()
+    [[1.5, 4.5]]
+    """
+    op = "gather_relu_sum"
+    x = check.rows(xp, op, "a", a, check.FLOATS)
+    arguments, arrays = _checked(xp, op, x, edges, b, edge_rows, projection, negative_slope)
+    heads = 1
+    if weights is not None:
+        scales = check.rows(xp, op, "weights", weights, check.FLOATS)
+        heads = x.shape[1] if min(scales.ndim, x.ndim) > 1 else 1
+        shape = (arguments["source"].array.shape[0], heads)[: min(scales.ndim, x.ndim, 2)]
+        arrays["weights"] = as_matrix(_shaped(xp, op, "weights", scales, shape))
+    return with_rows_like(_contracted(xp, op, "scales", heads, arguments, arrays), x)
+
+
+def gather_relu_dot(
+    xp: Backend[ArrayLike, Array],
+    a: ArrayLike,
+    edges: Edges,
+    b: ArrayLike | None,
+    vector: ArrayLike,
+    *,
+    edge_rows: ArrayLike | None = None,
+    projection: ArrayLike | None = None,
+    negative_slope: float = 0.0,
+) -> Array:
+    """`sum(vector * leaky_relu(a[source] + b[target] + edge_rows @ projection), -1)` for each edge.
+
+    This is GATv2's score. `vector` is shaped like a row of `a`, which has at least two axes. The
+    rest is as for `gather_relu_sum`. Padding gives 0.
+
+    >>> edges = prepare_edges(array([0, 1]), array([0, 0]), 2, 1)
+    >>> a, b = array([[1.0, 2.0], [3.0, 8.0]]), array([[0.0, -4.0]])
+    >>> gather_relu_dot(a, edges, b, array([1.0, 10.0]), negative_slope=0.5).tolist()
+    [-9.0, 43.0]
+    """
+    op = "gather_relu_dot"
+    x = check.array(xp, op, "a", a, check.FLOATS)
+    if x.ndim < 2:
+        raise ValueError(check.wrong(op, "a", "have at least two axes", f"shape {tuple(x.shape)}"))
+    arguments, arrays = _checked(xp, op, x, edges, b, edge_rows, projection, negative_slope)
+    row = _shaped(xp, op, "vector", vector, x.shape[1:])
+    arrays["scales"] = row.reshape((1, product(x.shape[1:])))
+    dots = _contracted(xp, op, "weights", product(x.shape[1:-1]), arguments, arrays)
+    return dots.reshape((dots.shape[0], *x.shape[1:-1]))
+
+
+def _shaped(xp: AnyBackend, op: str, name: str, value: Any, shape: Sequence[Size]) -> Tensor:
+    x = check.array(xp, op, name, value, check.FLOATS)
+    if x.ndim != len(shape) or not all(xp.holds(m == n) for m, n in zip(x.shape, shape)):
+        got = f"shape {tuple(x.shape)}"
+        raise ValueError(check.wrong(op, name, f"have shape {tuple(shape)}", got))
+    return x
+
+
+def _checked(
+    xp: AnyBackend, op: str, a: Tensor, edges: Any, b: Any, rows: Any, projection: Any, slope: Any
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The kernel's other arguments, and its float operands."""
+    source, target = checked_ends(xp, op, edges)
+    check_table(xp, op, "a", a.shape[0], source)
+    targets, row, arrays = target.prepared_segments, a.shape[1:], {"a": a}
+    if b is not None:
+        arrays["b"] = _shaped(xp, op, "b", b, (targets, *row))
+    if projection is not None:
+        if rows is None:
+            raise ValueError(check.wrong(op, "edge_rows", "come with projection", "None"))
+        depth = check.rows(xp, op, "projection", projection).shape[0]
+        arrays["projection"], row = (
+            _shaped(xp, op, "projection", projection, (depth, *row)),
+            (depth,),
+        )
+    if rows is not None:
+        arrays["rows"] = _shaped(xp, op, "edge_rows", rows, (source.array.shape[0], *row))
+    slope = check.real(op, "negative_slope", slope)
+    arguments = {"source": source, "target": target, "segments": targets, "slope": slope}
+    return arguments, {name: as_matrix(x) for name, x in arrays.items()}
+
+
+def _contracted(
+    xp: AnyBackend,
+    op: str,
+    free: str,
+    heads: Size,
+    arguments: dict[str, Any],
+    arrays: dict[str, Tensor],
+) -> Tensor:
+    mixed, dtype = check.mixable(xp, op, "all arrays", list(arrays.values()))
+    (out,) = xp.bind(
+        CONTRACT_RECTIFIED,
+        **arguments,
+        **dict(zip(arrays, mixed)),
+        heads=heads,
+        free=FACTORS.index(free),
+        own_term=True,
+        dtype="float64" if dtype == "float64" else "float32",
+    )
+    return xp.cast(out, dtype)

@@ -1,0 +1,92 @@
+"""Ids that were sorted and checked once. Pickles and exported programs name these types and fields."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ops_core import _checks as check
+from ops_core._backend import AnyBackend, Size, Tensor
+from ops_core._grouping import Grouping, Kind
+
+
+class Segments(NamedTuple):
+    """What `prepare_segments` returns: a pytree of arrays, none of which may be changed.
+
+    `ids` is a copy of the ids, and `order` and `offsets` are `group_by`'s results. `outside` holds
+    the first row whose id is out of range, and the first where that is not -1; or -1 for none.
+    """
+
+    ids: Tensor
+    order: Tensor
+    offsets: Tensor
+    outside: Tensor
+
+    @property
+    def num_segments(self) -> Size:
+        return self.offsets.shape[-1] - 1
+
+    def to(self, device: Any, non_blocking: bool = False) -> Segments:
+        """A copy on a torch device. In JAX, use `jax.device_put`."""
+        return Segments(*[x.to(device=device, non_blocking=non_blocking) for x in self])
+
+
+class Edges(NamedTuple):
+    """What `prepare_edges` returns: a pytree of arrays, none of which may be changed.
+
+    `sources` and `targets` are `Segments`. The other fields are for the kernels.
+    """
+
+    sources: Segments
+    targets: Segments
+    # For each end: the other end of each edge in its order, and how many of those each id has.
+    by_source: tuple[Tensor, ...]
+    by_target: tuple[Tensor, ...]
+    # Empty, or one array: the weights in the order of the targets, and then in that of the sources.
+    sorted_weights: tuple[Tensor, ...]
+
+    def to(self, device: Any, non_blocking: bool = False) -> Edges:
+        """A copy on a torch device. In JAX, use `jax.device_put`."""
+        rest = [
+            tuple([x.to(device=device, non_blocking=non_blocking) for x in own]) for own in self[2:]
+        ]
+        ends = self.sources.to(device, non_blocking), self.targets.to(device, non_blocking)
+        return Edges(*ends, *rest)
+
+
+def _grouping(xp: AnyBackend, op: str, name: str, kind: Kind, *arrays: Any) -> Grouping:
+    ids, *prepared = [check.array(xp, op, name, x, check.INDICES, 1) for x in arrays]
+    return Grouping(ids, kind, f"{op}: {name}", tuple(prepared))
+
+
+def checked_ids(xp: AnyBackend, op: str, name: str, value: Any, kind: Kind) -> Grouping:
+    """An argument that is 1-D ids, or `Segments`."""
+    if isinstance(value, Segments):
+        return _grouping(xp, op, name, kind, *value)
+    return Grouping(check.index(xp, op, name, value), kind, f"{op}: {name}")
+
+
+def checked_ends(xp: AnyBackend, op: str, edges: Any) -> list[Grouping]:
+    """The sources and targets of `Edges`. Bad ones were found when they were prepared."""
+    if not isinstance(edges, Edges):
+        raise TypeError(check.wrong(op, "edges", "come from prepare_edges", type(edges).__name__))
+    return [
+        _grouping(xp, op, "edges", "ids", end.ids, end.order, end.offsets, *more)
+        for end, more in ((edges.sources, edges.by_source), (edges.targets, edges.by_target))
+    ]
+
+
+def id_count(xp: AnyBackend, op: str, name: str, value: Any, ids: Grouping) -> Size:
+    """The number of segments: the argument `name`, that of prepared ids, or `max(ids) + 1`."""
+    if not ids.prepared:
+        return check.id_count(xp, op, name, value, ids.array)
+    if value is not None and not xp.holds(check.size(xp, op, name, value) == ids.prepared_segments):
+        expected = f"be left out, or the {ids.prepared_segments} that the ids were prepared with"
+        raise ValueError(check.wrong(op, name, expected, value))
+    return ids.prepared_segments
+
+
+def check_table(xp: AnyBackend, op: str, name: str, rows: Size, ids: Grouping) -> None:
+    """The argument `name`, with so many `rows`, is what `ids` were prepared to index into."""
+    if ids.prepared and not xp.holds(rows == ids.prepared_segments):
+        expected = f"have the {ids.prepared_segments} entries that the ids were prepared for"
+        raise ValueError(check.wrong(op, name, expected, rows))

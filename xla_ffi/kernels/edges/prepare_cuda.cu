@@ -1,0 +1,63 @@
+#include "kernels/edges/edges_cuda.cuh"
+#include "kernels/edges/prepare.h"
+
+namespace jagged::cuda {
+namespace {
+
+// Entries of `outside` start as -1, which is the largest unsigned number.
+JO_DEVICE void keep_first(const Index& outside, int entry, int64_t row) {
+  if (outside.wide) {
+    atomicMin(static_cast<unsigned long long*>(outside.data) + entry, 0ull + row);
+  } else {
+    atomicMin(static_cast<unsigned*>(outside.data) + entry, static_cast<unsigned>(row));
+  }
+}
+
+void prepare(Stream& stream, const PrepareSegments& args) {
+  const Index ids = args.ids.array, copy = args.copy, outside = args.out.outside;
+  const int64_t segments = args.ids.segments;
+  sort_by_id(stream, {args.ids, {}}, args.out.order, args.out.offsets);
+  stream.set_bytes(outside.data, 0xff, outside.wide ? 16 : 8);
+  for_each(stream, ids.size, [=] __device__(int64_t row) {
+    const int64_t id = ids[row];
+    copy.set(row, id);
+    // Of a run of padding, only the first row takes part.
+    if (is_within(id, segments) || (row > 0 && ids[row - 1] == id)) return;
+    keep_first(outside, 0, row);
+    if (id != -1) keep_first(outside, 1, row);
+  });
+}
+
+void prepare_end(Stream& stream, const PrepareSegments& own, const Grouping& other) {
+  const Prepared out = own.out;
+  const Index ids = own.ids.array, other_ids = other.array;
+  const int64_t others = other.segments;
+  for_each(stream, out.degrees.size, [=] __device__(int64_t segment) {
+    out.degrees.set(segment, out.offsets[segment + 1] - out.offsets[segment]);
+  });
+  for_each(stream, ids.size, [=] __device__(int64_t position) {
+    const int64_t edge = out.order[position], neighbor = other_ids[edge];
+    out.neighbors.set(position, is_within(neighbor, others) ? neighbor : -1);
+    if (is_within(neighbor, others) || !is_within(ids[edge], out.degrees.size)) return;
+    if (out.degrees.wide) {
+      atomicAdd(static_cast<unsigned long long*>(out.degrees.data) + ids[edge], ~0ull);
+    } else {
+      atomicAdd(static_cast<int*>(out.degrees.data) + ids[edge], -1);
+    }
+  });
+}
+
+}  // namespace
+
+JO_CUDA_KERNEL(prepare_segments_v1) { prepare(stream, PrepareSegments(call)); }
+
+JO_CUDA_KERNEL(prepare_edges_v1) {
+  const PrepareEdges args(call);
+  live_targets(stream, args.ends);
+  prepare(stream, args.sources);
+  prepare(stream, args.targets);
+  prepare_end(stream, args.sources, args.targets.ids);
+  prepare_end(stream, args.targets, args.sources.ids);
+}
+
+}  // namespace jagged::cuda

@@ -1,0 +1,96 @@
+// Sums over prepared edges of a leaky ReLU of each edge's rows, and their derivatives of every
+// order.
+//
+// An edge's addends give it the row a[source] + b[target] + rows[edge] @ projection. Its gate is 1
+// where that is positive, and else `slope`. With another such row `term`, consider the sum of
+//     gate[edge, column] * term[edge, column] * scales[target, column] * weights[edge, head]
+// The result is its gradient by the `free` factor, which is left out of the operands. It is float64
+// if any operand is, and else float32. With `own_term`, the term is the gate's own row.
+#pragma once
+
+#include "declared/contract_rectified_v1.h"
+#include "kernels/edges/signatures.h"
+
+namespace jagged {
+
+struct ContractRectified {
+  enum Factor { kA, kB, kRows, kProjection, kScales, kWeights };
+
+  // Here, a matrix without columns is absent. Without a projection, rows are added as they are.
+  struct Addends {
+    Matrix a, b, rows, projection;
+  };
+
+  Addends gate, term;
+  Matrix scales, weights, out;  // Scales with one row serve every target.
+  EdgeEnds edges;
+  Factor free;
+  int64_t width, heads;
+  double slope;
+  bool own_term, all_float32 = true;
+
+  explicit ContractRectified(const declared::contract_rectified_v1& call)
+      : out(call.out.matrix()),
+        edges(EdgeEnds::read(call, call.a.shape[0], call.segments)),
+        width(call.a.shape[1]),
+        heads(call.heads),
+        slope(call.slope.real()),
+        own_term(call.own_term) {
+    expect(is_within(call.free, kWeights + 1), "a free factor that exists");
+    free = static_cast<Factor>(call.free);
+    expect(edges.are_prepared(), "prepared edges");
+    expect(heads > 0 ? width % heads == 0 : width == 0, "heads that share out the columns");
+    expect(out.dtype == DType::kFloat32 || out.dtype == DType::kFloat64, "a wide result");
+    const int64_t sources = edges.source.segments, targets = call.segments, count = edges.count();
+    gate = read_addends(&call.a, call.b, call.rows, call.projection);
+    term = free == kRows || free == kProjection
+               ? Addends{{},
+                         {},
+                         read(call.term_rows, count, -1),
+                         read(call.term_projection, -1, width)}
+               : read_addends(call.term_a, call.term_b, call.term_rows, call.term_projection);
+    const bool is_shared = call.scales && call.scales->shape[0] == 1;
+    scales = read(call.scales, is_shared ? 1 : targets, width);
+    if (is_shared) scales.stride = 0;
+    weights = read(call.weights, count, heads);
+    const int64_t shapes[][2] = {{sources, width},
+                                 {targets, width},
+                                 {count, call.term_projection ? term.projection.rows : width},
+                                 {term.rows.width, width},
+                                 {targets, width},
+                                 {count, heads}};
+    expect(out.rows == shapes[free][0] && out.width == shapes[free][1],
+           "a result like the free factor");
+  }
+
+  // Whether `term` is read for each edge and column, rather than being free.
+  JO_SHARED bool has_term() const { return free >= kScales; }
+  // Whether the result is all zeros. It may be empty.
+  bool is_trivial() const { return width == 0 || edges.count() == 0 || out.span() == 0; }
+
+ private:
+  // An extent of -1 may be any.
+  Matrix read(const Array* array, int64_t rows, int64_t columns) {
+    if (!array) return {};
+    const Matrix matrix = array->matrix();
+    expect((rows < 0 || matrix.rows == rows) && (columns < 0 || matrix.width == columns),
+           "a row of each operand for each source, target or edge, and columns that match");
+    expect(is_float(matrix.dtype) && matrix.dtype <= out.dtype, "floats no wider than the result");
+    all_float32 &= matrix.dtype == DType::kFloat32;
+    return matrix;
+  }
+
+  Addends read_addends(const Array* a, const Array* b, const Array* rows, const Array* projection) {
+    const Matrix own = read(projection, -1, width);
+    return {read(a, edges.source.segments, width), read(b, edges.target.segments, width),
+            read(rows, edges.count(), projection ? own.rows : width), own};
+  }
+};
+
+// A closed gate with no slope gives 0 even for an infinite value. NaN opens it.
+template <class V, class Slope>
+JO_SHARED V gated(V gate, Slope slope, V value) {
+  return gate <= 0 ? (slope == 0 ? V{} : value * slope) : value;
+}
+
+}  // namespace jagged
