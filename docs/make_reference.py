@@ -11,7 +11,8 @@ PAGE = Path(__file__).with_name("reference.md")
 # The modules of `ops_core` that each section's functions are defined in.
 SECTIONS = {
     "Indexing and regrouping": ("indexing", "keyed_select", "regroup"),
-    "Segment ops": ("reductions", "rowwise", "edges"),
+    "Segment ops": ("reductions", "rowwise"),
+    "Graphs": ("prepared", "edges", "rectified"),
     "Sorting": ("sorting",),
     "Jagged ops": ("offsets", "padding", "selection", "joining"),
     "Matrix products and attention": ("matmul", "attention"),
@@ -43,7 +44,8 @@ def _entry(function: Any) -> str:
 
 
 def page() -> str:
-    left = sorted((getattr(ops_torch, name) for name in ops_torch.__all__), key=_origin)
+    public = [getattr(ops_torch, name) for name in ops_torch.__all__]
+    left = sorted(filter(inspect.isfunction, public), key=_origin)
     sections = {
         title: [f for module in modules for f in left if _origin(f)[0] == module]
         for title, modules in SECTIONS.items()

@@ -14,8 +14,8 @@ class Grouping(NamedTuple):
     array: Tensor
     kind: Kind
     name: str  # For messages, as in "scatter: index".
-    # For `Segments`: order, offsets and outside. For an end of `Edges`: order, offsets, neighbors and
-    # degrees. They go wherever `array` goes.
+    # For `Segments`: order, offsets and outside. For an end of `Edges`: order, offsets, neighbors
+    # and degrees. They go wherever `array` goes.
     prepared: tuple[Tensor, ...] = ()
 
     @property

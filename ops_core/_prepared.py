@@ -1,4 +1,4 @@
-"""Ids that were sorted and checked once. Pickles and exported programs name these types and fields."""
+"""Ids that were sorted and checked once. Pickles and saved programs name these two types."""
 
 from __future__ import annotations
 

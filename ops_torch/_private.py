@@ -88,6 +88,22 @@ SHORTCUT_CHECKS = (
 )
 
 
+def is_traced_or_transformed() -> bool:
+    """Whether results may be no ordinary tensors, or be recorded for other inputs."""
+    modes = _C._TorchDispatchModeKey
+    return (
+        _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or in_forward_mode()
+        or any(_C._get_dispatch_mode(key) for key in (modes.PROXY, modes.FAKE, modes.FUNCTIONAL))
+    )
+
+
+def version_of(x: torch.Tensor) -> int | None:
+    """How often it was changed in place, if that is counted."""
+    return None if x.is_inference() else x._version
+
+
 def has_lost_storage(x: torch.Tensor) -> bool:
     """As a parameter does that FSDP has freed. torch's own ops crash on it."""
     return nothing_intercepts([x]) and x.untyped_storage().nbytes() == 0 and x.numel() > 0

@@ -43,7 +43,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
         return {key: map_leaves(function, tree[key]) for key in sorted(tree)}
     if isinstance(tree, (list, tuple)):
-        return type(tree)([map_leaves(function, child) for child in tree])
+        children = [map_leaves(function, child) for child in tree]
+        return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)
     return tree
 
 

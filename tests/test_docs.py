@@ -18,7 +18,11 @@ def _snippets(page):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({op.name for op in OPS if "." not in op.name} | {"kt_regroup_arguments"})
+    "name",
+    sorted(
+        {op.name.removeprefix("prepared.") for op in OPS if "compat" not in op.name}
+        | {"kt_regroup_arguments"}
+    ),
 )
 def test_docstring_example(fw, name):
     names = {**vars(fw.ops), "array": fw.lib.asarray}

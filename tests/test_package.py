@@ -114,7 +114,9 @@ def test_an_unknown_instruction_set_is_refused():
     assert "JAGGED_OPS_CPU_ISA: expected one of" in done.stderr
 
 
-@pytest.mark.parametrize("name", sorted(set(ops_jax.__all__) & set(ops_torch.__all__)))
+@pytest.mark.parametrize(
+    "name", sorted(set(ops_jax.__all__) & set(ops_torch.__all__) - {"Edges", "Segments"})
+)
 def test_both_front_ends_have_the_same_real_function(name):
     functions = getattr(ops_jax, name), getattr(ops_torch, name)
     assert (

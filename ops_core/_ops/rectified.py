@@ -61,8 +61,8 @@ def gather_relu_dot(
 ) -> Array:
     """`sum(vector * leaky_relu(a[source] + b[target] + edge_rows @ projection), -1)` for each edge.
 
-    This is GATv2's score. `vector` is shaped like a row of `a`, which has at least two axes. The
-    rest is as for `gather_relu_sum`. Padding gives 0.
+    This is GATv2's score. `a` has at least two axes. `vector` is shaped like one of its rows, or
+    has such a row for each target. The rest is as for `gather_relu_sum`. Padding gives 0.
 
     >>> edges = prepare_edges(array([0, 1]), array([0, 0]), 2, 1)
     >>> a, b = array([[1.0, 2.0], [3.0, 8.0]]), array([[0.0, -4.0]])
@@ -74,8 +74,12 @@ def gather_relu_dot(
     if x.ndim < 2:
         raise ValueError(check.wrong(op, "a", "have at least two axes", f"shape {tuple(x.shape)}"))
     arguments, arrays = _checked(xp, op, x, edges, b, edge_rows, projection, negative_slope)
-    row = _shaped(xp, op, "vector", vector, x.shape[1:])
-    arrays["scales"] = row.reshape((1, product(x.shape[1:])))
+    if check.array(xp, op, "vector", vector).ndim == x.ndim:
+        vectors = _shaped(xp, op, "vector", vector, (arguments["segments"], *x.shape[1:]))
+        arrays["scales"] = as_matrix(vectors)
+    else:
+        row = _shaped(xp, op, "vector", vector, x.shape[1:])
+        arrays["scales"] = row.reshape((1, product(x.shape[1:])))
     dots = _contracted(xp, op, "weights", product(x.shape[1:-1]), arguments, arrays)
     return dots.reshape((dots.shape[0], *x.shape[1:-1]))
 

@@ -29,7 +29,7 @@ class _PrepareSegments(Primitive):
 
 
 class _PrepareEdges(Primitive):
-    """Gives the same for the sources, then their neighbors and degrees; then all for the targets."""
+    """Gives the same for the sources, and their neighbors and degrees; then for the targets."""
 
     name = "prepare_edges"
     operands = {"source": Grouped(), "target": Grouped()}

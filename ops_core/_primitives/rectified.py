@@ -71,7 +71,7 @@ class _ContractRectified(Primitive):
                 if name == "scales" and xp.is_static(like.shape[-2]) and like.shape[-2] == 1:
                     gradient = xp.sum(gradient, [gradient.ndim - 2])
                 gradients[operand] = xp.cast(gradient, like.dtype)
-        # A gate is flat. Zeros rather than None: torch calls a gradient that nothing reaches an error.
+        # A gate is flat. Not None, as torch calls a gradient that nothing reaches an error.
         flat = {name: getattr(call, name) for name in wanted if name not in gradients}
         return gradients | {name: or_zeros(xp, None, x, x) for name, x in flat.items()}
 

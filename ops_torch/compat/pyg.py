@@ -1,5 +1,14 @@
-"""An aggregation for PyTorch Geometric's `aggr=`."""
+"""PyTorch Geometric on our kernels: whole models, and an aggregation for `aggr=`."""
 
-from ops_torch._integrations.pyg import SegmentAggregation
+from ops_torch._integrations.pyg.aggregation import SegmentAggregation
 
-__all__ = ["SegmentAggregation"]
+# Pickled models name the private ones by this path.
+from ops_torch._integrations.pyg.fused import _new_fused  # noqa: F401
+from ops_torch._integrations.pyg.models import accelerate, fusion_report
+from ops_torch._integrations.pyg.pooling import (  # noqa: F401
+    _global_add_pool,
+    _global_max_pool,
+    _global_mean_pool,
+)
+
+__all__ = ["SegmentAggregation", "accelerate", "fusion_report"]

@@ -34,7 +34,7 @@ def _build_reduce(draw: Draw, route: str, reduce: str, weights: str, **options: 
     return args | {"indices": draw.index(np.where(is_slack, 2**30, indices))}
 
 
-class _Gathered:
+class Gathered:
     def __init__(
         self,
         table: NDArray,
@@ -101,18 +101,18 @@ def _gather_reduce(
     return Op(
         "gather_reduce",
         _build_reduce,
-        lambda **args: _Gathered(**args).result(),
-        lambda gs, **args: _Gathered(**args).gradients(gs[0]),
+        lambda **args: Gathered(**args).result(),
+        lambda gs, **args: Gathered(**args).gradients(gs[0]),
         variants,
         dtypes,
         sizes=["num_segments"],
         checked=checked,
-        gradient_scale=lambda gs, **args: _Gathered(**args).gradients(gs[0], sizes=True),
+        gradient_scale=lambda gs, **args: Gathered(**args).gradients(gs[0], sizes=True),
         peers=[Peer("torch.embedding_bag", "torch", _embedding_bag, _suits_embedding_bag)],
     )
 
 
-def _with_a_last_axis(scenario: Scenario) -> Scenario:
+def with_a_last_axis(scenario: Scenario) -> Scenario:
     return replace(scenario, trailing=scenario.trailing or (1,))
 
 
@@ -174,6 +174,6 @@ OPS = [
         _dot,
         _dot_gradient,
         checked=["a_indices", "b_indices"],
-        adapt=_with_a_last_axis,
+        adapt=with_a_last_axis,
     ),
 ]

@@ -1,0 +1,1 @@
+"""PyTorch Geometric, on our kernels."""

@@ -1,0 +1,229 @@
+"""What is worked out from a layer's `edge_index`, kept for as long as that lives and is unchanged."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.utils.weak import WeakTensorKeyDictionary
+from torch_geometric import EdgeIndex
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
+from torch_geometric.utils import add_self_loops, remove_self_loops, to_edge_index
+
+import ops_torch
+from ops_core._ops.prepared import with_weights
+from ops_core._prepared import Edges
+from ops_torch import _private
+from ops_torch._backend import TORCH
+from ops_torch._integrations.pyg.fused import Unfused, require
+
+_T = TypeVar("_T")
+
+
+class Weighted(NamedTuple):
+    """Edges with their weights, and if those are constant, the same edges keeping them."""
+
+    edges: Edges
+    weights: Tensor | None = None
+    kept: Edges | None = None
+
+
+def _parts(x: Tensor) -> tuple[Tensor, ...]:
+    if x.layout == torch.strided:
+        return (x,)
+    if x.layout == torch.sparse_coo:
+        return x.indices(), x.values()
+    if x.layout == torch.sparse_csr:
+        return x.crow_indices(), x.col_indices(), x.values()
+    return x.ccol_indices(), x.row_indices(), x.values()
+
+
+class _Snapshot:
+    """A copy of a tensor, which notices a change to the original without keeping it alive."""
+
+    def __init__(self, x: Tensor) -> None:
+        with torch.inference_mode(False):  # A later call may have to save it for backward.
+            self.copy = x.detach().clone()
+        self._original, self._version = weakref.ref(x), _private.version_of(x)
+
+    def matches(self, x: Tensor) -> bool:
+        own = self.copy
+        if (x.shape, x.dtype, x.device, x.layout) != (own.shape, own.dtype, own.device, own.layout):
+            return False
+        # Writes through NumPy or `.data` are not counted, but comparing would wait for a GPU.
+        if x.is_cuda and self._version is not None:
+            return self._original() is x and self._version == _private.version_of(x)
+        return all(map(torch.equal, _parts(x), _parts(own)))
+
+
+def _is_constant(x: Tensor) -> bool:
+    """Whether what is worked out from `x` now will serve later calls."""
+    return not (
+        is_compiling()
+        or x.requires_grad
+        or type(x) not in (Tensor, torch.nn.Parameter)
+        or x.is_meta
+        or _private.is_traced_or_transformed()
+        or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+class Graph:
+    """An `edge_index`, or a sparse matrix with a row for each target."""
+
+    def __init__(self, given: Tensor, remembers: bool) -> None:
+        self.given, self.is_sparse = given, given.layout != torch.strided
+        self._known: dict[Hashable, tuple[_Snapshot | None, Any]] | None = {} if remembers else None
+
+    def remember(self, key: Hashable, make: Callable[[], _T], also: Tensor | None = None) -> _T:
+        """`make()`, which depends on the graph, the key, and perhaps `also` on a tensor."""
+        if self._known is None or not (also is None or _is_constant(also)):
+            return make()
+        key = key, also is None
+        snapshot, value = self._known.get(key, (None, None))
+        if value is None or (snapshot and also is not None and not snapshot.matches(also)):
+            with torch.inference_mode(False):
+                value = make()
+            self._known[key] = None if also is None else _Snapshot(also), value
+        return value  # type: ignore[no-any-return]
+
+    def _derived(self, key: Hashable, make: Callable[[], Tensor]) -> Graph:
+        return self.remember(key, lambda: Graph(make(), self._known is not None))
+
+    @property
+    def index(self) -> Tensor:
+        if not self.is_sparse:
+            return self.given
+        return self.remember("index", lambda: to_edge_index(self.given)[0].flip(0))
+
+    @property
+    def values(self) -> Tensor:
+        return self.given.values()
+
+    def with_loops(self, nodes: int) -> Graph:
+        """The edges that are no self-loops, and then a loop for each node."""
+        return self._derived(
+            ("loops", nodes),
+            lambda: add_self_loops(remove_self_loops(self.given)[0], num_nodes=nodes)[0],
+        )
+
+    def edges(self, flow: str, sources: int, targets: int) -> Edges:
+        def prepare() -> Edges:
+            first, second = self.index.unbind()
+            ends = (first, second) if flow == "source_to_target" else (second, first)
+            try:
+                return ops_torch.prepare_edges(*ends, sources, targets, strict=True)
+            except ValueError as error:
+                if first.is_cuda:  # It may be an earlier call's, which is raised only once.
+                    raise
+                raise Unfused(str(error)) from None  # PyG then raises it in its own way.
+
+        if self.is_sparse:
+            require(flow == "source_to_target", "a sparse matrix needs the default flow")
+            require(self.given.shape == (targets, sources), "the matrix does not fit the nodes")
+        return self.remember((flow, sources, targets), prepare)
+
+    def weighted(
+        self,
+        flow: str,
+        sources: int,
+        targets: int,
+        make: Callable[[Edges], Tensor],
+        key: Hashable,
+        also: Tensor | None,
+    ) -> Weighted:
+        edges = self.edges(flow, sources, targets)
+        if self._known is None or not (also is None or _is_constant(also)):
+            return Weighted(edges, make(edges))
+
+        def keep() -> Weighted:
+            weights = make(edges)
+            return Weighted(edges, weights, with_weights(TORCH, edges, weights))
+
+        return self.remember((flow, sources, targets, key), keep, also)
+
+    def as_given(self, flow: str, sources: int, targets: int, weights: Tensor | None) -> Weighted:
+        """With the caller's `weights`, or for a sparse matrix with its values."""
+        if self.is_sparse:
+            return self.weighted(flow, sources, targets, lambda _: self.values, "values", None)
+        if weights is None:
+            return Weighted(self.edges(flow, sources, targets))
+        flat = self.checked_weights(weights)
+        return self.weighted(flow, sources, targets, lambda _: flat.clone(), "given", weights)
+
+    def checked_weights(self, weights: Any) -> Tensor:
+        count = self.given.shape[1]
+        fits = isinstance(weights, Tensor) and weights.shape in ((count,), (count, 1))
+        require(fits and weights.is_floating_point(), "edge_weight is not a float for each edge")
+        return weights.reshape(count)
+
+    def normalized(
+        self, flow: str, x: Tensor, weights: Tensor | None, loops: bool, improved: bool = False
+    ) -> Weighted:
+        """With the weights of PyG's `gcn_norm`."""
+        nodes, dtype = x.shape[-2], x.dtype
+        options = nodes, improved, loops, flow, dtype
+        if self.is_sparse:
+            matrix = self._derived(options, lambda: gcn_norm(self.given, None, *options)[0])
+            return matrix.as_given(flow, nodes, nodes, None)
+        if weights is not None:
+            require(self.checked_weights(weights).shape == weights.shape, "edge_weight is not 1-D")
+
+        def make(edges: Edges) -> Tensor:
+            if weights is not None:
+                return gcn_norm(self.given, weights, *options)[1]
+            degrees = edges.by_target[1]
+            scales = degrees.to(dtype).rsqrt().masked_fill(degrees == 0, 0)
+            sources, targets = edges.sources.ids, edges.targets.ids
+            return scales.index_select(0, sources) * scales.index_select(0, targets)
+
+        graph = self.with_loops(nodes) if loops else self
+        return graph.weighted(flow, nodes, nodes, make, options, weights)
+
+
+_GRAPHS = WeakTensorKeyDictionary()
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+
+
+def graph_of(edge_index: Any) -> Graph:
+    given = edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
+    require(isinstance(given, Tensor), "edge_index is not a torch.Tensor")
+    if given.layout == torch.strided:
+        is_index = given.ndim == 2 and given.dtype in (torch.int32, torch.int64)
+        require(is_index and given.shape[0] == 2, "edge_index is not [2, N] of int32 or int64")
+    else:
+        is_plain = given.layout in _SPARSE_LAYOUTS and given.ndim == 2 and not given.dense_dim()
+        require(is_plain and given.is_floating_point(), "the matrix is not a plain one of floats")
+        require(not given.is_sparse or given.is_coalesced(), "the matrix is not coalesced")
+        require(_is_constant(given), "the matrix is traced, or needs a gradient")
+    if not _is_constant(given):
+        return Graph(given, remembers=False)
+    snapshot, graph = _GRAPHS.get(given, (None, None))
+    if snapshot is None or not snapshot.matches(given):
+        snapshot = _Snapshot(given)
+        graph = Graph(snapshot.copy, remembers=True)
+        _GRAPHS[given] = snapshot, graph
+    return graph  # type: ignore[no-any-return]
+
+
+def node_counts(flow: str, edge_index: Any, size: Any, pair: tuple[Any, Any]) -> tuple[int, int]:
+    """How many sources and targets there are. `size` and `pair` follow the rows of `edge_index`."""
+    if isinstance(edge_index, EdgeIndex):
+        size = edge_index.sparse_size()
+    elif edge_index.layout != torch.strided:
+        size = edge_index.shape[1], edge_index.shape[0]
+    counts = []
+    for stated, own in zip((None, None) if size is None else size, pair):
+        require(stated is None or own is None or stated == own, "size does not fit the nodes")
+        counts.append(stated if own is None else own)
+    sources, targets = in_flow(flow, counts)
+    return sources, sources if targets is None else targets
+
+
+def in_flow(flow: str, pair: Any) -> tuple[Any, Any]:
+    """A pair that follows the rows of `edge_index`, as (of the sources, of the targets)."""
+    return (pair[0], pair[1]) if flow == "source_to_target" else (pair[1], pair[0])
