@@ -1,7 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
-# One GPU architecture is enough to develop with. A plain `pip install .` builds the default set.
+# One GPU architecture and this processor's instruction set are enough to develop with. A plain
+# `pip install .` builds the default sets.
 export JAGGED_OPS_CUDA_ARCHS ?= 90
+ISAS = native
+wheel test-long test-robustness test-versions: ISAS = default
+export JAGGED_OPS_CPU_ISAS = $(ISAS)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 NATIVE_SOURCES = $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')

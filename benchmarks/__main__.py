@@ -23,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="--sweep, --compile and --growth apply to the main workloads.",
     )
     add = parser.add_argument
-    add("names", nargs="*", help="parts of workloads' names, or main, small, cliff, other or gpu")
+    add("names", nargs="*", help="parts of names, or main, graph, small, cliff, other or gpu")
     add("--framework", choices=["torch", "jax"])
     add("--device", default="cpu", choices=["cpu", "cuda"])
     add("--width", type=int)

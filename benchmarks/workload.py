@@ -11,7 +11,7 @@ from benchmarks.data import Data
 OURS = "ours"
 Contenders = Mapping[str, Callable[..., Any]]
 # Which table of the performance page a row is in.
-Kind = Literal["main", "small", "cliff", "other", "sweep", "example", "gpu"]
+Kind = Literal["main", "graph", "small", "cliff", "other", "sweep", "example", "gpu"]
 
 
 @dataclass(frozen=True)

@@ -142,12 +142,34 @@ def define(xp: AnyBackend, primitive: Primitive) -> None:
     ad.primitive_jvps[p] = partial(_jvp, xp, primitive)
     ad.primitive_transposes[p] = partial(_transpose, xp, primitive)
     batching.fancy_primitive_batchers[p] = _axes.batching_rule(p.bind)
+    rules: dict[str | None, _portable.Rule] = {None: _portable.rule(primitive)}
     for platform in ("cpu", "cuda"):
         kernel = _lowering.custom_call(primitive, platform)
-        rule = _sharding.by_shard(p, primitive, _portable.unless_selected(primitive, kernel))
-        # A rule that is cached cannot see where its operands come from.
-        mlir.register_lowering(p, rule, platform, cacheable=not _tables.has_tables(primitive))
-    mlir.register_lowering(p, _sharding.by_shard(p, primitive, _portable.rule(primitive)))
+        rules[platform] = _portable.unless_selected(primitive, kernel)
+    rules = {name: _sharding.by_shard(p, primitive, rule) for name, rule in rules.items()}
+    if _tables.has_tables(primitive):
+        p = _lower_uncached(p, rules)
+    for name, rule in rules.items():
+        mlir.register_lowering(p, rule, name)
+
+
+def _lower_uncached(p: core.Primitive, rules: Mapping[Any, _portable.Rule]) -> core.Primitive:
+    """A rule that is cached cannot see where its operands come from.
+
+    JAX fails on uncached rules for several platforms, so those go through the twin that this returns.
+    """
+    twin = core.Primitive(p.name)
+    twin.multiple_results = True
+    twin.def_effectful_abstract_eval(p.abstract_eval)
+
+    def lower(ctx: Any, *values: Any, **params: Any) -> Any:
+        platform, *others = ctx.platforms or ctx.module_context.platforms
+        if others or (ctx.jaxpr_eqn_ctx and ctx.jaxpr_eqn_ctx.compute_type):
+            return mlir.lower_fun(twin.bind)(ctx, *values, **params)
+        return rules.get(platform, rules[None])(ctx, *values, **params)
+
+    mlir.register_lowering(p, lower, cacheable=False)
+    return twin
 
 
 def define_all(xp: AnyBackend) -> None:

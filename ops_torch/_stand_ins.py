@@ -157,6 +157,9 @@ class Recorder:
     def moveaxis(self, x: Any, source: int, destination: int) -> Any:
         return x if source == destination else _give_up()
 
+    def indexed(self, x: Any) -> Any:
+        return x
+
     def merges_scatters(self, like: Any) -> bool:
         return False
 

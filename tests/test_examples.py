@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from examples import graph_attention, recommender
+from examples import graph_attention, jax_ratings, movielens, pyg_ratings, recommender
 
 
 @pytest.mark.parametrize(("example", "steps"), [(recommender, 12), (graph_attention, 3)])
@@ -11,3 +11,8 @@ def test_losses_fall_and_agree(example, steps):
     assert len(runs) == 4
     for run in runs.values():
         np.testing.assert_allclose(run.losses, runs["jax"].losses, rtol=1e-4)
+
+
+@pytest.mark.parametrize("example", [pyg_ratings, jax_ratings])
+def test_graph_models_beat_the_mean_rating(example):
+    assert example.main(15) < 0.97 * movielens.load().ratings.std()

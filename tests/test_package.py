@@ -56,7 +56,8 @@ def assert_works_from(folder, cwd):
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):
-    run("make", "wheel", cwd=ROOT)  # From the objects that `make install` has built.
+    # From the objects that `make install` has built.
+    run("make", "wheel", f"ISAS={os.environ.get('JAGGED_OPS_CPU_ISAS', 'native')}", cwd=ROOT)
     (wheel,) = (ROOT / "build" / "wheel").glob("*.whl")
     assert "cp311-abi3" in wheel.name
     names = zipfile.ZipFile(wheel).namelist()

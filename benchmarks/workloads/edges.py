@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -72,35 +71,6 @@ def message_passing(data: Data) -> Race:
         },
         train=(0, 3),
         memory=True,
-    )
-
-
-@workload("message passing on a fixed graph, train", sweeps=False)
-def fixed_graph(data: Data) -> Race:
-    """The graph and its weights never change, so the peer sorts them beforehand, once each way."""
-    x, sources, targets = _graph(data)
-    weights = data.normal(data.rows, stream=4)
-
-    def sorted_by(ids: Any, others: Any) -> list[Any]:
-        order = np.argsort(ids, kind="stable")
-        starts = np.searchsorted(ids[order], np.arange(len(x)))
-        return [others[order].astype(np.int32), starts.astype(np.int32), weights[order]]
-
-    def bags(x: Any, indices: Any, starts: Any, w: Any) -> Any:
-        return F.embedding_bag(indices, x, starts, mode="sum", per_sample_weights=w)
-
-    def ours(x: Any, cotangent: Any, edges: Any, *_: Any) -> Any:
-        x = x.detach().requires_grad_()
-        y = ops_torch.gather_reduce(x, edges[0], edges[1], len(x), weights=edges[2])
-        return y, torch.autograd.grad(y, x, cotangent)
-
-    each_way = sorted_by(targets, sources), sorted_by(sources, targets)
-    return Race(
-        (x, data.normal(*x.shape, stream=5), [sources, targets, weights], *each_way),
-        torch={
-            OURS: ours,
-            "two sorted embedding_bags": lambda x, g, _, to, back: (bags(x, *to), bags(g, *back)),
-        },
     )
 
 

@@ -7,9 +7,9 @@ axes. It cannot raise, so it clamps bad data.
 import importlib
 import pkgutil
 
-from ops_jax._portable.shared.lowering import LOWERINGS, SELECTED, rule, unless_selected
+from ops_jax._portable.shared.lowering import LOWERINGS, SELECTED, Rule, rule, unless_selected
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")  # It fills LOWERINGS.
 
-__all__ = ["LOWERINGS", "SELECTED", "rule", "unless_selected"]
+__all__ = ["LOWERINGS", "SELECTED", "Rule", "rule", "unless_selected"]

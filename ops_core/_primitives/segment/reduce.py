@@ -148,7 +148,7 @@ class Reduction:
     def sum(self, rows: Tensor) -> Tensor:
         return sum_rows(self.xp, rows, self.grouping, self.segments)
 
-    def inverse_counts(self, like: Tensor, correction: float = 0) -> Tensor:
+    def inverse_counts(self, like: Tensor, correction: float | None = None) -> Tensor:
         counts = count_rows(self.xp, self.grouping, self.rows, self.segments)
         return inverse_counts(self.xp, counts, like, correction)
 
@@ -180,12 +180,14 @@ def count_rows(xp: AnyBackend, grouping: Grouping, rows: Size, segments: Size) -
     return xp.bind(SEGMENT_COUNT, grouping=grouping, rows=rows, segments=segments)[0]
 
 
-def inverse_counts(xp: AnyBackend, counts: Tensor, like: Tensor, correction: float = 0) -> Tensor:
-    """[S, 1]: 1 / (count - correction), or 0."""
+def inverse_counts(
+    xp: AnyBackend, counts: Tensor, like: Tensor, correction: float | None = None
+) -> Tensor:
+    """[S, 1]: 1 / (count - correction), or 0. A correction may be symbolic."""
     counts = counts[..., None]
-    freedom = xp.cast(counts, COMPLEX_PARTS.get(xp.dtype(like), like.dtype)) - correction
-    if correction != 0:
-        freedom = xp.where((freedom > 0) & (counts > 0), freedom, 0)
+    freedom = xp.cast(counts, COMPLEX_PARTS.get(xp.dtype(like), like.dtype))
+    if correction is not None:
+        freedom = xp.where((freedom - correction > 0) & (counts > 0), freedom - correction, 0)
     return xp.cast(reciprocal(xp, freedom), like.dtype)
 
 

@@ -1,7 +1,7 @@
 """What all fused modules share: each is a subclass that runs PyG's own code when it is not sure.
 
-Modules are matched by exact type. Patching `propagate` would do nothing, as PyG generates one for each
-class, and a lazy tensor for the messages loses gradients in custom autograd functions.
+Modules are matched by exact type. Patching `propagate` would do nothing, as PyG generates one for
+each class, and a lazy tensor for the messages loses gradients in custom autograd functions.
 """
 
 from __future__ import annotations

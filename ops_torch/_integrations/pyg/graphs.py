@@ -1,4 +1,4 @@
-"""What is worked out from a layer's `edge_index`, kept for as long as that lives and is unchanged."""
+"""What is worked out from a layer's `edge_index`, kept while that lives and is unchanged."""
 
 from __future__ import annotations
 

@@ -52,6 +52,23 @@ def test_embedding_bag(dtype):
     _assert_within(2, ops_torch.gather_reduce, table, ids, offsets=offsets)
 
 
+@pytest.mark.parametrize("learns_weights", [False, True])
+def test_prepared_message_passing(learns_weights):
+    generator = torch.Generator().manual_seed(0)
+    sources, targets = torch.randint(200, (2, 2000), generator=generator)
+    x, weights = torch.ones(200, 64, requires_grad=True), torch.ones(2000)
+    edges = ops_torch.prepare_edges(
+        sources, targets, 200, 200, weights=None if learns_weights else weights
+    )
+
+    def step():
+        learned = weights.requires_grad_() if learns_weights else None
+        out = ops_torch.gather_reduce(x, edges, weights=learned)
+        out.backward(out)
+
+    Counts.of(step).assert_within(6)
+
+
 def test_regroup():
     keys, lengths = [["a", "b", "c"], ["d", "e"]], [[16, 128, 64], [32, 200]]
     embs = [torch.ones(300, sum(own)) for own in lengths]

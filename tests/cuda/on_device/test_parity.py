@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from cuda_device import COMPAT_EXAMPLES, DEVICE, cpu_kernels, place, set_schedule, training_step
+from emulator import EMULATED
 
 import ops_jax
 from parity import _frameworks
@@ -26,6 +27,10 @@ def test_quick_parity(name):
     both, tally = [_frameworks.load(fw, DEVICE) for fw in ("torch", "jax")], Tally()
     cases = cases_of([op for op in OPS if op.name == name], "quick", 0)
     for seed, (case, is_chosen) in enumerate(cases):
+        # The largest take most of the emulator's time, so there they take turns.
+        is_large = case.name.startswith("threads") and not is_chosen
+        if EMULATED and is_large and (seed + len(name)) % 3:
+            continue
         set_schedule(seed)
         case = replace(case, op=replace(case.op, peers=()))
         check_case(case, both if is_chosen else both[:1], tally, every_mode=False)

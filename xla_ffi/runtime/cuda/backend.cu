@@ -114,14 +114,19 @@ class CudaBackend final : public DeviceBackend {
       const auto queue = static_cast<cudaStream_t>(host.stream);
       raise_recorded_fault(queue, false);
       expect_aligned(call);
-      Stream stream(host);
-      for (const Array& output : call.outputs) {
-        if (host.poison) stream.set_bytes(output.data, kPoisonByte, output.bytes());
-      }
-      Machine machine(stream);
-      Runner<Machine>::run(machine, call);
+      const bool is_idle = [&] {
+        Stream stream(host);
+        for (const Array& output : call.outputs) {
+          if (host.poison) stream.set_bytes(output.data, kPoisonByte, output.bytes());
+        }
+        Machine machine(stream);
+        Runner<Machine>::run(machine, call);
+        return stream.is_idle();
+      }();
       // An XLA command buffer refuses a call that queues nothing.
-      if (stream.is_idle() && host.scratch) stream.set_bytes(host.scratch, 0, 1);
+      if (is_idle && host.scratch && host.scratch_bytes > 0) {
+        check_cuda(cudaMemsetAsync(host.scratch, 0, 1, queue), "fill an array");
+      }
       note_call(queue);
       if (host.blocking) raise_recorded_fault(queue, true);
     });

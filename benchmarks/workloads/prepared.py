@@ -1,0 +1,143 @@
+"""Message passing on a graph that is sorted once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import ops_jax
+import ops_torch
+from benchmarks.data import Data
+from benchmarks.workload import OURS, Race, workload
+from parity._tree import NDArray
+
+
+def random_edges(data: Data, nodes: int, count: int, hubs: bool) -> NDArray:
+    """[2, count]. With hubs, a hundredth of the nodes have a fifth of the edges at each end."""
+    rng = data.rng(3)
+    draws = rng.random((2, count)) ** (3 if hubs else 1)
+    return rng.permutation(nodes)[(draws * nodes).astype(np.int64)]
+
+
+class _Product(torch.autograd.Function):
+    """A product with a fixed matrix, from functions for that matrix and for its transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, forth: Any, back: Any) -> Any:
+        ctx.back = back
+        return forth(x)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Any) -> Any:
+        return ctx.back(cotangent), None, None
+
+
+def _fixed_graph(nodes: int, count: int, hubs: bool, data: Data) -> Race:
+    nodes, count = data.scaled(nodes), data.scaled(count)
+    (sources, targets), weights = (
+        random_edges(data, nodes, count, hubs),
+        data.normal(count, stream=4),
+    )
+
+    def sorted_by(ids: NDArray, others: NDArray) -> list[torch.Tensor]:
+        order = np.lexsort((others, ids))
+        offsets = np.searchsorted(ids[order], np.arange(nodes + 1))
+        arrays = offsets.astype(np.int32), others[order].astype(np.int32), weights[order]
+        return [torch.tensor(x) for x in arrays]
+
+    def bags(offsets: Any, indices: Any, w: Any) -> Callable[[Any], Any]:
+        return lambda x: F.embedding_bag(
+            indices, x.detach(), offsets, mode="sum", per_sample_weights=w, include_last_offset=True
+        )
+
+    def csr(*arrays: Any) -> Callable[[Any], Any]:
+        return torch.sparse_csr_tensor(*arrays, (nodes, nodes), check_invariants=False).matmul
+
+    def peer(product: Any) -> Callable[[Any], Any]:
+        forth, back = product(*sorted_by(targets, sources)), product(*sorted_by(sources, targets))
+        return lambda x: _Product.apply(x, forth, back)
+
+    given = [torch.tensor(x) for x in (sources, targets, weights)]
+    edges = ops_torch.prepare_edges(given[0], given[1], nodes, nodes, weights=given[2])
+    return Race(
+        (data.normal(nodes, data.width),),
+        torch={
+            OURS: lambda x: ops_torch.gather_reduce(x, edges),
+            "two sorted embedding_bags": peer(bags),
+            "two CSR products": peer(csr),
+        },
+        train=(0,),
+        peers_compile=False,
+    )
+
+
+for _nodes, _count, _width, _aim in [
+    (16_384, 533_000, 64, 1.2),
+    (169_000, 2_300_000, 128, 1.1),
+    (2_708, 13_000, 16, 1),
+]:
+    for _hubs in (False, True):
+        workload(
+            f"prepared graph of {_nodes:,} nodes{' with hubs' * _hubs}, train",
+            torch=_aim,
+            sweeps=False,
+            kind="graph",
+            width=_width,
+        )(functools.partial(_fixed_graph, _nodes, _count, _hubs))
+
+
+def _preparing(nodes: int, count: int, data: Data) -> Race:
+    """A new graph in each step. The peer is our own call on the two index arrays."""
+    nodes, count = data.scaled(nodes), data.scaled(count)
+
+    def contenders(ops: Any) -> dict[str, Callable[..., Any]]:
+        def prepared(x: Any, sources: Any, targets: Any, w: Any) -> Any:
+            edges = ops.prepare_edges(sources, targets, nodes, nodes, weights=w)
+            return ops.gather_reduce(ops.gather_reduce(x, edges), edges)
+
+        def unprepared(x: Any, sources: Any, targets: Any, w: Any) -> Any:
+            for _ in range(2):
+                x = ops.gather_reduce(x, sources, targets, nodes, weights=w)
+            return x
+
+        return {OURS: prepared, "not prepared": unprepared}
+
+    sources, targets = random_edges(data, nodes, count, hubs=False)
+    return Race(
+        (data.normal(nodes, data.width), sources, targets, data.normal(count, stream=4)),
+        torch=contenders(ops_torch),
+        jax=contenders(ops_jax),
+        train=(0,),
+    )
+
+
+for _nodes, _count in [(16_384, 533_000), (1_700, 3_600)]:
+    workload(f"preparing {_count:,} edges for two rounds, train", sweeps=False, kind="graph")(
+        functools.partial(_preparing, _nodes, _count)
+    )
+
+
+@workload("prepared graph in JAX, train", sweeps=False, kind="graph")
+def in_jax(data: Data) -> Race:
+    nodes, count = data.scaled(16_384), data.scaled(533_000)
+    sources, targets = random_edges(data, nodes, count, hubs=False).astype(np.int32)
+    weights, order = data.normal(count, stream=4), np.argsort(targets, kind="stable")
+    edges = jax.device_get(ops_jax.prepare_edges(sources, targets, nodes, nodes, weights=weights))
+
+    def sorted_sum(x: Any, _: Any, sources: Any, targets: Any, w: Any) -> Any:
+        return jax.ops.segment_sum(x[sources] * w[:, None], targets, nodes, True)
+
+    return Race(
+        (data.normal(nodes, data.width), edges, sources[order], targets[order], weights[order]),
+        jax={
+            OURS: lambda x, edges, *_: ops_jax.gather_reduce(x, edges),
+            "sorted jax.ops": sorted_sum,
+        },
+        train=(0,),
+    )
