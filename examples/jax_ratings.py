@@ -1,4 +1,4 @@
-"""A JAX model on prepared edges, which predicts MovieLens ratings: `python -m examples.jax_ratings`.
+"""Predicts MovieLens ratings in JAX, on prepared edges: `python -m examples.jax_ratings`.
 
 Users and movies are the nodes of one graph, and each rating that is trained on is an edge in both
 directions. The ratings were collected by GroupLens.

@@ -1,4 +1,4 @@
-"""A PyG model with one more line, which predicts MovieLens ratings: `python -m examples.pyg_ratings`.
+"""Predicts MovieLens ratings in PyG, with one more line: `python -m examples.pyg_ratings`.
 
 Users and movies are the nodes of one graph, and each rating that is trained on is an edge in both
 directions. The ratings were collected by GroupLens.

@@ -156,7 +156,7 @@ def define(xp: AnyBackend, primitive: Primitive) -> None:
 def _lower_uncached(p: core.Primitive, rules: Mapping[Any, _portable.Rule]) -> core.Primitive:
     """A rule that is cached cannot see where its operands come from.
 
-    JAX fails on uncached rules for several platforms, so those go through the twin that this returns.
+    JAX fails on uncached rules for several platforms, so those use the twin that this returns.
     """
     twin = core.Primitive(p.name)
     twin.multiple_results = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ops_core import _checks as check
+from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
 from ops_core._grouping import Grouping
 from ops_core._prepared import Edges, Segments
@@ -105,6 +106,5 @@ def prepare_edges(
 
 def with_weights(xp: AnyBackend, edges: Edges, weights: Tensor) -> Edges:
     """The same edges, keeping these weights."""
-    matrix = weights if weights.ndim == 2 else weights[:, None]
-    kept = sorted_twice(xp, matrix, edges.targets.order, edges.sources.order)
-    return Edges(*edges[:4], (kept if weights.ndim == 2 else kept[:, 0],))
+    kept = sorted_twice(xp, as_matrix(weights), edges.targets.order, edges.sources.order)
+    return Edges(*edges[:4], (with_rows_like(kept, weights),))

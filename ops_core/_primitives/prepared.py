@@ -48,9 +48,10 @@ PREPARE_SEGMENTS, PREPARE_EDGES = _PrepareSegments(), _PrepareEdges()
 
 
 def _both_orders(xp: AnyBackend, first: Tensor, second: Tensor) -> Grouping:
-    batch = [m if xp.is_static(n) and n == 1 else n for m, n in zip(first.shape, second.shape)]
-    orders = [xp.broadcast_to(order, batch) for order in (first, second)]
-    return Grouping(xp.concat(orders, -1), "ids", "edges")
+    if first.ndim > 1:
+        shape = [m if xp.is_static(n) and n == 1 else n for m, n in zip(first.shape, second.shape)]
+        first, second = xp.broadcast_to(first, shape), xp.broadcast_to(second, shape)
+    return Grouping(xp.concat([first, second], -1), "ids", "edges")
 
 
 def sorted_twice(xp: AnyBackend, weights: Tensor, first: Tensor, second: Tensor) -> Tensor:

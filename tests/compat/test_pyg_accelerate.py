@@ -417,7 +417,7 @@ def hooked(kind):
         (lambda: Doubled(WIDTH, 4), "Doubled is a subclass of SAGEConv"),
         (lambda: nn.EdgeConv(torch.nn.Linear(2 * WIDTH, 3)), "EdgeConv has no fused form"),
         (lambda: LAYERS["SAGE"](aggr="median"), "its aggregation is not"),
-        (lambda: LAYERS["SAGE"](decomposed_layers=2), "decomposed_layers"),
+        (lambda: LAYERS["GCN"](decomposed_layers=2), "decomposed_layers"),
         (lambda: hooked("message_forward"), "a hook on a step"),
         (lambda: hooked("aggregate_forward"), "a hook on a step"),
     ],

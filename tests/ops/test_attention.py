@@ -119,7 +119,11 @@ def test_the_mask_hides_nan_and_infinity(attend, activation, name):
         assert_the_mask_hides(causal, name, bad, 600, row)
 
 
-@kernel_and_portable
+@pytest.mark.parametrize(
+    "attend",
+    [attend_in_torch, pytest.param(_attend_portably, marks=pytest.mark.slow)],
+    ids=["kernel", "portable"],
+)
 def test_long_sums_do_not_drift(attend):
     assert_long_sums_do_not_drift(attend, 4_000_000 if attend is attend_in_torch else 400_000, 1e-5)
 

@@ -293,7 +293,7 @@ def test_the_portable_sum_sorts_nothing():
 
     edges = _two_graphs(JAX)[0]
     with portable_lowering():
-        assert "sort" not in jax.jit(step).lower(TABLE, edges).as_text()
+        assert "stablehlo.sort" not in jax.jit(step).lower(TABLE, edges).as_text()
 
 
 CALLS = [

@@ -11,10 +11,9 @@ from torch_geometric import EdgeIndex, nn
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
 import ops_torch
-from ops_core._prepared import Edges
 from ops_torch._integrations.pyg.convolutions import aggregated
 from ops_torch._integrations.pyg.fused import fuses, pair_of, projection_of, reductions_of, require
-from ops_torch._integrations.pyg.graphs import Graph, Weighted, graph_of, in_flow, node_counts
+from ops_torch._integrations.pyg.graphs import Graph, Weighted, graph_of, node_counts
 
 
 def _graph_for(layer: Any, edge_index: Any, returns_weights: Any) -> Graph:
@@ -33,7 +32,6 @@ class _LoopedGraph:
     ) -> None:
         first, second = x
         given = self.graph = _graph_for(layer, edge_index, returns_weights)
-        require(second is not None or layer.flow == "source_to_target", "x has no sources")
         rows = first.shape[0], None if second is None else second.shape[0]
         counts = node_counts(layer.flow, edge_index, size, rows)
         if layer.add_self_loops:
@@ -77,16 +75,12 @@ def _joined_heads(layer: Any, out: Tensor) -> Tensor:
     return out.flatten(1) if layer.concat else out.mean(1)
 
 
-def _head_scores(x: Tensor, vector: Tensor) -> Tensor:
-    """[N, H]: `(x * vector).sum(-1)`, if it can be as one matrix product."""
-    if torch.is_autocast_enabled(x.device.type) or x.dtype != vector.dtype:
-        return (x * vector).sum(-1)
-    blocks = torch.diag_embed(vector[0].T).transpose(0, 1)
-    return x.flatten(1) @ blocks.flatten(0, 1)
-
-
-def _at(scores: Tensor, edges: Edges, end: str) -> Tensor:
-    return ops_torch.index_select(scores, 0, getattr(edges, end))
+def _head_scores(x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+    """For each vector `(x * vector).sum(-1)`, if it can be from one matrix product."""
+    if torch.is_autocast_enabled(x.device.type) or x.dtype != vectors[0].dtype:
+        return tuple((x * vector).sum(-1) for vector in vectors)
+    blocks = torch.diag_embed(torch.cat(vectors).mT, dim1=1, dim2=2)
+    return F.linear(x.flatten(1), blocks.flatten(2).flatten(0, 1)).chunk(len(vectors), 1)
 
 
 @fuses(nn.GATConv)
@@ -104,25 +98,22 @@ def gat(
         self, (first, second), edge_index, features, size, return_attention_weights
     )
     left = _in_heads(self, (self.lin_src if self.lin is None else self.lin)(first))
-    right = left if second is not None else None
-    if second is not None and (self.lin is None or not isinstance(x, Tensor)):
+    if second is None:
+        by_source, by_target = *_head_scores(left, self.att_src), None
+    elif self.lin is not None and isinstance(x, Tensor):
+        by_source, by_target = _head_scores(left, self.att_src, self.att_dst)
+    else:
         right = _in_heads(self, (self.lin_dst if self.lin is None else self.lin)(second))
-    by_source, by_target = in_flow(
-        self.flow,
-        (
-            _head_scores(left, self.att_src),
-            None if right is None else _head_scores(right, self.att_dst),
-        ),
-    )
-    scores = _at(by_source, graph.edges, "sources")
+        by_source, by_target = *_head_scores(left, self.att_src), *_head_scores(right, self.att_dst)
+    scores = ops_torch.index_select(by_source, 0, graph.edges.sources)
     if by_target is not None:
-        scores = scores + _at(by_target, graph.edges, "targets")
+        scores = scores + ops_torch.index_select(by_target, 0, graph.edges.targets)
     if graph.projection is not None:
         scores = scores + graph.features @ (_in_heads(self, graph.projection) * self.att_edge).sum(
             -1
         )
-    scores, values = F.leaky_relu(scores, self.negative_slope), in_flow(self.flow, (left, right))[0]
-    return graph.attend(self, scores, values, second, return_attention_weights)
+    scores = F.leaky_relu(scores, self.negative_slope)
+    return graph.attend(self, scores, left, second, return_attention_weights)
 
 
 @fuses(nn.GATv2Conv)
@@ -137,17 +128,16 @@ def gat_v2(
     left = right = _in_heads(self, self.lin_l(first))
     if not (self.share_weights and isinstance(x, Tensor)):
         right = _in_heads(self, self.lin_r(second))
-    values, by_target = in_flow(self.flow, (left, right))
     scores = ops_torch.gather_relu_dot(
-        values,
+        left,
         graph.edges,
-        by_target,
+        right,
         self.att[0],
         edge_rows=graph.features,
         projection=None if graph.projection is None else _in_heads(self, graph.projection),
         negative_slope=self.negative_slope,
     )
-    return graph.attend(self, scores, values, second, return_attention_weights)
+    return graph.attend(self, scores, left, second, return_attention_weights)
 
 
 @fuses(nn.TransformerConv)
@@ -158,7 +148,7 @@ def transformer(
     require(second is not None, "the targets have no features")
     returns_weights = isinstance(return_attention_weights, bool)
     graph = _graph_for(self, edge_index, returns_weights)
-    rows = in_flow(self.flow, (first.shape[0], second.shape[0]))
+    rows = first.shape[0], second.shape[0]
     edges, projection = (
         graph.edges(self.flow, *node_counts(self.flow, edge_index, None, rows)),
         None,

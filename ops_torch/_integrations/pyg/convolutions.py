@@ -19,7 +19,7 @@ from ops_torch._integrations.pyg.fused import (
     reductions_of,
     require,
 )
-from ops_torch._integrations.pyg.graphs import Graph, Weighted, graph_of, in_flow, node_counts
+from ops_torch._integrations.pyg.graphs import Graph, Weighted, graph_of, node_counts
 
 # Axes before the nodes' are a batch of features on one graph.
 _MOST_AXES = 8
@@ -30,7 +30,7 @@ def aggregated(layer: Any, table: Tensor, graph: Weighted) -> Tensor:
     edges, weights = (graph.edges, graph.weights) if graph.kept is None else (graph.kept, None)
     results = [
         ops_torch.gather_reduce(table, edges, weights=weights, reduce=name)
-        for name in reductions_of(layer)
+        for name in (["sum"] if graph.averages else reductions_of(layer))
     ]
     return results[0] if len(results) == 1 else layer.aggr_module.combine(results)
 
@@ -54,7 +54,6 @@ def _bipartite(layer: Any, x: Any, edge_index: Any, size: Any) -> tuple[Any, Any
     """The features at each end of `edge_index`, the graph, and how many sources and targets."""
     first, second = pair_of(x, _MOST_AXES)
     graph = _graph_for(layer, first, edge_index)
-    require(second is not None or layer.flow == "source_to_target", "the sources have no features")
     rows = first.shape[-2], None if second is None else second.shape[-2]
     return first, second, graph, *node_counts(layer.flow, edge_index, size, rows)
 
@@ -129,10 +128,14 @@ def appnp(self: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Tensor
 @fuses(nn.SAGEConv)
 def sage(self: Any, x: Any, edge_index: Any, size: Any = None) -> Tensor:
     first, second, graph, *counts = _bipartite(self, x, edge_index, size)
-    edges = graph.as_given(self.flow, *counts, None)
+    is_mean = reductions_of(self) == ["mean"] and not (graph.is_sparse or self.project)
+    if is_mean and first.requires_grad and first.itemsize > 2:
+        edges = graph.averaging(self.flow, *counts, first.dtype)
+    else:
+        edges = graph.as_given(self.flow, *counts, None)
     if self.project:
         first = self.lin(first).relu()
-    out = self.lin_l(_passed(self, in_flow(self.flow, (first, second))[0], edges))
+    out = self.lin_l(_passed(self, first, edges))
     if self.root_weight and second is not None:
         out = out + self.lin_r(second)
     return F.normalize(out, dim=-1) if self.normalize else out
@@ -144,7 +147,7 @@ def graph_conv(
 ) -> Tensor:
     first, second, graph, *counts = _bipartite(self, x, edge_index, size)
     edges = graph.as_given(self.flow, *counts, edge_weight)
-    out = self.lin_rel(_passed(self, in_flow(self.flow, (first, second))[0], edges))
+    out = self.lin_rel(_passed(self, first, edges))
     return out if second is None else out + self.lin_root(second)
 
 
@@ -156,9 +159,7 @@ def _with_own_features(layer: Any, messages: Tensor, own: Tensor | None) -> Tens
 def gin(self: Any, x: Any, edge_index: Any, size: Any = None) -> Tensor:
     first, second, graph, *counts = _bipartite(self, x, edge_index, size)
     edges = graph.as_given(self.flow, *counts, None)
-    return _with_own_features(
-        self, _passed(self, in_flow(self.flow, (first, second))[0], edges), second
-    )
+    return _with_own_features(self, _passed(self, first, edges), second)
 
 
 @fuses(nn.GINEConv)
@@ -167,8 +168,7 @@ def gine(self: Any, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = 
     require(self.node_dim in (-2, 0), "its nodes are on another axis")
     reductions, graph = reductions_of(self), graph_of(edge_index)
     require(reductions in (["sum"], ["mean"]), "its aggregation is not sum or mean")
-    table, projection = in_flow(self.flow, (first, second))[0], None
-    require(table is not None, "the sources have no features")
+    table, projection = first, None
     rows = first.shape[0], None if second is None else second.shape[0]
     edges = graph.edges(self.flow, *node_counts(self.flow, edge_index, size, rows))
     count = edges.sources.ids.shape[0]

@@ -35,7 +35,10 @@ class Fused:
     last_refusal: str | None = None
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
-        """PyG would generate a `propagate` for this class, and the inherited one serves."""
+        """PyG generates `propagate` when it loads a layer, and has to do so for its own class."""
+        fused, self.__class__ = self.__class__, self.original  # type: ignore[assignment]
+        self._set_jittable_templates(raise_on_error)
+        self.__class__ = fused
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _new_fused, (self.original,), self.__getstate__()
@@ -111,6 +114,9 @@ def check_layer(layer: Any) -> None:
     if "propagate" in own:  # Explaining leaves PyG's own behind.
         method = getattr(own["propagate"], "__func__", None)
         require(method is getattr(layer.original, "_jinja_propagate", 0), "propagate was replaced")
+    # PyG's two forms of `propagate` disagree on which of two features is then the source's.
+    is_generated = layer.original.propagate is not MessagePassing.propagate
+    require(layer.flow == "source_to_target" or is_generated, "PyG did not generate its propagate")
     reductions_of(layer)
 
 

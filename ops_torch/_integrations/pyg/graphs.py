@@ -30,6 +30,7 @@ class Weighted(NamedTuple):
     edges: Edges
     weights: Tensor | None = None
     kept: Edges | None = None
+    averages: bool = False  # Whether a sum with these weights is the mean.
 
 
 def _parts(x: Tensor) -> tuple[Tensor, ...]:
@@ -155,6 +156,15 @@ class Graph:
         flat = self.checked_weights(weights)
         return self.weighted(flow, sources, targets, lambda _: flat.clone(), "given", weights)
 
+    def averaging(self, flow: str, sources: int, targets: int, dtype: torch.dtype) -> Weighted:
+        """A mean as a weighted sum, which spares its gradient a pass over the nodes."""
+
+        def make(edges: Edges) -> Tensor:
+            return edges.by_target[1].to(dtype).reciprocal().index_select(0, edges.targets.ids)
+
+        graph = self.weighted(flow, sources, targets, make, ("mean", dtype), None)
+        return Weighted(*graph[:3], averages=True)
+
     def checked_weights(self, weights: Any) -> Tensor:
         count = self.given.shape[1]
         fits = isinstance(weights, Tensor) and weights.shape in ((count,), (count, 1))
@@ -210,20 +220,16 @@ def graph_of(edge_index: Any) -> Graph:
     return graph  # type: ignore[no-any-return]
 
 
-def node_counts(flow: str, edge_index: Any, size: Any, pair: tuple[Any, Any]) -> tuple[int, int]:
-    """How many sources and targets there are. `size` and `pair` follow the rows of `edge_index`."""
+def node_counts(flow: str, edge_index: Any, size: Any, rows: tuple[Any, Any]) -> tuple[int, int]:
+    """How many sources and targets there are, given the rows of their features, if any."""
     if isinstance(edge_index, EdgeIndex):
         size = edge_index.sparse_size()
     elif edge_index.layout != torch.strided:
         size = edge_index.shape[1], edge_index.shape[0]
     counts = []
-    for stated, own in zip((None, None) if size is None else size, pair):
+    for stated, own in zip((None, None) if size is None else size, rows):
         require(stated is None or own is None or stated == own, "size does not fit the nodes")
         counts.append(stated if own is None else own)
-    sources, targets = in_flow(flow, counts)
-    return sources, sources if targets is None else targets
-
-
-def in_flow(flow: str, pair: Any) -> tuple[Any, Any]:
-    """A pair that follows the rows of `edge_index`, as (of the sources, of the targets)."""
-    return (pair[0], pair[1]) if flow == "source_to_target" else (pair[1], pair[0])
+    sources, targets = counts[0], counts[0] if counts[1] is None else counts[1]
+    require(flow == "source_to_target" or sources == targets, "flow is reversed between two sets")
+    return sources, targets

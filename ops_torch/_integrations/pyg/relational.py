@@ -63,8 +63,7 @@ def rgcn(self: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Tensor:
     )
     is_typed = isinstance(edge_type, Tensor) and edge_type.dtype in (torch.int32, torch.int64)
     require(is_typed and edge_type.shape == graph.index.shape[1:], "edge_type has another form")
-    counts = len(first), len(second)
-    require(node_counts(self.flow, edge_index, None, counts) == counts, "x does not fit the flow")
+    counts = node_counts(self.flow, edge_index, None, (len(first), len(second)))
     edges = graph.edges(self.flow, *counts)
     pairs = graph.remember(
         ("pairs", self.flow, counts, self.num_relations),

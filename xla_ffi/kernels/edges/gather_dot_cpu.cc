@@ -3,24 +3,6 @@
 namespace jagged::cpu {
 namespace {
 
-// Lane `i` of the result is the sum of the lanes of `vectors[i]`. That takes one shuffle for each
-// vector, where adding up each alone takes several.
-template <class T, int kCount, int kDistance = kCount / 2>
-JO_SHARED Vec<T, kCount> sums_of_lanes(Vec<T, kCount>* vectors) {
-  if constexpr (kDistance == 0) {
-    return vectors[0];
-  } else {
-    const auto numbers = lane_numbers<T, kCount>();
-    const auto is_upper = numbers > swap_lanes<kDistance>(numbers);
-#pragma GCC unroll 8
-    for (int i = 0; i < kDistance; ++i) {
-      const auto lower = vectors[i], upper = vectors[i + kDistance];
-      vectors[i] = (is_upper ? upper : lower) + swap_lanes<kDistance>(is_upper ? lower : upper);
-    }
-    return sums_of_lanes<T, kCount, kDistance / 2>(vectors);
-  }
-}
-
 // The two rows of each edge, and where their products go.
 template <class Rows>
 struct Pairs {
@@ -115,11 +97,37 @@ void dot_in_batches(const Pairs<Rows> shared_pairs, int64_t begin, int64_t end) 
   store_first(to, sums_of_lanes<T, kCount>(held), count);
 }
 
+bool suits_sorted(const GatherDot& args) {
+  return args.edges.are_prepared() && args.a.dtype == DType::kFloat32 && !args.is_mixed() &&
+         args.a.column_stride == 1 && args.b.column_stride == 1 && args.a.width > 0 &&
+         args.a.width / args.out.width % kLanes<float> == 0;
+}
+
+// In the targets' order, so that only the sources' rows are read out of order.
+void dot_sorted(Pool& pool, const GatherDot& args) {
+  const Edges edges = group_edges(pool, args.edges);
+  const RowReader<float> a(args.a, {}), b(args.b, {});
+  const int64_t heads = args.out.width, prefetched = lesser(args.a.row_bytes(), 8 * kCacheLine);
+  for_sorted_edges(pool, edges, args.out, 2 * args.a.row_bytes(), [&](const auto& for_each) {
+    for_each(
+        [=, width = a.width / heads, out = args.out.as<float>()](int64_t source, int64_t target,
+                                                                 int64_t edge) JO_INLINE {
+          const float *left = a.at(source), *right = b.at(target);
+          write_sums_of_heads(heads, width, out + edge * heads, [&](int64_t at) JO_INLINE {
+            return load(left + at) * load(right + at);
+          });
+        },
+        [=](int64_t source, int64_t)
+            JO_INLINE { prefetch_row(a.data, source * a.stride, prefetched); });
+  });
+}
+
 }  // namespace
 
 JO_CPU_KERNEL(gather_dot_v1) {
   const GatherDot args(call);
-  validate_edges(pool, args.edges);
+  if (suits_sorted(args)) return dot_sorted(pool, args);
+  if (!args.edges.are_prepared()) validate_edges(pool, args.edges);
   if (args.out.width == 0) return;
   const int64_t width = args.a.width / args.out.width;
   const Lookup a(pool, args.a, args.edges.source.array), b(pool, args.b, args.edges.target.array);

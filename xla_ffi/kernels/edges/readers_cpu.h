@@ -143,4 +143,50 @@ JO_SHARED Accum<T> sum_columns(int64_t width, const Value& value) {
   return static_cast<Accum<T>>(total);
 }
 
+// Lane `i` of the result is the sum of the lanes of `vectors[i]`. That takes one shuffle for each
+// vector, where adding up each alone takes several.
+template <class T, int kCount, int kDistance = kCount / 2>
+JO_SHARED Vec<T, kCount> sums_of_lanes(Vec<T, kCount>* vectors) {
+  if constexpr (kDistance == 0) {
+    return vectors[0];
+  } else {
+    const auto numbers = lane_numbers<T, kCount>();
+    const auto is_upper = numbers > swap_lanes<kDistance>(numbers);
+#pragma GCC unroll 8
+    for (int i = 0; i < kDistance; ++i) {
+      const auto lower = vectors[i], upper = vectors[i + kDistance];
+      vectors[i] = (is_upper ? upper : lower) + swap_lanes<kDistance>(is_upper ? lower : upper);
+    }
+    return sums_of_lanes<T, kCount, kDistance / 2>(vectors);
+  }
+}
+
+// Writes `sum_columns` of each head of a row.
+template <class A, class Value>
+JO_SHARED void write_sums_of_heads(int64_t heads, int64_t width, A* out, const Value& value) {
+  int64_t head = 0;
+  if constexpr (std::is_same_v<A, float>) {
+    for (; head + 4 <= heads && width % kLanes<A> == 0 && width <= kMostColumnsInLanes<A>;
+         head += 4) {
+      Vec<A> sums[4] = {};
+      for (int64_t at = head * width; at < (head + 1) * width; at += kLanes<A>) {
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) sums[i] += value(at + i * width);
+      }
+      Vec<A, 4> quarters[4];
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+        const auto parts = bit_cast<std::array<Vec<A, 4>, kLanes<A> / 4>>(sums[i]);
+        quarters[i] = parts[0];
+        for (size_t part = 1; part < parts.size(); ++part) quarters[i] += parts[part];
+      }
+      store(out + head, sums_of_lanes<A, 4>(quarters));
+    }
+  }
+  for (; head < heads; ++head) {
+    out[head] =
+        sum_columns<A>(width, [&](int64_t at) JO_INLINE { return value(head * width + at); });
+  }
+}
+
 }  // namespace jagged::cpu

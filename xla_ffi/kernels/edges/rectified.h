@@ -27,7 +27,7 @@ struct ContractRectified {
   Factor free;
   int64_t width, heads;
   double slope;
-  bool own_term, all_float32 = true;
+  bool own_term;
 
   explicit ContractRectified(const declared::contract_rectified_v1& call)
       : out(call.out.matrix()),
@@ -76,7 +76,6 @@ struct ContractRectified {
     expect((rows < 0 || matrix.rows == rows) && (columns < 0 || matrix.width == columns),
            "a row of each operand for each source, target or edge, and columns that match");
     expect(is_float(matrix.dtype) && matrix.dtype <= out.dtype, "floats no wider than the result");
-    all_float32 &= matrix.dtype == DType::kFloat32;
     return matrix;
   }
 

@@ -1,319 +1,199 @@
 #include <algorithm>
 
+#include "kernels/edges/gated_rows_cpu.h"
 #include "kernels/edges/readers_cpu.h"
-#include "kernels/edges/rectified.h"
-#include "kernels/segment/reduce_cpu.h"
 
 namespace jagged::cpu {
 namespace {
 
 using Args = ContractRectified;
 
-template <class Rows>
-struct AddendReader {
-  using A = typename Rows::Element;
-  using Pointer = decltype(std::declval<Rows>().at(0));
-  struct Row {
-    Pointer a, b, own;  // Null if absent.
-  };
-  Rows a, b, rows, projection;
-
-  explicit AddendReader(const Args::Addends& given)
-      : a(given.a, {}), b(given.b, {}), rows(given.rows, {}), projection(given.projection, {}) {}
-
-  JO_SHARED Row row(int64_t source, int64_t target, int64_t edge) const {
-    return {a.width ? a.at(source) : nullptr, b.width ? b.at(target) : nullptr,
-            rows.width ? rows.at(edge) : nullptr};
-  }
-
-  template <bool kMayPassEnd>
-  JO_SHARED Vec<A> read(const Row& row, int64_t column) const {
-    Vec<A> sum = row.a ? a.template read<kMayPassEnd>(row.a, column) : Vec<A>{};
-    if (row.b) sum += b.template read<kMayPassEnd>(row.b, column);
-    if (!row.own) return sum;
-    if (!projection.width) return sum + rows.template read<kMayPassEnd>(row.own, column);
-    for (int64_t k = 0; k < rows.width; ++k) {
-      sum += projection.template read<kMayPassEnd>(projection.at(k), column) *
-             rows.template read<false, 1>(row.own, k);
-    }
-    return sum;
-  }
-};
-
-// The number need not be in range. A matrix that is absent, or whose rows are all one, asks
-// nothing.
-template <class T>
-JO_SHARED void prefetch_row(const RowReader<T>& rows, int64_t number) {
-  const int64_t bytes = lesser(rows.width, rows.stride) * sizeof(T);
-  prefetch_element(rows.data, number * rows.stride, lesser(bytes, 8 * kCacheLine));
-}
-
+// Sums the rows of each segment's edges, where a segment is a source or else a target.
 template <class A>
-JO_SHARED void prefetch_row(const WideningReader<A>& rows, int64_t number) {
-  prefetch_row(rows.bytes, number);
-}
+class GatedSums final : public Pass {
+ public:
+  GatedSums(const GatedCall<A>& call, const Edges& edges, bool by_source)
+      : call_(call), edges_(edges), by_source_(by_source) {}
 
-// Reads one head of an edge's gate times its given factors.
-template <class Rows>
-struct GatedReader {
-  using A = typename Rows::Element;
-  using Addends = AddendReader<Rows>;
-  struct Row {
-    typename Addends::Row gate, term;
-    typename Addends::Pointer scales;
-    A weight;
-  };
-  Addends gate, term;
-  Rows scales, weights;
-  A slope;
-  bool has_term, own_term;
-  int64_t head_count, head = 0, first_column = 0;
+  void reserve(int64_t slots) override { slots_ = Scratch<A>(slots * call_.width); }
 
-  explicit GatedReader(const Args& args)
-      : gate(args.gate),
-        term(args.has_term() ? args.term : Args::Addends{}),
-        scales(args.scales, {}),
-        weights(args.weights, {}),
-        slope(static_cast<A>(args.slope)),
-        has_term(args.has_term()),
-        own_term(args.own_term),
-        head_count(args.heads) {}
-
-  JO_SHARED int64_t heads() const { return head_count; }
-
-  JO_SHARED Row row_of(int64_t source, int64_t target, int64_t edge) const {
-    return {gate.row(source, target, edge),
-            has_term && !own_term ? term.row(source, target, edge) : typename Addends::Row{},
-            scales.width ? scales.at(target) : nullptr,
-            weights.width ? weights.template read<false, 1>(weights.at(edge), head) : 1};
-  }
-
-  template <bool kMayPassEnd = true>
-  JO_SHARED Vec<A> read(const Row& row, int64_t column) const {
-    if constexpr (std::is_same_v<Rows, RowReader<float>>) {
-      return compute<kMayPassEnd>(row, first_column + column);
-    } else {
-      return compute_apart(row, first_column + column);
+  void run_short(int64_t first, int64_t last) override {
+    const GatedRows<A> rows(call_);
+    const Scratch<A> sums(call_.width);
+    for (int64_t segment = first; segment < last; ++segment) {
+      const int64_t begin = edges_.ordering.offsets[segment];
+      const int64_t end = edges_.ordering.offsets[segment + 1];
+      if (end - begin > kPieceRows) continue;
+      sum(rows, segment, begin, end, sums.data());
+      write(segment, sums.data());
     }
   }
 
-  // For rows that are read out of order.
-  JO_SHARED void prefetch_source(int64_t source) const { prefetch_row(gate.a, source); }
-  JO_SHARED void prefetch_target(int64_t target) const {
-    prefetch_row(gate.b, target), prefetch_row(scales, target);
+  void fold(const Piece& piece) override {
+    sum(GatedRows<A>(call_), piece.segment, piece.begin, piece.end,
+        &slots_[piece.slot * call_.width]);
   }
-  JO_SHARED void prefetch_edge(int64_t edge) const {
-    prefetch_row(gate.rows, edge), prefetch_row(weights, edge);
+
+  void merge(const LongSegment& segment) override {
+    A* const sums = &slots_[segment.first * call_.width];
+    add_pairwise(sums, segment.pieces, call_.width);
+    write(segment.segment, sums);
   }
+
+  bool writes_rows() const override { return false; }
+  void spread(const Piece&) override {}
 
  private:
-  template <bool kMayPassEnd>
-  JO_SHARED Vec<A> compute(const Row& row, int64_t column) const {
-    const Vec<A> own = gate.template read<kMayPassEnd>(row.gate, column);
-    Vec<A> value = splat<A>(row.weight);
-    if (row.scales) value *= scales.template read<kMayPassEnd>(row.scales, column);
-    if (has_term) value *= own_term ? own : read_term(row.term, column);
-    return gated(own, slope, value);
-  }
-
-  __attribute__((noinline)) Vec<A> compute_apart(const Row& row, int64_t column) const {
-    return compute<true>(row, column);
-  }
-
-  __attribute__((noinline)) Vec<A> read_term(typename Addends::Row row, int64_t column) const {
-    return term.template read<true>(row, column);
-  }
-};
-
-// The same by position, among the edges that have the end `segment`.
-template <class Rows>
-struct SortedReader : GatedReader<Rows> {
-  Index neighbors, order;
-  bool by_source;
-  int64_t segment = 0;
-
-  JO_SHARED int64_t edge(int64_t position) const { return order.data ? order[position] : position; }
-
-  JO_SHARED auto row(int64_t position) const {
-    const int64_t other = neighbors[position];
-    return this->row_of(by_source ? segment : other, by_source ? other : segment, edge(position));
-  }
-
-  JO_SHARED void prefetch(int64_t position, int64_t column, int64_t) const {
-    if (this->first_column + column > 0) return;
-    const int64_t ahead = lesser(position + 12, neighbors.size - 1);
-    by_source ? this->prefetch_target(neighbors[ahead]) : this->prefetch_source(neighbors[ahead]);
-    this->prefetch_edge(edge(ahead));
-  }
-};
-
-template <class Rows>
-struct GatedSums {
-  using A = typename Rows::Element;
-  using State = Sum<Vec<A>>;
-  SortedReader<Rows> reader;
-  Columns<A> columns;
-  Statistic sum;
-
-  int64_t vectors() const { return reader.heads() * columns.vectors(); }
-
-  void fold_segment(int64_t segment, int64_t begin, int64_t end, State* states) const {
-    SortedReader<Rows> own = reader;
-    own.segment = segment;
-    fold_heads(own, columns, begin, end, states);
-  }
-
-  JO_SHARED void finish(int64_t segment, int64_t count, const State* states) const {
-    for (int64_t head = 0; head < reader.heads(); ++head, states += columns.vectors()) {
-      write_states(sum, columns, segment * sum.out.width + head * columns.width, count, states);
+  void sum(const GatedRows<A>& rows, int64_t segment, int64_t begin, int64_t end, A* sums) const {
+    const Index others = edges_.sources;
+    const Ordering& ordering = edges_.ordering;
+    for (int64_t at = 0; at < call_.width; at += kLanes<A>) store(sums + at, Vec<A>{});
+    for (int64_t position = begin; position < end; ++position) {
+      const int64_t ahead = lesser(position + kEdgesAhead, others.size - 1),
+                    other = others[position];
+      by_source_ ? rows.prefetch_target(others[ahead]) : rows.prefetch_source(others[ahead]);
+      rows.prefetch_edge(ordering.row(ahead));
+      rows.template write<true>(by_source_ ? segment : other, by_source_ ? other : segment,
+                                ordering.row(position), sums);
     }
   }
+
+  void write(int64_t segment, const A* sums) const {
+    const Matrix& out = call_.args.out;
+    copy_bytes(out.as<A>() + segment * out.width, sums, out.row_bytes());
+  }
+
+  const GatedCall<A>& call_;
+  const Edges& edges_;
+  const bool by_source_;
+  Scratch<A> slots_;
 };
 
-template <class Rows>
-void sum_by_end(Pool& pool, const Args& args) {
-  const bool by_source = args.free == Args::kA;
-  const Edges edges =
-      group_edges(pool, by_source ? EdgeEnds{args.edges.target, args.edges.source} : args.edges);
-  const GatedSums<Rows> sums{
-      {GatedReader<Rows>(args), edges.sources, edges.ordering.order, by_source},
-      {args.width / args.heads},
-      {Reduce::kSum, args.out, {}}};
-  run_pass(pool, edges.ordering, 2 * args.out.row_bytes(), fold_pass(edges.ordering, sums));
-}
-
-// Calls `take(edge, head, read)` for each live edge in begin:end, where `read(column)` gives a
-// vector of that head; and `skip(edge)` for the rest.
-template <class Rows, class Take, class Skip>
-void for_each_head(const Args& args, int64_t begin, int64_t end, const Take& take,
-                   const Skip& skip) {
-  GatedReader<Rows> reader(args);
-  const Grouping source = args.edges.source, target = args.edges.target;
-  const int64_t width = args.width / args.heads;
-  for (int64_t edge = begin; edge < end; ++edge) {
-    const int64_t ahead = lesser(edge + 12, source.rows - 1);
-    reader.prefetch_source(source.array[ahead]);
-    reader.prefetch_target(target.array[ahead]);
-    const int64_t from = source.array[edge], to = target.array[edge];
-    if (!is_within(from, source.segments) || !is_within(to, target.segments)) {
-      skip(edge);
-      continue;
-    }
-    for (reader.head = 0; reader.head < reader.heads(); ++reader.head) {
-      reader.first_column = reader.head * width;
-      const auto row = reader.row_of(from, to, edge);
-      take(edge, reader.head, [&](int64_t column) JO_INLINE { return reader.read(row, column); });
-    }
-  }
-}
-
-template <class Rows, class A = typename Rows::Element>
-void write_head_sums(const Args& args, int64_t begin, int64_t end) {
+// In the targets' order, so that only the sources' rows are read out of order.
+template <class A>
+void write_head_sums(Pool& pool, const GatedCall<A>& call) {
+  const Args& args = call.args;
+  const Edges edges = group_edges(pool, args.edges);
   const int64_t heads = args.heads, width = args.width / heads;
   A* const out = args.out.as<A>();
-  for_each_head<Rows>(
-      args, begin, end,
-      [&](int64_t edge, int64_t head, const auto& read)
-          JO_INLINE { out[edge * heads + head] = sum_columns<A>(width, read); },
-      [&](int64_t edge) { std::fill_n(out + edge * heads, heads, 0); });
-}
-
-// Whole rows, the first at `out`.
-template <class Rows, class A = typename Rows::Element>
-void write_gated(const Args& args, int64_t begin, int64_t end, A* out) {
-  const int64_t width = args.width;
-  const Columns<A> columns{width / args.heads};
-  for_each_head<Rows>(
-      args, begin, end,
-      [&](int64_t edge, int64_t head, const auto& read) JO_INLINE {
-        columns.write(out + (edge - begin) * width + head * columns.width,
-                      [&](int64_t, int64_t column) JO_INLINE { return read(column); });
-      },
-      [&](int64_t edge) { std::fill_n(out + (edge - begin) * width, width, 0); });
+  for_sorted_edges(pool, edges, args.out, 2 * call.width * sizeof(A), [&](const auto& for_each) {
+    const GatedRows<A> rows(call);
+    const Scratch<A> row(call.width + kLanes<A>);
+    std::fill_n(&row[call.width], kLanes<A>, 0);
+    for_each(
+        [&](int64_t source, int64_t target, int64_t edge) JO_INLINE {
+          rows.template write<false>(source, target, edge, row.data());
+          write_sums_of_heads(heads, width, out + edge * heads,
+                              [&](int64_t at) JO_INLINE { return load(&row[at]); });
+        },
+        [&](int64_t source, int64_t edge)
+            JO_INLINE { rows.prefetch_source(source), rows.prefetch_edge(edge); });
+  });
 }
 
 constexpr int64_t kTileEdges = 32;
 
-// Calls `take(first, last, their rows)` for a few of the edges begin:end at a time. Zeros fill
-// the rest of the tile, and a vector after it.
-template <class Rows, class Take, class A = typename Rows::Element>
-void for_each_tile(const Args& args, int64_t begin, int64_t end, const Take& take) {
-  const int64_t size = kTileEdges * args.width + kLanes<A>;
-  const Scratch<A> tile(size);
+// Calls `take(first, count, rows)` for a few of the edges begin:end at a time, in the caller's
+// order. The rows of slack edges, and those after `count`, are zeros.
+template <class A, class Take>
+void for_each_tile(const GatedCall<A>& call, int64_t begin, int64_t end, const Take& take) {
+  const GatedRows<A> rows(call);
+  const EdgeEnds& ends = call.args.edges;
+  const Index sources = ends.source.array, targets = ends.target.array;
+  const Scratch<A> tile(kTileEdges * call.width);
   for (int64_t first = begin; first < end; first += kTileEdges) {
-    const int64_t last = lesser(end, first + kTileEdges);
-    write_gated<Rows>(args, first, last, tile.data());
-    std::fill(tile.data() + (last - first) * args.width, tile.data() + size, 0);
-    take(first, last, RowReader<A>({tile.data(), last - first, args.width}, {}));
+    for (int64_t i = 0, edge = first; i < kTileEdges; ++i, ++edge) {
+      if (edge >= end || ends.is_slack(edge)) {
+        std::fill_n(&tile[i * call.width], call.width, 0);
+        continue;
+      }
+      const int64_t ahead = lesser(edge + kEdgesAhead, sources.size - 1);
+      rows.prefetch_source(sources[ahead]), rows.prefetch_target(targets[ahead]);
+      rows.template write<false>(sources[edge], targets[edge], edge, &tile[i * call.width]);
+    }
+    take(first, lesser(kTileEdges, end - first), tile.data());
   }
 }
 
-template <class Rows, class A = typename Rows::Element>
-void project_back(const Args& args, int64_t begin, int64_t end) {
-  const Rows projection(args.term.projection, {});
-  for_each_tile<Rows>(args, begin, end, [&](int64_t first, int64_t last, RowReader<A> tile) {
-    for (int64_t edge = first; edge < last; ++edge) {
+template <class A>
+void write_rows(const GatedCall<A>& call, int64_t begin, int64_t end) {
+  const Args& args = call.args;
+  for_each_tile(call, begin, end, [&](int64_t first, int64_t count, const A* row) {
+    for (int64_t edge = first; edge < first + count; ++edge, row += call.width) {
+      A* const out = args.out.as<A>() + edge * args.out.width;
+      if (!args.term.projection.width) {
+        copy_bytes(out, row, args.out.row_bytes());
+        continue;
+      }
       const bool is_slack = args.edges.is_slack(edge);
       for (int64_t k = 0; k < args.out.width; ++k) {
-        const auto product = [&](int64_t at) JO_INLINE {
-          return tile.read(tile.at(edge - first), at) * projection.read(projection.at(k), at);
-        };
-        args.out.as<A>()[edge * args.out.width + k] =
-            is_slack ? 0 : sum_columns<A>(args.width, product);
+        const A* const projection = &call.term_projection[k * call.width];
+        out[k] = is_slack ? 0 : sum_columns<A>(args.width, [&](int64_t at) JO_INLINE {
+          return load(row + at) * load(projection + at);
+        });
       }
     }
   });
 }
 
 // Parts follow the shapes, and each adds its tiles up in double.
-template <class Rows, class A = typename Rows::Element>
-void sum_outer_products(Pool& pool, const Args& args) {
-  const int64_t count = args.edges.count(), width = args.width, size = args.out.rows * width;
-  const int64_t each = std::max({ceil_div(count, 64), 16 * args.out.rows, int64_t{1024}});
+template <class A>
+void sum_outer_products(Pool& pool, const GatedCall<A>& call) {
+  const Args& args = call.args;
+  const int64_t count = args.edges.count(), depth = args.out.rows, size = depth * call.width;
+  const int64_t each = std::max({ceil_div(count, 64), 16 * depth, int64_t{1024}});
   const int64_t parts = ceil_div(count, each);
   const Scratch<double> totals(parts * size);
-  const Rows rows(args.term.rows, {});
   parallel_for(pool, count, each, [&](int64_t begin, int64_t end) {
     double* const own = &totals[begin / each * size];
     std::fill_n(own, size, 0);
-    const Scratch<A> sums(width);
-    for_each_tile<Rows>(args, begin, end, [&](int64_t first, int64_t last, RowReader<A> tile) {
-      bool is_live[kTileEdges];
-      for (int64_t i = 0; i < last - first; ++i) is_live[i] = !args.edges.is_slack(first + i);
-      for (int64_t k = 0; k < rows.width; ++k) {
-        A factors[kTileEdges] = {};
-        for (int64_t i = 0; i < last - first; ++i) {
-          factors[i] = is_live[i] ? rows.template read<false, 1>(rows.at(first + i), k) : 0;
-        }
-        Columns<A>{width}.write(sums.data(), [&](int64_t, int64_t column) JO_INLINE {
+    const WideRows<A> rows(args.term.rows, depth);
+    const Scratch<A> factors(kTileEdges * depth), sums(size);
+    for_each_tile(call, begin, end, [&](int64_t first, int64_t edges, const A* tile) {
+      std::fill_n(factors.data(), kTileEdges * depth, 0);
+      for (int64_t i = 0; i < edges; ++i) {
+        if (!args.edges.is_slack(first + i))
+          std::copy_n(rows[first + i], depth, &factors[i * depth]);
+      }
+      for (int64_t k = 0; k < depth; ++k) {
+        for (int64_t at = 0; at < call.width; at += kLanes<A>) {
           Vec<A> partial[4] = {};
           for (int64_t i = 0; i < kTileEdges; i += 4) {
 #pragma GCC unroll 4
-            for (int j = 0; j < 4; ++j) partial[j] += load(tile.at(i + j, column)) * factors[i + j];
+            for (int j = 0; j < 4; ++j) {
+              partial[j] += load(tile + (i + j) * call.width + at) * factors[(i + j) * depth + k];
+            }
           }
-          return (partial[0] + partial[1]) + (partial[2] + partial[3]);
-        });
-        for (int64_t column = 0; column < width; ++column) own[k * width + column] += sums[column];
+          store(&sums[k * call.width + at], (partial[0] + partial[1]) + (partial[2] + partial[3]));
+        }
       }
+      for (int64_t i = 0; i < size; ++i) own[i] += sums[i];
     });
   });
-  for (int64_t i = 0; i < size; ++i) {
-    double total = 0;
-    for (int64_t part = 0; part < parts; ++part) total += totals[part * size + i];
-    args.out.as<A>()[i] = static_cast<A>(total);
+  for (int64_t k = 0; k < depth; ++k) {
+    for (int64_t column = 0; column < args.width; ++column) {
+      double total = 0;
+      for (int64_t part = 0; part < parts; ++part)
+        total += totals[part * size + k * call.width + column];
+      args.out.as<A>()[k * args.width + column] = static_cast<A>(total);
+    }
   }
 }
 
-template <class Rows, class A = typename Rows::Element>
+template <class A>
 void contract(Pool& pool, const Args& args) {
-  if (args.free == Args::kProjection) return sum_outer_products<Rows>(pool, args);
-  if (args.free != Args::kRows && args.free != Args::kWeights) return sum_by_end<Rows>(pool, args);
-  const int64_t grain = grain_for(2 * args.width * sizeof(A));
-  parallel_for(pool, args.edges.count(), grain, [&](int64_t begin, int64_t end) {
-    if (args.free == Args::kWeights) return write_head_sums<Rows>(args, begin, end);
-    if (args.term.projection.width) return project_back<Rows>(args, begin, end);
-    write_gated<Rows>(args, begin, end, args.out.as<A>() + begin * args.width);
-  });
+  const GatedCall<A> call{args};
+  const int64_t cost = 2 * call.width * sizeof(A);
+  if (args.free == Args::kProjection) return sum_outer_products(pool, call);
+  if (args.free == Args::kWeights) return write_head_sums(pool, call);
+  if (args.free == Args::kRows) {
+    return parallel_for(pool, args.edges.count(), grain_for(cost),
+                        [&](int64_t begin, int64_t end) { write_rows(call, begin, end); });
+  }
+  const bool by_source = args.free == Args::kA;
+  const Edges edges =
+      group_edges(pool, by_source ? EdgeEnds{args.edges.target, args.edges.source} : args.edges);
+  run_pass(pool, edges.ordering, cost, std::make_unique<GatedSums<A>>(call, edges, by_source));
 }
 
 }  // namespace
@@ -321,9 +201,7 @@ void contract(Pool& pool, const Args& args) {
 JO_CPU_KERNEL(contract_rectified_v1) {
   const Args args(call);
   if (args.is_trivial()) return fill_rows(pool, args.out, 0, args.out.rows, {});
-  if (args.out.dtype == DType::kFloat64) return contract<WideningReader<double>>(pool, args);
-  args.all_float32 ? contract<RowReader<float>>(pool, args)
-                   : contract<WideningReader<float>>(pool, args);
+  args.out.dtype == DType::kFloat64 ? contract<double>(pool, args) : contract<float>(pool, args);
 }
 
 }  // namespace jagged::cpu

@@ -5,7 +5,6 @@ namespace {
 
 constexpr int64_t kWidth = kLanes<float>;
 constexpr int kMostVectors = 8;
-constexpr int64_t kEdgesAhead = 12;
 
 enum class Weighting { kNone, kOneByPosition, kAny };
 
@@ -29,8 +28,6 @@ void sum_strip(const Task& task, int64_t first, int64_t last, int64_t column) {
   const Index offsets = task.offsets, order = task.order;
   const int64_t weight_stride = task.weights.stride;
   const int64_t last_prefetching = task.prefetches ? task.sources.size - kEdgesAhead : 0;
-  // A row that is not aligned reaches into one more line.
-  const bool straddles = (reinterpret_cast<uintptr_t>(table) | stride * 4) % kCacheLine != 0;
   int heads[kVectors] = {};
   for (int i = 0; kWeighting == Weighting::kAny && task.weights.width > 1 && i < kVectors; ++i) {
     heads[i] = static_cast<int>((column + i * kWidth) / (width / task.weights.width));
@@ -43,9 +40,7 @@ void sum_strip(const Task& task, int64_t first, int64_t last, int64_t column) {
     Sum<Vec<float>> sums[kVectors];
     for (int64_t position = begin; position < end; ++position) {
       if (position < last_prefetching) {
-        const int64_t ahead = sources[position + kEdgesAhead] * stride;
-        prefetch_element(table, ahead, kVectors * kVectorBytes);
-        if (straddles) prefetch_element(table, ahead + last_start + kWidth - 1, 1);
+        prefetch_row(table, sources[position + kEdgesAhead] * stride, kVectors * kVectorBytes);
         if (kWeighting == Weighting::kAny && order.data) {
           prefetch_element(weights, order[position + kEdgesAhead] * weight_stride, 1);
         }
@@ -113,12 +108,7 @@ class SumPass final : public Pass {
 
   void merge(const LongSegment& segment) override {
     float* const sums = &slots_[segment.first * width_];
-    for (int64_t step = 1; step < segment.pieces; step *= 2) {
-      for (int64_t piece = 0; piece + step < segment.pieces; piece += 2 * step) {
-        float* const own = sums + piece * width_;
-        for (int64_t i = 0; i < width_; ++i) own[i] += own[step * width_ + i];
-      }
-    }
+    add_pairwise(sums, segment.pieces, width_);
     const Statistic& statistic = task_.statistic;
     const int64_t count = task_.degrees.data ? task_.degrees[segment.segment] : segment.rows;
     for (int64_t i = 0; i < width_; ++i) {

@@ -47,8 +47,7 @@ inline void run_pass(Pool& pool, const Ordering& ordering, int64_t row_bytes,
 }
 
 // The usual pass. `Body` has a reducer type `State`, of which a row takes `vectors()`, and:
-//   fold(begin, end, states)        sets the states from those positions, or else
-//   fold_segment(segment, begin, end, states);
+//   fold(begin, end, states)        sets the states from those positions;
 //   finish(segment, count, states)  writes the segment's result, or readies the states for
 //   spread(begin, end, states)      which, if there is one, writes the rows of a row-shaped result.
 // It may also have quicker ways to the same bits for tiny segments:
@@ -79,9 +78,7 @@ class FoldPass final : public Pass {
     run_each(first, last, states.data(), are_mostly_tiny(offsets_, first, last));
   }
 
-  void fold(const Piece& piece) override {
-    fold(body_, piece.segment, piece.begin, piece.end, slot(piece.slot));
-  }
+  void fold(const Piece& piece) override { body_.fold(piece.begin, piece.end, slot(piece.slot)); }
 
   void merge(const LongSegment& segment) override {
     for (int64_t step = 1; step < segment.pieces; step *= 2) {
@@ -100,15 +97,6 @@ class FoldPass final : public Pass {
   }
 
  private:
-  JO_SHARED static void fold(const Body& body, [[maybe_unused]] int64_t segment, int64_t begin,
-                             int64_t end, State* states) {
-    if constexpr (requires { &Body::fold_segment; }) {
-      body.fold_segment(segment, begin, end, states);
-    } else {
-      body.fold(begin, end, states);
-    }
-  }
-
   __attribute__((noinline)) void run_each(int64_t first, int64_t last, State* states,
                                           [[maybe_unused]] bool mostly_tiny) const {
     const Body body = body_;  // Local copies, which the compiler knows that no store can change.
@@ -119,7 +107,7 @@ class FoldPass final : public Pass {
       }
       const int64_t begin = offsets[segment], end = offsets[segment + 1];
       if (end - begin > kPieceRows) continue;
-      if (begin < end) fold(body, segment, begin, end, states);
+      if (begin < end) body.fold(begin, end, states);
       body.finish(segment, end - begin, states);
       if constexpr (kWritesRows) body.spread(begin, end, states);
     }
