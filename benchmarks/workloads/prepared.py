@@ -56,8 +56,10 @@ def _fixed_graph(nodes: int, count: int, hubs: bool, data: Data) -> Race:
             indices, x.detach(), offsets, mode="sum", per_sample_weights=w, include_last_offset=True
         )
 
-    def csr(*arrays: Any) -> Callable[[Any], Any]:
-        return torch.sparse_csr_tensor(*arrays, (nodes, nodes), check_invariants=False).matmul
+    def csr(offsets: Any, indices: Any, w: Any) -> Callable[[Any], Any]:
+        return torch.sparse_csr_tensor(
+            offsets, indices, w, (nodes, nodes), check_invariants=False
+        ).matmul
 
     def peer(product: Any) -> Callable[[Any], Any]:
         forth, back = product(*sorted_by(targets, sources)), product(*sorted_by(sources, targets))

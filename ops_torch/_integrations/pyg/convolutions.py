@@ -50,12 +50,14 @@ def _graph_for(layer: Any, x: Tensor, edge_index: Any) -> Graph:
     return graph
 
 
-def _bipartite(layer: Any, x: Any, edge_index: Any, size: Any) -> tuple[Any, Any, Graph, int, int]:
+def _bipartite(
+    layer: Any, x: Any, edge_index: Any, size: Any
+) -> tuple[Any, Any, Graph, tuple[int, int]]:
     """The features at each end of `edge_index`, the graph, and how many sources and targets."""
     first, second = pair_of(x, _MOST_AXES)
     graph = _graph_for(layer, first, edge_index)
     rows = first.shape[-2], None if second is None else second.shape[-2]
-    return first, second, graph, *node_counts(layer.flow, edge_index, size, rows)
+    return first, second, graph, node_counts(layer.flow, edge_index, size, rows)
 
 
 def _square(layer: Any, x: Any, edge_index: Any) -> Graph:
@@ -127,7 +129,7 @@ def appnp(self: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Tensor
 
 @fuses(nn.SAGEConv)
 def sage(self: Any, x: Any, edge_index: Any, size: Any = None) -> Tensor:
-    first, second, graph, *counts = _bipartite(self, x, edge_index, size)
+    first, second, graph, counts = _bipartite(self, x, edge_index, size)
     is_mean = reductions_of(self) == ["mean"] and not (graph.is_sparse or self.project)
     if is_mean and first.requires_grad and first.itemsize > 2:
         edges = graph.averaging(self.flow, *counts, first.dtype)
@@ -145,7 +147,7 @@ def sage(self: Any, x: Any, edge_index: Any, size: Any = None) -> Tensor:
 def graph_conv(
     self: Any, x: Any, edge_index: Any, edge_weight: Any = None, size: Any = None
 ) -> Tensor:
-    first, second, graph, *counts = _bipartite(self, x, edge_index, size)
+    first, second, graph, counts = _bipartite(self, x, edge_index, size)
     edges = graph.as_given(self.flow, *counts, edge_weight)
     out = self.lin_rel(_passed(self, first, edges))
     return out if second is None else out + self.lin_root(second)
@@ -157,7 +159,7 @@ def _with_own_features(layer: Any, messages: Tensor, own: Tensor | None) -> Tens
 
 @fuses(nn.GINConv)
 def gin(self: Any, x: Any, edge_index: Any, size: Any = None) -> Tensor:
-    first, second, graph, *counts = _bipartite(self, x, edge_index, size)
+    first, second, graph, counts = _bipartite(self, x, edge_index, size)
     edges = graph.as_given(self.flow, *counts, None)
     return _with_own_features(self, _passed(self, first, edges), second)
 

@@ -31,12 +31,12 @@ def require(condition: Any, otherwise: str) -> None:
 
 
 class Fused:
-    original: type[torch.nn.Module]
+    original: Any
     last_refusal: str | None = None
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         """PyG generates `propagate` when it loads a layer, and has to do so for its own class."""
-        fused, self.__class__ = self.__class__, self.original  # type: ignore[assignment]
+        fused, self.__class__ = self.__class__, self.original
         self._set_jittable_templates(raise_on_error)
         self.__class__ = fused
 
@@ -73,7 +73,6 @@ def fuses(*originals: type, method: str = "forward") -> Callable[[_Function], _F
 
 
 def _trying(function: Callable[..., Any], fallback: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(fallback)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             if isinstance(self, MessagePassing):
@@ -90,7 +89,7 @@ def _trying(function: Callable[..., Any], fallback: Callable[..., Any]) -> Calla
 
     # torch.compile counts recompilations by code object, so each class gets its own.
     method.__code__ = method.__code__.replace(co_qualname=fallback.__qualname__)
-    return method
+    return functools.wraps(fallback)(method)
 
 
 _STEPS = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")

@@ -90,7 +90,7 @@ class Graph:
             with torch.inference_mode(False):
                 value = make()
             self._known[key] = None if also is None else _Snapshot(also), value
-        return value  # type: ignore[no-any-return]
+        return value
 
     def _derived(self, key: Hashable, make: Callable[[], Tensor]) -> Graph:
         return self.remember(key, lambda: Graph(make(), self._known is not None))
@@ -217,7 +217,7 @@ def graph_of(edge_index: Any) -> Graph:
         snapshot = _Snapshot(given)
         graph = Graph(snapshot.copy, remembers=True)
         _GRAPHS[given] = snapshot, graph
-    return graph  # type: ignore[no-any-return]
+    return graph
 
 
 def node_counts(flow: str, edge_index: Any, size: Any, rows: tuple[Any, Any]) -> tuple[int, int]:
@@ -226,7 +226,7 @@ def node_counts(flow: str, edge_index: Any, size: Any, rows: tuple[Any, Any]) ->
         size = edge_index.sparse_size()
     elif edge_index.layout != torch.strided:
         size = edge_index.shape[1], edge_index.shape[0]
-    counts = []
+    counts: list[Any] = []
     for stated, own in zip((None, None) if size is None else size, rows):
         require(stated is None or own is None or stated == own, "size does not fit the nodes")
         counts.append(stated if own is None else own)
