@@ -105,6 +105,8 @@ def derivatives(function, arrays, order):
 
 def is_indexed(example):
     args = example.case().args
+    if "num_targets" in args and "b" in args:  # The two would have to grow together.
+        return False
     is_select = example.op.name == "index_select" and args["dim"] == 0
     return is_select or any(args.get(name) is not None for name in (*TABLES, *COUNTS))
 

@@ -53,6 +53,11 @@ def one_example_each(condition=lambda op: True, turn=0):
     return pytest.mark.parametrize("example", params, ids=str)
 
 
+def is_one_call(op):
+    """The rest prepare their edges first. tests/ops/test_prepared.py has their mistakes."""
+    return not op.name.startswith("prepared.")
+
+
 def has_gradient(op):
     return op.gradient is not None
 

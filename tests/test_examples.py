@@ -15,4 +15,4 @@ def test_losses_fall_and_agree(example, steps):
 
 @pytest.mark.parametrize("example", [pyg_ratings, jax_ratings])
 def test_graph_models_beat_the_mean_rating(example):
-    assert example.main(15) < 0.97 * movielens.load().ratings.std()
+    assert example.main() < 0.97 * movielens.load().ratings.std()

@@ -21,7 +21,7 @@ def _position_dtype(xp: AnyBackend, sizes: Sequence[Size], ids: Sequence[Tensor]
 
 
 def prepare_segments(
-    xp: Backend[ArrayLike, Array], segment_ids: ArrayLike, num_segments: int
+    xp: Backend[ArrayLike, Array], segment_ids: ArrayLike, num_segments: int | None = None
 ) -> Segments:
     """Sorts and checks ids once, and returns `Segments` for any number of calls.
 

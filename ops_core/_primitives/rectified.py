@@ -46,6 +46,8 @@ class _ContractRectified(Primitive):
         "slope": Param(Type.SCALAR),
         "dtype": DTYPE,
     }
+    # Only the rules give a call a term, and then just one addend of it.
+    linear_in = (*(f"term_{name}" for name in ADDENDS), "scales", "weights")
 
     def results(self, call: Call) -> list[Spec]:
         (sources, width), count = call.a.shape[-2:], call.source.array.shape[-1]

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from parity._op import FLOATS, NUMBERS, Args, Op
+from parity._op import ANY_DTYPE, FLOATS, NUMBERS, Args, Op
 from parity._ops.edges import Gathered, with_a_last_axis
 from parity._scenarios import Draw
 from parity._segmented import Segments
-from parity._tree import NDArray
+from parity._tree import NDArray, magnitudes, map_leaves
 
 
 def _first(is_chosen: NDArray) -> int:
@@ -171,12 +171,29 @@ def _relu_dot_gradient(gs: list[NDArray], **args: Any) -> Args:
     return of.addend_gradients(g * of.vector()) | {"vector": vector}
 
 
+def _rectified(name: str, reference: Any, gradient: Any, *variants: Args, **rest: Any) -> Op:
+    def sizes(args: Args) -> Args:
+        """An infinity behind a closed gate adds nothing to a result, or to its error."""
+        return magnitudes(map_leaves(lambda x: np.nan_to_num(x, posinf=0, neginf=0), args))
+
+    return Op(
+        f"prepared.{name}",
+        _build_rectified,
+        reference,
+        gradient,
+        variants,
+        result_scale=lambda **args: reference(**sizes(args)),
+        gradient_scale=lambda gs, **args: gradient(gs, **sizes(args)),
+        **rest,
+    )
+
+
 OPS = [
     Op(
         "prepare_segments",
         lambda draw: draw.keys("ids")[0],
         _prepared,
-        dtypes=["float32", "int32"],
+        dtypes=ANY_DTYPE,
         exact=True,
         sizes=["num_segments"],
     ),
@@ -184,7 +201,7 @@ OPS = [
         "prepare_edges",
         lambda draw: _ends(draw)[0] | {"num_sources": draw.segments + 4},
         _prepared_edges,
-        dtypes=["float32", "int32"],
+        dtypes=ANY_DTYPE,
         exact=True,
         checked=["sources"],
     ),
@@ -196,25 +213,19 @@ OPS = [
     _gather_reduce(
         FLOATS, {"reduce": "mean", "weights": "weights", "heads": 2}, {"reduce": "mean"}
     ),
-    Op(
-        "prepared.gather_relu_sum",
-        _build_rectified,
+    _rectified(
+        "gather_relu_sum",
         _relu_sum,
         _relu_sum_gradient,
-        [
-            {"given": "rows", "slope": 0.0},
-            {"given": "heads b rows projection weights", "slope": 0.25},
-        ],
+        {"given": "rows", "slope": 0.0},
+        {"given": "heads b rows projection weights", "slope": 0.25},
     ),
-    Op(
-        "prepared.gather_relu_dot",
-        _build_rectified,
+    _rectified(
+        "gather_relu_dot",
         _relu_dot,
         _relu_dot_gradient,
-        [
-            {"given": "heads b vector", "slope": 0.2},
-            {"given": "rows projection vectors", "slope": 0.0},
-        ],
+        {"given": "heads b vectors", "slope": 0.2},
+        {"given": "rows projection vector", "slope": 0.0},
         adapt=with_a_last_axis,
         same_gradient_bits=False,
     ),

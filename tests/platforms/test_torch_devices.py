@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from examples_of_ops import EXAMPLES
+from examples_of_ops import EXAMPLES, is_one_call
 from frontends import TORCH
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -20,7 +20,9 @@ class Elsewhere(torch.Tensor):
         raise AssertionError(f"{func} ran before the device was checked")
 
 
-@pytest.mark.parametrize("example", {e.op.name: e for e in EXAMPLES}.values(), ids=str)
+@pytest.mark.parametrize(
+    "example", {e.op.name: e for e in EXAMPLES if is_one_call(e.op)}.values(), ids=str
+)
 def test_every_op_names_itself_and_the_device(example):
     args = map_leaves(lambda x: Elsewhere(x, "xla:0"), TORCH.arrays(example.case().args))
     name = example.op.name.rpartition(".")[2]

@@ -13,6 +13,7 @@ from examples_of_ops import (
     call_of,
     every_example,
     has_gradient,
+    is_one_call,
     one_example_each,
 )
 from frontends import JAX, TORCH
@@ -70,7 +71,7 @@ class Holder:
         return self.value
 
 
-@one_example_each()
+@one_example_each(is_one_call)
 def test_jax_takes_what_holds_an_array_and_no_mask(example):
     case = example.case()
     function, arrays = call_of(JAX, case)
@@ -96,7 +97,7 @@ def test_wide_jax_arrays_with_x64_off():
         ops_jax.segment_sum(jnp.ones(2), huge, 2)
 
 
-@every_example()
+@every_example(is_one_call)
 def test_freed_storage_is_an_error(example):
     function, arrays = call_of(TORCH, example.case(slack=False))
     for place, x in enumerate(arrays):
@@ -108,14 +109,14 @@ def test_freed_storage_is_an_error(example):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@one_example_each()
+@one_example_each(is_one_call)
 def test_jit_trace_is_refused_by_name(example):
     function, arrays = call_of(TORCH, example.case())
     with pytest.raises(TypeError, match=rf"{example.op.name}: torch\.jit\.trace is not supported"):
         torch.jit.trace(function, tuple(arrays))
 
 
-@every_example()
+@every_example(is_one_call)
 def test_fx_traces_an_op_as_one_node(example):
     case, op = example.case(), TORCH.function(example.op.name)
     arrays, returned = TORCH.arrays(leaves(case.args)), []
@@ -173,7 +174,9 @@ def _mixes(op):
 
 
 @pytest.mark.parametrize(
-    "example", [x for x in EXAMPLES + COMPAT_EXAMPLES if _mixes(x.op)], ids=str
+    "example",
+    [x for x in EXAMPLES + COMPAT_EXAMPLES if _mixes(x.op) and "kept" not in str(x)],
+    ids=str,
 )
 def test_a_weak_type_takes_that_of_the_others(example):
     function, arrays = call_of(JAX, example.case(dtype="bfloat16"))

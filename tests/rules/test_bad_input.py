@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 import torch
-from examples_of_ops import assert_right, call_of, every_example, one_example_each
+from examples_of_ops import assert_right, call_of, every_example, is_one_call, one_example_each
 from frontends import JAX, TORCH
 
 from parity._runner import flattened
@@ -31,7 +31,7 @@ def _naming(case, argument):
     return rf"{case.op.name.rpartition('.')[2]}: .*\b{argument}\b"
 
 
-@every_example()
+@every_example(is_one_call)
 def test_arguments_that_are_no_arrays(fw, example):
     case = example.case()
     for position, (name, _) in enumerate(named_leaves(case.args)):
@@ -67,7 +67,7 @@ def _converted(op):
     return "bool" if op.name.startswith(counts) and "int32" in op.dtypes else None
 
 
-@every_example(lambda op: "float32" in op.dtypes and "bool" not in op.dtypes)
+@every_example(lambda op: is_one_call(op) and "float32" in op.dtypes and "bool" not in op.dtypes)
 def test_bad_value_dtypes(fw, example):
     case = example.case(slack=False)
     for dtype in {"bool", "int32"} - {*example.op.dtypes, _converted(example.op)}:
@@ -76,7 +76,7 @@ def test_bad_value_dtypes(fw, example):
             _call(fw, case, with_leaves(case.args, arrays))
 
 
-@every_example()
+@every_example(is_one_call)
 def test_an_array_of_another_length_is_refused_or_right(example):
     case = example.case()
     for position, x in enumerate(leaves(case.args)):
