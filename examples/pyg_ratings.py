@@ -20,10 +20,10 @@ class Ratings(torch.nn.Module):
         super().__init__()
         self.features = torch.nn.Parameter(0.1 * torch.randn(nodes, width))
         self.first = SAGEConv(width, width)
-        self.second = GATv2Conv(width, width // 2, heads=2, residual=True)
+        self.second = GATv2Conv(width, width // 2, heads=2)
 
     def forward(self, edge_index: torch.Tensor, pairs: torch.Tensor) -> torch.Tensor:
-        x = self.second(self.first(self.features, edge_index).relu(), edge_index)
+        x = self.features + self.second(self.first(self.features, edge_index).tanh(), edge_index)
         return 3.5 + (x.index_select(0, pairs[0]) * x.index_select(0, pairs[1])).sum(-1)
 
 
@@ -40,7 +40,7 @@ def main(steps: int = 30) -> float:
 
     model = accelerate(Ratings(data.user_count + data.movie_count))  # The one line.
 
-    optimizer, start = torch.optim.Adam(model.parameters(), 0.005), time.perf_counter()
+    optimizer, start = torch.optim.Adam(model.parameters(), 0.01), time.perf_counter()
     for _ in range(steps):
         optimizer.zero_grad()
         torch.nn.functional.mse_loss(model(edge_index, pairs[:, seen]), ratings[seen]).backward()
