@@ -42,13 +42,14 @@ def test_two_versions_live_side_by_side(fw):
 
 def test_prepared_arrays_travel_with_their_grouping(fw):
     def step(table, rows, ids, extra):
-        prepared, weights = (extra, extra[:1]), rows[:, :1] * 0
+        prepared, weights = (extra[:3], extra, extra[2:]), rows[:, :1] * 0
         return add(BACKENDS[fw.name], V2, table, rows, ids, prepared, weights=weights)
 
-    arrays = fw.array([[0.0] * 2] * 3), fw.array(ROWS), fw.array(IDS), fw.array([4, 30])
+    arrays = fw.array([[0.0] * 2] * 3), fw.array(ROWS), fw.array(IDS)
+    arrays += (fw.array([1, 10, 100, 1000]),)
     for run in (step, fw.compile(step)):
         table, total = run(*arrays)
-        assert total.tolist() == [38] and not table.any()
+        assert total.tolist() == [2322] and not table.any()
 
 
 def test_the_schema_has_names_and_defaults():
