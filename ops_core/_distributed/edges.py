@@ -11,6 +11,7 @@ from ops_core._distributed.combine import SplitSegments, agreed_count
 from ops_core._distributed.group import Group, GroupBackend, all_rows, most_rows, rows_before
 from ops_core._grouping import Grouping
 from ops_core._ops.edges import checked_gather, checked_indices
+from ops_core._prepared import Segments
 from ops_core._primitives import edges
 from ops_core._primitives.jagged.labels import label_rows
 from ops_core._primitives.segment.reduce import gather_rows
@@ -22,7 +23,7 @@ def gather_reduce(
     xp: GroupBackend[ArrayLike, Array],
     table: ArrayLike,
     indices: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     *,
     offsets: ArrayLike | None = None,

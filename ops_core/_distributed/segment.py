@@ -9,6 +9,7 @@ from ops_core._arrays import as_matrix, with_rows_like
 from ops_core._backend import Array, ArrayLike, Tensor
 from ops_core._distributed.combine import SplitSegments, agreed_count
 from ops_core._distributed.group import AnyGroupBackend, GroupBackend
+from ops_core._prepared import Segments
 from ops_core._segments import in_mode, segmented
 from ops_core._sizes import check_result
 
@@ -36,7 +37,7 @@ def _combined(
 def segment_sum(
     xp: GroupBackend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -59,7 +60,7 @@ def segment_sum(
 def segment_mean(
     xp: GroupBackend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -81,7 +82,7 @@ def segment_mean(
 def segment_min(
     xp: GroupBackend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -104,7 +105,7 @@ def segment_min(
 def segment_max(
     xp: GroupBackend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -127,7 +128,7 @@ def segment_max(
 def segment_softmax(
     xp: GroupBackend[ArrayLike, Array],
     data: ArrayLike,
-    segment_ids: ArrayLike | None = None,
+    segment_ids: ArrayLike | Segments | None = None,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,

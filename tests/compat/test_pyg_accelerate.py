@@ -93,6 +93,9 @@ LAYERS = {
     "LG": nn.LGConv,
     "RGCN": partial(nn.RGCNConv, WIDTH, 4, 3),
 }
+# PyG generates a class's code for its first instance, without the sparse product if that has none.
+for _make in LAYERS.values():
+    _make()
 _ATTENTION = [{"concat": False}, {"dropout": 0.4}, {"edge_dim": 3}, {"bias": False}]
 _GAT = [*_ATTENTION, {"add_self_loops": False}, {"residual": True}, {"negative_slope": 0.7}]
 _GAT += [{"edge_dim": 3, "fill_value": 2.0}, {"edge_dim": 3, "add_self_loops": False}]

@@ -29,11 +29,28 @@ def test_ids_are_clipped_on_every_device():
     np.testing.assert_array_equal(found[0], [2, 2.5])
 
 
+@pytest.mark.parametrize("name", sorted(set(distributed.__all__) - {"jagged_all_to_all"}))
+def test_prepared_ids_give_what_plain_ones_do(name):
+    def run(prepare):
+        def loss(x, ids):
+            indices = [jnp.array([3, 0, 0, 2])] if name == "gather_reduce" else []
+            return jnp.sin(getattr(distributed, name)(x, *indices, *prepare(ids), group="x")).sum()
+
+        step = jax.vmap(jax.value_and_grad(loss), axis_name="x")
+        return jax.jit(step)(DATA.reshape(2, 4), IDS.reshape(2, 4))
+
+    prepared = run(lambda ids: [ops_jax.prepare_segments(ids, 2)])
+    for one, other in zip(prepared, run(lambda ids: [ids, 2])):
+        JAX.assert_close(one, other)
+
+
 def test_both_frameworks_have_the_same_functions():
     assert distributed.__all__ == ops_torch.distributed.__all__
     for name in set(distributed.__all__) - {"jagged_all_to_all"}:
         own = dict(inspect.signature(getattr(distributed, name)).parameters)
-        alone = inspect.signature(getattr(ops_jax, name)).parameters
+        alone = dict(inspect.signature(getattr(ops_jax, name)).parameters)
+        if name == "gather_reduce":  # Across devices, its indices are never prepared.
+            alone["indices"] = alone["indices"].replace(annotation="ArrayLike")
         assert {k: v for k, v in own.items() if k not in ("group", "split")} == alone
 
 
@@ -81,6 +98,13 @@ def test_derivatives_match_differences(order):
             lambda: distributed.gather_reduce(DATA, IDS, IDS, 4, split="rows", group="x"),
             ValueError,
             "gather_reduce: expected split to be 'indices', 'table' or 'both'",
+        ),
+        (
+            lambda: distributed.gather_reduce(
+                DATA, ops_jax.prepare_edges(IDS, IDS, 8, 4), group="x"
+            ),
+            TypeError,
+            "gather_reduce: expected indices",
         ),
         (
             lambda: ops_jax.jagged_all_to_all(DATA, np.arange(4), capacity=8, group="x"),

@@ -57,6 +57,8 @@ def test_a_released_op_keeps_its_schema_and_meaning(schema):
         ):
             continue
         operands, params = primitive.flat(arguments)
+        if any(name.endswith("_prepared") for name in params):
+            continue
         results = released(operands, *(params[k] for k in wanted))
         expected = dispatch(primitive, arguments)
         assert type(results) is list

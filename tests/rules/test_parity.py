@@ -59,7 +59,7 @@ def test_bits_do_not_depend_on_threads(example):
 
 def test_every_public_op_is_listed():
     # These take no data, and have tests of their own.
-    others = {"build_info", "check_errors", "kt_regroup_arguments"}
+    others = {"build_info", "check_errors", "kt_regroup_arguments", "Segments", "Edges"}
     others |= {"jagged_all_to_all"}  # It needs several devices.
     shared = set(JAX.ops.__all__) & set(TORCH.ops.__all__)
-    assert shared - others - set(NAMES) == set()
+    assert shared - others - {name.removeprefix("prepared.") for name in NAMES} == set()

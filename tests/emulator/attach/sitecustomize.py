@@ -38,7 +38,13 @@ def _attach_jax():
             register_target(name, jax.ffi.pycapsule(wrapped), "cpu")
 
     def lowering(primitive, rule, platform=None, **options):
-        if platform != "cpu":
+        def as_on_cuda(ctx, *operands, **params):
+            on_cpu = tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",)
+            return rule(ctx.replace(platforms=["cuda"]) if on_cpu else ctx, *operands, **params)
+
+        if options.get("cacheable") is False:  # Such a rule picks the platform itself.
+            register_lowering(primitive, as_on_cuda, platform, **options)
+        elif platform != "cpu":
             register_lowering(primitive, rule, {"cuda": "cpu"}.get(platform), **options)
 
     with (
