@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import random
 import re
 import statistics
 import time
@@ -39,7 +40,10 @@ def median_times(
     close = [name for name, seconds in first.items() if seconds < limit]
     times: dict[str, list[float]] = {name: [] if name in close else [first[name]] for name in steps}
     end, rounds = time.perf_counter() + budget, 0
+    turns = random.Random(0)
     while rounds < least_rounds or (time.perf_counter() < end and rounds < 41):
+        # In a fixed order, one step would always find the cache as the slowest left it.
+        turns.shuffle(close)
         for name in close:
             times[name].append(_seconds(steps[name], repeats[name], settle))
         rounds += 1

@@ -5,6 +5,7 @@ namespace {
 
 constexpr int64_t kWidth = kLanes<float>;
 constexpr int kMostVectors = 8;
+constexpr int64_t kAhead = 2 * kEdgesAhead;  // An edge is little work here.
 
 enum class Weighting { kNone, kOneByPosition, kAny };
 
@@ -14,7 +15,6 @@ struct Task {
   Statistic statistic;
   Index offsets;
   float* out;
-  bool prefetches;
 };
 
 // `kVectors` of the columns of segments first:last, from `column` on. The last vector ends with the
@@ -26,8 +26,10 @@ void sum_strip(const Task& task, int64_t first, int64_t last, int64_t column) {
   const float *const table = task.table.as<float>() + column, *weights = task.weights.as<float>();
   const I* const sources = static_cast<const I*>(task.sources.data);
   const Index offsets = task.offsets, order = task.order;
-  const int64_t weight_stride = task.weights.stride;
-  const int64_t last_prefetching = task.prefetches ? task.sources.size - kEdgesAhead : 0;
+  const int64_t weight_stride = task.weights.stride, positions = task.sources.size;
+  const Index degrees = task.degrees;
+  const Statistic statistic = task.statistic;
+  float* const out = task.out + column;
   int heads[kVectors] = {};
   for (int i = 0; kWeighting == Weighting::kAny && task.weights.width > 1 && i < kVectors; ++i) {
     heads[i] = static_cast<int>((column + i * kWidth) / (width / task.weights.width));
@@ -37,13 +39,12 @@ void sum_strip(const Task& task, int64_t first, int64_t last, int64_t column) {
   for (int64_t segment = first, end = offsets[first]; segment < last; ++segment) {
     const int64_t begin = std::exchange(end, offsets[segment + 1]);
     if (end - begin > kPieceRows) continue;
+    const int64_t ahead = end + kAhead <= positions ? kAhead : 0;
     Sum<Vec<float>> sums[kVectors];
     for (int64_t position = begin; position < end; ++position) {
-      if (position < last_prefetching) {
-        prefetch_row(table, sources[position + kEdgesAhead] * stride, kVectors * kVectorBytes);
-        if (kWeighting == Weighting::kAny && order.data) {
-          prefetch_element(weights, order[position + kEdgesAhead] * weight_stride, 1);
-        }
+      prefetch_row(table, sources[position + ahead] * stride, kVectors * kVectorBytes);
+      if (kWeighting == Weighting::kAny && order.data) {
+        prefetch_element(weights, order[position + ahead] * weight_stride, 1);
       }
       const int64_t source = sources[position];
       const int64_t edge = kWeighting == Weighting::kAny && order.data ? order[position] : position;
@@ -60,13 +61,12 @@ void sum_strip(const Task& task, int64_t first, int64_t last, int64_t column) {
         }
       }
     }
-    const int64_t count = task.degrees.data ? task.degrees[segment] : end - begin;
-    const Totals totals = task.statistic.totals(count);
-    float* const to = task.out + segment * width + column;
+    const int64_t count = degrees.data ? degrees[segment] : end - begin;
+    const Totals totals = statistic.totals(count);
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) {
-      store(to + start(i),
-            count > 0 ? sums[i].finish(totals) : splat<float>(task.statistic.fill.as<float>()));
+      store(out + segment * width + start(i),
+            count > 0 ? sums[i].finish(totals) : splat<float>(statistic.fill.as<float>()));
     }
   }
 }
@@ -147,15 +147,8 @@ bool suits_sum_rows(const GatherReduce& args) {
 void sum_rows(Pool& pool, const GatherReduce& args, const Ordering& ordering,
               const Lookup& by_position, const Index& degrees) {
   const Matrix& table = by_position.table;
-  const Task task{table,
-                  args.weights,
-                  by_position.rows,
-                  ordering.order,
-                  degrees,
-                  args.statistic,
-                  ordering.offsets,
-                  args.statistic.out.as<float>(),
-                  table.rows * table.row_bytes() > kTaskBytes};
+  const Task task{table,   args.weights,   by_position.rows, ordering.order,
+                  degrees, args.statistic, ordering.offsets, args.statistic.out.as<float>()};
   run_pass(pool, ordering, table.row_bytes(), std::make_unique<SumPass>(task));
 }
 

@@ -56,7 +56,9 @@ void run_passes(Pool& pool, const Ordering& ordering, int64_t row_bytes, const P
   const int64_t pieces_per_task = ceil_div(grain, kPieceRows);
   const int64_t work = offsets[segments] - offsets[0] + segments;
   // Even shares, as a small call has only two.
-  const int64_t short_tasks = ceil_div(work, grain);
+  int64_t short_tasks = ceil_div(work, grain);
+  // Finding a task's segments takes two searches, and one pass has nothing to keep in the cache.
+  if (passes.size() == 1) short_tasks = lesser<int64_t>(short_tasks, 32 * pool.threads());
   const int64_t share = ceil_div(work, greater<int64_t>(short_tasks, 1));
   const int64_t piece_tasks = ceil_div(pieces, pieces_per_task);
   SerialPool serial;
