@@ -7,17 +7,20 @@ import pickle
 import weakref
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch_calls import Recorder
 from torch_geometric import EdgeIndex, nn
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 from torch_geometric.utils import coalesce, to_torch_coo_tensor, to_torch_csr_tensor
 
+import ops_torch
 from ops_torch.compat.pyg import SegmentAggregation, accelerate, fusion_report
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -310,10 +313,24 @@ def test_lazy_layers():
     assert fusion_report(ours) == {"": "fused"}
 
 
-def preparations(step):
-    with Recorder() as recorder:
+@pytest.mark.parametrize("name", ATTENTION)
+def test_a_seed_gives_lazy_layers_the_same_parameters(name):
+    options = {} if name == "Transformer" else {"residual": True}
+    theirs = getattr(nn, f"{name}Conv")(-1, 4, heads=2, **options).double()
+    inputs = normal(NODES, WIDTH), random_index()
+    assert_close(train(accelerate(copy.deepcopy(theirs)), *inputs), train(theirs, *inputs))
+
+
+def prepared_in(step):
+    made, prepare = [], ops_torch.prepare_edges
+
+    def watched(*args, **kwargs):
+        made.append(prepare(*args, **kwargs))
+        return made[-1]
+
+    with mock.patch.object(ops_torch, "prepare_edges", watched):
         step()
-    return len(recorder.calls["prepare_edges_v1"])
+    return made
 
 
 def test_layers_share_one_prepared_graph():
@@ -325,7 +342,7 @@ def test_layers_share_one_prepared_graph():
 
     with torch.inference_mode():
         layers[0](x, index)
-    assert [preparations(step) for _ in range(2)] == [1, 0]  # The one with self-loops.
+    assert [len(prepared_in(step)) for _ in range(2)] == [1, 0]  # The one with self-loops.
 
 
 CHANGES = {
@@ -351,13 +368,12 @@ def test_a_change_in_place_is_noticed(name, change):
 def test_no_graph_is_kept_alive(name):
     layer, index = accelerate(LAYERS[name]()), random_index()
     more = edge_data(name) or [torch.rand(COUNT)] * (name in WEIGHTED)
-    with Recorder() as recorder:
-        layer(torch.randn(NODES, WIDTH), index, *more)
-    prepared = recorder.calls["gather_reduce_v2"][0][1]
-    watched = [weakref.ref(x) for x in (index, *more, *prepared)]
+    prepared = prepared_in(partial(layer, torch.randn(NODES, WIDTH), index, *more))
+    watched = [weakref.ref(x) for x in (index, *more, *(own.targets.order for own in prepared))]
+    assert prepared
     gc.disable()
     try:
-        del index, more, recorder, prepared
+        del index, more, prepared
         assert [ref() for ref in watched] == [None] * len(watched)
     finally:
         gc.enable()
@@ -500,6 +516,62 @@ def test_other_derivatives_and_autocast(name):
     with torch.autocast("cpu", torch.bfloat16):
         halves = [own.float()(x.float(), index, *(y.float() for y in more)) for own in layers]
     assert_close(*halves, rtol=0.05, atol=0.1)
+
+
+@pytest.mark.parametrize("name", [*ATTENTION, "GINE"])
+def test_autocast_with_edge_features(name):
+    inputs = torch.randn(NODES, WIDTH), random_index(), torch.randn(COUNT, 3)
+    with torch.autocast("cpu", torch.bfloat16):
+        halves = [own.float()(*inputs) for own in twins(LAYERS[name](edge_dim=3))]
+    assert_close(*halves, rtol=0.05, atol=0.1)
+
+
+@pytest.mark.parametrize("saved", ["mm", "mul"])
+@pytest.mark.parametrize("name", ["LG", "GCN", "GAT"])
+def test_selective_checkpointing(name, saved):
+    layers, x, index = twins(LAYERS[name]()), normal(NODES, WIDTH), random_index()
+    more, scales = [normal(COUNT).abs()] * (name in WEIGHTED), normal(COUNT)
+    ops = {"mm": torch.ops.aten.mm.default, "mul": torch.ops.aten.mul.Tensor}
+    contexts = partial(create_selective_checkpoint_contexts, [ops[saved]])
+
+    def gradient(layer):
+        def scores(x):
+            return (layer(x, index, *more).sum(1)[index[0]] * scales).sin()
+
+        out = checkpoint(scores, x.requires_grad_(), use_reentrant=False, context_fn=contexts)
+        return torch.autograd.grad(out.sum(), x)
+
+    assert_close(*map(gradient, layers))
+    layers[0](x, index, *(2 + w for w in more))  # The graph is known now, with other weights.
+    assert_close(*map(gradient, layers))
+
+
+@pytest.mark.parametrize(
+    ("make", "more"),
+    [
+        (lambda: nn.GINEConv(torch.nn.Tanh()), (COUNT, WIDTH)),
+        (lambda: nn.GINConv(torch.nn.Identity(), aggr="max"), None),
+        (lambda: nn.LGConv(normalize=False), (COUNT,)),
+    ],
+)
+def test_a_residual_in_place(make, more):
+    def step(layer, x, *rest):
+        x = x * 1
+        x += layer(x, *rest)
+        return x
+
+    inputs = [normal(NODES, WIDTH), random_index(), *([normal(*more)] if more else [])]
+    moving = [x.requires_grad_() for x in inputs if x.is_floating_point()]
+    assert_close(
+        *(torch.autograd.grad(step(own, *inputs).sin().sum(), moving) for own in twins(make()))
+    )
+
+
+def test_a_sparse_product_follows_a_changed_aggr():
+    layer, index = LAYERS["SAGE"](), coalesce(random_index())
+    layer.aggr = "sum"
+    matrix = to_torch_csr_tensor(index, normal(index.shape[1]), size=NODES)
+    assert_as_pyg(layer, normal(NODES, WIDTH), matrix, fused=False)
 
 
 @pytest.mark.parametrize("name", ["sum", "mean", "min", "max"])

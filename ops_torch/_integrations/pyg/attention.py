@@ -51,16 +51,21 @@ class _LoopedGraph:
             self.features = add_self_loops(*others, layer.fill_value, loops)[1]
 
     def attend(
-        self, layer: Any, scores: Tensor, values: Tensor, own: Any, returns_weights: Any
+        self, layer: Any, scores: Tensor, values: Tensor, residual: Any, returns_weights: Any
     ) -> Any:
         weights = _dropped(layer, ops_torch.segment_softmax(scores, self.edges.targets))
         out = _joined_heads(layer, aggregated(layer, values, Weighted(self.edges, weights)))
-        if own is not None and layer.res is not None:
-            out = out + layer.res(own)
+        if residual is not None:
+            out = out + residual
         if layer.bias is not None:
             out = out + layer.bias
         # A copy, as the caller may change it.
         return (out, (self.graph.index.clone(), weights)) if returns_weights else out
+
+
+def _residual(layer: Any, own: Tensor | None) -> Tensor | None:
+    """It comes first, as in PyG, so that a seed gives lazy layers the same parameters."""
+    return None if own is None or layer.res is None else layer.res(own)
 
 
 def _dropped(layer: Any, weights: Tensor) -> Tensor:
@@ -97,6 +102,7 @@ def gat(
     graph = _LoopedGraph(
         self, (first, second), edge_index, features, size, return_attention_weights
     )
+    residual = _residual(self, second)
     left = _in_heads(self, (self.lin_src if self.lin is None else self.lin)(first))
     if second is None:
         by_source, by_target = *_head_scores(left, self.att_src), None
@@ -109,11 +115,10 @@ def gat(
     if by_target is not None:
         scores = scores + ops_torch.index_select(by_target, 0, graph.edges.targets)
     if graph.projection is not None:
-        scores = scores + graph.features @ (_in_heads(self, graph.projection) * self.att_edge).sum(
-            -1
-        )
+        by_feature = (_in_heads(self, graph.projection) * self.att_edge).sum(-1)
+        scores = scores + graph.features @ by_feature
     scores = F.leaky_relu(scores, self.negative_slope)
-    return graph.attend(self, scores, left, second, return_attention_weights)
+    return graph.attend(self, scores, left, residual, return_attention_weights)
 
 
 @fuses(nn.GATv2Conv)
@@ -125,6 +130,7 @@ def gat_v2(
     graph = _LoopedGraph(
         self, (first, second), edge_index, edge_attr, None, return_attention_weights
     )
+    residual = _residual(self, second)
     left = right = _in_heads(self, self.lin_l(first))
     if not (self.share_weights and isinstance(x, Tensor)):
         right = _in_heads(self, self.lin_r(second))
@@ -137,7 +143,7 @@ def gat_v2(
         projection=None if graph.projection is None else _in_heads(self, graph.projection),
         negative_slope=self.negative_slope,
     )
-    return graph.attend(self, scores, left, second, return_attention_weights)
+    return graph.attend(self, scores, left, residual, return_attention_weights)
 
 
 @fuses(nn.TransformerConv)
@@ -160,6 +166,8 @@ def transformer(
 
     queries = _in_heads(self, self.lin_query(second))
     keys, values = _in_heads(self, self.lin_key(first)), _in_heads(self, self.lin_value(first))
+    if projection is not None and torch.is_autocast_enabled(values.device.type):
+        edge_attr, projection = edge_attr.to(values.dtype), projection.to(values.dtype)
     # With a slope of 1, these two ops add each edge's own row to its source's.
     own_rows: Any = {"edge_rows": edge_attr, "projection": projection, "negative_slope": 1.0}
     if projection is None:

@@ -35,7 +35,16 @@ def aggregated(layer: Any, table: Tensor, graph: Weighted) -> Tensor:
     return results[0] if len(results) == 1 else layer.aggr_module.combine(results)
 
 
+def _to_save(x: Tensor, *others: Tensor | None) -> Tensor:
+    """PyG saves only gathered rows for backward, so a caller may write `x += layer(x, ...)`."""
+    moves = any(own is not None and own.requires_grad for own in (x, *others))
+    return x.clone() if moves and torch.is_grad_enabled() else x
+
+
 def _passed(layer: Any, x: Tensor, graph: Weighted) -> Tensor:
+    learns_weights = graph.weights is not None and graph.weights.requires_grad
+    if learns_weights or any(name in ("min", "max") for name in reductions_of(layer)):
+        x = _to_save(x, graph.weights)
     if x.ndim == 2:
         return aggregated(layer, x, graph)
     return aggregated(layer, x.movedim(-2, 0), graph).movedim(0, -2).contiguous()
@@ -45,8 +54,11 @@ def _graph_for(layer: Any, x: Tensor, edge_index: Any) -> Graph:
     require(layer.node_dim in (-2, x.ndim - 2), "its nodes are on another axis")
     require(x.ndim == 2 or len(reductions_of(layer)) == 1, "x has a batch, and aggr is a list")
     graph = graph_of(edge_index)
-    # Without that, PyG reads a matrix's values in other ways.
-    require(not graph.is_sparse or layer.fuse, "its aggregation is no sparse product in PyG")
+    if graph.is_sparse:
+        # Without that, PyG reads a matrix's values in other ways. With it, it goes by `aggr`.
+        require(layer.fuse, "its aggregation is no sparse product in PyG")
+        named = "sum" if layer.aggr == "add" else layer.aggr
+        require([named] == reductions_of(layer), "its aggr was changed")
     return graph
 
 
@@ -181,6 +193,8 @@ def gine(self: Any, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = 
         projection = projection_of(self.lin, edge_attr, count)
         require(projection.shape[1] == table.shape[1], "x has another width")
         table = table if self.lin.bias is None else table + self.lin.bias
+    if table is first:
+        table = _to_save(table, edge_attr, projection)
     out = ops_torch.gather_relu_sum(table, edges, edge_rows=edge_attr, projection=projection)
     if reductions == ["mean"]:
         out = out / edges.by_target[1].clamp(min=1)[:, None]
