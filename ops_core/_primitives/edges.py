@@ -220,8 +220,8 @@ def _by_edge(xp: AnyBackend, call: Call, weights: Tensor | None) -> Tensor | Non
 
 def _orders_like(xp: AnyBackend, call: Call, x: Tensor) -> list[Tensor]:
     """The two orders of kept weights, with as many batch axes as `x` has."""
-    orders = [xp.array("", "", end.prepared[0]) for end in (call.target, call.source)]
-    orders = [order.reshape((*[1] * (x.ndim - 1 - order.ndim), *order.shape)) for order in orders]
+    own = call.target.prepared[0], call.source.prepared[0]
+    orders = [xp.broadcast_to(y, (*[1] * (x.ndim - 1 - y.ndim), *y.shape)) for y in own]
     return orders if call.kept_half == 1 else orders[::-1]
 
 
