@@ -93,13 +93,11 @@ def is_traced_or_transformed() -> bool:
 
     Selective checkpointing, for one, is a mode that counts on seeing the same ops twice.
     """
-    modes = _C._TorchDispatchModeKey
     return (
         _C._are_functorch_transforms_active()
         or _C._is_tracing()
         or in_forward_mode()
         or _C._len_torch_dispatch_stack() > 0
-        or any(_C._get_dispatch_mode(key) for key in (modes.PROXY, modes.FAKE, modes.FUNCTIONAL))
     )
 
 

@@ -105,10 +105,8 @@ def _checked(
         if rows is None:
             raise ValueError(check.wrong(op, "edge_rows", "come with projection", "None"))
         depth = check.rows(xp, op, "projection", projection).shape[0]
-        arrays["projection"], row = (
-            _shaped(xp, op, "projection", projection, (depth, *row)),
-            (depth,),
-        )
+        arrays["projection"] = _shaped(xp, op, "projection", projection, (depth, *row))
+        row = (depth,)
     if rows is not None:
         arrays["rows"] = _shaped(xp, op, "edge_rows", rows, (source.array.shape[0], *row))
     slope = check.real(op, "negative_slope", slope)

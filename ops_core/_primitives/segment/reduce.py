@@ -187,7 +187,8 @@ def inverse_counts(
     counts = counts[..., None]
     freedom = xp.cast(counts, COMPLEX_PARTS.get(xp.dtype(like), like.dtype))
     if correction is not None:
-        freedom = xp.where((freedom - correction > 0) & (counts > 0), freedom - correction, 0)
+        freedom = freedom - correction
+        freedom = xp.where((freedom > 0) & (counts > 0), freedom, 0)
     return xp.cast(reciprocal(xp, freedom), like.dtype)
 
 

@@ -155,10 +155,8 @@ def transformer(
     returns_weights = isinstance(return_attention_weights, bool)
     graph = _graph_for(self, edge_index, returns_weights)
     rows = first.shape[0], second.shape[0]
-    edges, projection = (
-        graph.edges(self.flow, *node_counts(self.flow, edge_index, None, rows)),
-        None,
-    )
+    edges = graph.edges(self.flow, *node_counts(self.flow, edge_index, None, rows))
+    projection = None
     if self.lin_edge is not None or edge_attr is not None:
         require(reductions_of(self) == ["sum"], "it has edge features, and aggr is not sum")
         matrix = projection_of(self.lin_edge, edge_attr, edges.sources.ids.shape[0])

@@ -78,11 +78,15 @@ class Graph:
 
     def __init__(self, given: Tensor, remembers: bool) -> None:
         self.given, self.is_sparse = given, given.layout != torch.strided
-        self._known: dict[Hashable, tuple[_Snapshot | None, Any]] | None = {} if remembers else None
+        self._remembers = remembers
+        self._known: dict[Hashable, tuple[_Snapshot | None, Any]] = {}
+
+    def _can_remember(self, also: Tensor | None) -> bool:
+        return self._remembers and (also is None or _is_constant(also))
 
     def remember(self, key: Hashable, make: Callable[[], _T], also: Tensor | None = None) -> _T:
         """`make()`, which depends on the graph, the key, and perhaps `also` on a tensor."""
-        if self._known is None or not (also is None or _is_constant(also)):
+        if not self._can_remember(also):
             return make()
         key = key, also is None
         snapshot, value = self._known.get(key, (None, None))
@@ -93,7 +97,7 @@ class Graph:
         return value
 
     def _derived(self, key: Hashable, make: Callable[[], Tensor]) -> Graph:
-        return self.remember(key, lambda: Graph(make(), self._known is not None))
+        return self.remember(key, lambda: Graph(make(), self._remembers))
 
     @property
     def index(self) -> Tensor:
@@ -138,7 +142,7 @@ class Graph:
         also: Tensor | None,
     ) -> Weighted:
         edges = self.edges(flow, sources, targets)
-        if self._known is None or not (also is None or _is_constant(also)):
+        if not self._can_remember(also):
             return Weighted(edges, make(edges))
 
         def keep() -> Weighted:
