@@ -15,6 +15,7 @@ import ops_jax
 import ops_torch
 from benchmarks.data import Data
 from benchmarks.workload import OURS, Race, workload
+from benchmarks.workloads.segment import index_add
 from parity._tree import NDArray
 
 
@@ -142,4 +143,74 @@ def in_jax(data: Data) -> Race:
             "sorted jax.ops": sorted_sum,
         },
         train=(0,),
+    )
+
+
+def _rectified(is_score: bool, data: Data) -> Race:
+    """GINE's message or GATv2's score. The peers' edges are in order of their targets."""
+    nodes, count = data.scaled(16_384), data.scaled(533_000)
+    ends = random_edges(data, nodes, count, hubs=False)
+    sources, targets = ends[:, np.argsort(ends[1], kind="stable")]
+    a, b = (data.normal(nodes, data.width, stream=i) for i in (4, 5))
+    other = data.normal(*([] if is_score else [count]), data.width, stream=6)
+
+    def ours(ops: Any, edges: Any) -> Callable[..., Any]:
+        if is_score:
+            return lambda a, b, vector, *_: ops.gather_relu_dot(a, edges, b, vector)
+        return lambda a, b, rows, *_: ops.gather_relu_sum(a, edges, b, edge_rows=rows)
+
+    def in_torch(a: Any, b: Any, other: Any, sources: Any, targets: Any) -> Any:
+        rows = a.index_select(0, sources) + b.index_select(0, targets)
+        if is_score:
+            return (rows.relu() * other).sum(-1)
+        return index_add((rows + other).relu(), targets, nodes)
+
+    def in_jax(a: Any, b: Any, other: Any, sources: Any, targets: Any) -> Any:
+        rows = a[sources] + b.at[targets].get(indices_are_sorted=True)
+        if is_score:
+            return jax.nn.relu(rows) @ other
+        return jax.ops.segment_sum(jax.nn.relu(rows + other), targets, nodes, True)
+
+    edges = ops_torch.prepare_edges(torch.tensor(sources), torch.tensor(targets), nodes, nodes)
+    return Race(
+        (a, b, other, sources, targets),
+        torch={
+            OURS: ours(ops_torch, edges),
+            "gathered rows": in_torch,
+            "gathered rows, compiled": torch.compile(in_torch, dynamic=False),
+        },
+        jax={
+            OURS: ours(ops_jax, ops_jax.prepare_edges(sources, targets, nodes, nodes)),
+            "gathered rows": in_jax,
+        },
+        train=(0, 1, 2),
+        peers_compile=False,
+    )
+
+
+for _name in ("gather_relu_sum", "gather_relu_dot"):
+    workload(f"{_name}, train", sweeps=False, kind="graph")(
+        functools.partial(_rectified, _name.endswith("dot"))
+    )
+
+
+@workload("prepare_segments", sweeps=False, kind="graph")
+def preparing_segments(data: Data) -> Race:
+    count = data.segments
+
+    def ours(ops: Any) -> Callable[..., Any]:
+        return lambda ids: ops.prepare_segments(ids, count)[1:3]
+
+    def in_torch(ids: Any) -> Any:
+        keys, order = ids.int().sort(stable=True)
+        return order, torch.searchsorted(keys, torch.arange(count + 1, dtype=torch.int32))
+
+    def in_jax(ids: Any) -> Any:
+        order = ids.argsort(stable=True)
+        return order, ids[order].searchsorted(np.arange(count + 1))
+
+    return Race(
+        (data.shuffled_ids,),
+        torch={OURS: ours(ops_torch), "stable sort": in_torch},
+        jax={OURS: ours(ops_jax), "stable sort": in_jax},
     )
