@@ -258,9 +258,17 @@ class Declaration:
                 arguments[name] = None
         return Call(arguments, results)
 
+    def updated_in(self, arguments: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
+        """The arrays that a call updates, in order, each with its operand's name."""
+        return [
+            (name, x)
+            for name in self.updated
+            for x in (arguments[name] if self.operands[name].many else [arguments[name]])
+        ]
+
     def check_updated(self, call: Call, batch: Sequence[Size]) -> None:
-        for name in self.updated:
-            if tuple(getattr(call, name).shape[: len(batch)]) != tuple(batch):
+        for name, x in self.updated_in(vars(call)):
+            if tuple(x.shape[: len(batch)]) != tuple(batch):
                 raise ValueError(f"{self.name}: {name} is updated, so a batch cannot share it")
 
     def kernel_params(self, params: Mapping[str, Any]) -> dict[str, Any]:

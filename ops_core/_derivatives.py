@@ -51,10 +51,14 @@ def gradients(
     batch_rank = 0
     wanted = {}
     for name, operand, start, stop in spans:
-        for shape in shapes[start:stop]:
-            if shape is not None:
-                batch_rank = len(shape) - operand.rank
+        for number, shape in enumerate(shapes[start:stop]):
+            if shape is None:
+                continue
+            batch_rank = len(shape) - operand.rank
+            if name not in wanted:
                 wanted[name] = _shared_axes(xp, shapes[start:stop], batch_rank)
+            if operand.many:
+                wanted[f"{name}[{number}]"] = _shared_axes(xp, [shape], batch_rank)
     if params["summed"]:
         cotangents = _for_each_element(xp, node, cotangents, batch_rank)
     by_name = primitive.vjp(xp, primitive.named(operands, params, results), cotangents, wanted)

@@ -33,7 +33,8 @@ class Reads(NamedTuple):
 Derivatives: TypeAlias = Sequence[Tensor | None]
 # Tangents or gradients by operand, with a list for a list. What is missing or None is zeros.
 ByOperand: TypeAlias = Mapping[str, Any]
-# The operands that need a gradient, each with the `summed` that gives it their batch axes.
+# The operands that need a gradient, each with the `summed` that gives it their batch axes. So do
+# the members of a list, as "tables[2]".
 Wanted: TypeAlias = Mapping[str, tuple[int, ...]]
 
 # What the kernels that group rows into segments have in common.

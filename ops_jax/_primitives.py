@@ -72,7 +72,7 @@ def _reporting(run: Callable[..., Any], /, *args: Any, **params: Any) -> Any:
 def _abstract_eval(primitive: Primitive, *avals: Any, **params: Any) -> list[Any]:
     batch_rank = len(avals[0].shape) - primitive.rank
     call = primitive.named(avals, params)
-    updated = [getattr(call, name) for name in primitive.updated]
+    updated = [x for _, x in primitive.updated_in(vars(call))]
     specs = [*(Spec(x.shape[batch_rank:], x.dtype) for x in updated), *primitive.results(call)]
     results = _axes.result_types(avals, batch_rank, specs, summed=call.summed)
     primitive.check_updated(call, results[0].shape[:batch_rank])

@@ -41,7 +41,7 @@ def _captured_constants(build: Callable[..., Sequence[Any]], key: Any, device: A
 
 class TorchBackend:
     def bind(self, primitive: Primitive, /, **arguments: Any) -> Sequence[Any]:
-        if is_dynamo_compiling() or primitive.updated or _private.in_forward_mode():
+        if is_dynamo_compiling() or _private.in_forward_mode():
             return _library.dispatch(primitive, arguments)
         operands, params = primitive.flat(arguments)
         if not _private.nothing_intercepts(operands):
@@ -50,11 +50,14 @@ class TorchBackend:
         call = Call(primitive.defaults | arguments)
         for x in operands:
             if x.requires_grad and torch.is_grad_enabled():
+                if primitive.updated:
+                    return _library.dispatch(primitive, arguments)  # Which refuses it.
                 recording = _autograd.Recording(self, primitive, params)
                 return _autograd.JaggedOp.apply(
                     recording, lambda own: launch(primitive, own, params, call), False, *operands
                 )
-        return launch(primitive, operands, params, call)
+        updated = _library.count_update(primitive, arguments) if primitive.updated else []
+        return updated + launch(primitive, operands, params, call)
 
     def array(self, op: str, name: str, value: torch.Tensor) -> Any:
         if not isinstance(value, torch.Tensor):

@@ -121,7 +121,14 @@ def _as_list(returned: Any) -> list[Any]:
 def dispatch(primitive: Primitive, arguments: Mapping[str, Any]) -> list[torch.Tensor]:
     """Calls the custom op. Updated operands come before its results."""
     results = _as_list(op_of(primitive)(*_for_schema(primitive, arguments)))
-    return [arguments[name] for name in primitive.updated] + results
+    return [x for _, x in primitive.updated_in(arguments)] + results
+
+
+def count_update(primitive: Primitive, arguments: Mapping[str, Any]) -> list[torch.Tensor]:
+    """Tells autograd that a call's updated operands change, and returns them."""
+    updated = [x for _, x in primitive.updated_in(arguments)]
+    torch.autograd.graph.increment_version(updated)
+    return updated
 
 
 def define(xp: AnyBackend, primitive: Primitive) -> None:
@@ -158,9 +165,7 @@ def define(xp: AnyBackend, primitive: Primitive) -> None:
         )
 
     def count_updates(keyset: Any, *values: Any) -> Any:
-        for tensor, declared in zip(values, primitive.operands.values()):
-            if declared.in_place:
-                torch.autograd.graph.increment_version(tensor)
+        count_update(primitive, arguments_of(primitive, values))
         return _private.below_updates(op, keyset)(*values)
 
     def vmap(*values: Any) -> Any:

@@ -40,6 +40,21 @@ CUDA_HOOKS = (
 )
 
 
+def register_holder(cls: Any, array: str, constant: str, name: str) -> None:
+    """Makes a pytree of `cls(array, constant)`, whose one leaf is the attribute `array`."""
+    trees: Any = torch.utils._pytree
+    trees.register_pytree_node(
+        cls,
+        lambda x: ([getattr(x, array)], getattr(x, constant)),
+        lambda leaves, context: cls(*leaves, context),
+        serialized_type_name=name,
+        flatten_with_keys_fn=lambda x: (
+            [(trees.GetAttrKey(array), getattr(x, array))],
+            getattr(x, constant),
+        ),
+    )
+
+
 def _mask(*names: str) -> int:
     mask = 0
     for name in names:

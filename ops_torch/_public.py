@@ -12,7 +12,7 @@ from ops_core._public import presented_as
 from ops_torch._backend import TORCH
 from ops_torch._pinned import pinned
 from ops_torch._shortcuts import shortcut
-from ops_torch._wrapped import call_wrapped, first_wrapped
+from ops_torch._wrapped import call_wrapped, first_wrapped, written_among
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -34,6 +34,6 @@ def public(
             return call_wrapped(function, names, wrapped, args, kwargs)
         return op(TORCH, *args, **kwargs)
 
-    if "out" in names:
+    if written_among(names):
         torch.fx.node.has_side_effect(function)
     return presented_as(op, function, module)

@@ -6,11 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ops_core._checks import python_scalar
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, int, float, bool, str, type(None))
+
+
+def written_among(names: Sequence[str]) -> list[str]:
+    """Those of a function's parameters that it changes."""
+    return ["tables", "state"] if "state" in names else [name for name in names if name == "out"]
 
 
 def first_wrapped(values: Sequence[Any]) -> Any:
@@ -46,9 +51,12 @@ def call_wrapped(
 
     mesh = wrapped.device_mesh
     whole = [Replicate()] * mesh.ndim
-    out = {**dict(zip(names, args)), **kwargs}.get("out")
-    if _is_distributed(out) and list(out.placements) != whole:  # type: ignore[union-attr]
-        raise ValueError(f"{function.__name__}: expected out to be replicated; redistribute it")
+    given = {**dict(zip(names, args)), **kwargs}
+    for name in written_among(names):
+        for x in tree_leaves(given.get(name)):
+            if _is_distributed(x) and list(x.placements) != whole:
+                op = function.__name__
+                raise ValueError(f"{op}: expected {name} to be replicated; redistribute it")
 
     def local(x: Any) -> Any:
         return x.redistribute(mesh, whole).to_local() if _is_distributed(x) else x

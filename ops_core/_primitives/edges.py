@@ -119,7 +119,7 @@ def _sparse_edges(
     return rows, EdgeEnds(rows.ids, sparse.joined_ids(xp, target.with_ids(ids), batch, targets))
 
 
-def _sum_by_source(
+def sum_by_source(
     xp: AnyBackend,
     cotangent: Tensor,
     by_target: Tensor,
@@ -194,7 +194,7 @@ class _GatherReduce(Primitive):
             g, edges = _over_counts(xp, g, edges, table.shape[-2])
         if "table" in wanted:
             scales = None if weights is None else weights_for(xp, g, weights)
-            gradients["table"] = _sum_by_source(
+            gradients["table"] = sum_by_source(
                 xp, g, g, edges, table, scales, wanted["table"], call.kept_half
             )
         if "weights" in wanted:
@@ -263,9 +263,9 @@ class _GatherDot(Multilinear):
     def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
         a, b, edges, g, gradients = call.a, call.b, EdgeEnds.of(xp, call), cotangents[0], {}
         if "a" in wanted:
-            gradients["a"] = _sum_by_source(xp, g, b, edges, a, g, wanted["a"])
+            gradients["a"] = sum_by_source(xp, g, b, edges, a, g, wanted["a"])
         if "b" in wanted:
-            gradients["b"] = _sum_by_source(xp, g, a, edges.reversed(), b, g, wanted["b"])
+            gradients["b"] = sum_by_source(xp, g, a, edges.reversed(), b, g, wanted["b"])
         return gradients
 
 

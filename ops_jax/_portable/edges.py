@@ -12,7 +12,15 @@ from ops_core._backend import Size
 from ops_core._grouping import Grouping
 from ops_core._primitives import edges, rectified
 from ops_jax._portable.segment import shares, statistic
-from ops_jax._portable.shared.arrays import is_within, numbers, put, take, where_rows, widened
+from ops_jax._portable.shared.arrays import (
+    histogram,
+    is_within,
+    numbers,
+    put,
+    take,
+    where_rows,
+    widened,
+)
 from ops_jax._portable.shared.groups import Groups, GroupsById, group
 from ops_jax._portable.shared.lowering import lowers
 
@@ -20,9 +28,19 @@ _BY_SOURCE, _BY_TARGET, _BY_EDGE = range(3)
 
 
 def _by_target(sources: Array, table: Array, target: Grouping, segments: Size) -> Groups:
-    """The edges that have both ends in range."""
-    ids = group(target, sources.shape[0], segments).ids
-    return GroupsById(jnp.where(is_within(sources, table.shape[0]), ids, -1), segments)
+    """The edges that have both ends in range, or if they are prepared, all that have a target."""
+    groups = group(target, sources.shape[0], segments)
+    if target.prepared:
+        return groups
+    return GroupsById(jnp.where(is_within(sources, table.shape[0]), groups.ids, -1), segments)
+
+
+def _identity(reduce: str, dtype: Any) -> float:
+    if reduce not in ("min", "max"):
+        return 0
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).max if reduce == "min" else jnp.iinfo(dtype).min
+    return jnp.inf if reduce == "min" else -jnp.inf
 
 
 def _head_width(width: Size, heads: Size) -> Size:
@@ -66,14 +84,16 @@ def _gather_reduce(
             places = put(count, target.prepared[0], numbers(count))
             weights = take(weights, places + (kept_half - 1) * count)
         terms = _times(terms, _by_column(weights, table.shape[1]))
-    if target.prepared and reduce == "sum" and (fill is None or fill == 0):
-        return [_sum_live(sources, table, group(target, count, segments), terms)]
-    return [statistic(_by_target(sources, table, target, segments), terms, reduce, fill)]
-
-
-def _sum_live(others: Array, table: Array, groups: Groups, terms: Array) -> Array:
-    """Sums the edges whose other end is in `table`, with no new order for those alone."""
-    return groups.sum(where_rows(is_within(others, table.shape[0]), terms))
+    groups, has_source = (
+        _by_target(sources, table, target, segments),
+        is_within(sources, table.shape[0]),
+    )
+    terms = where_rows(has_source, terms, _identity(reduce, terms.dtype))
+    counts = histogram(jnp.where(has_source, groups.ids, -1), segments)
+    out = statistic(groups, terms, "sum" if reduce == "mean" else reduce, None)
+    if reduce == "mean":
+        out /= jnp.maximum(counts, 1)[:, None].astype(out.dtype)
+    return [out if fill is None else where_rows(counts > 0, out, fill)]
 
 
 @lowers(edges.GATHER_DOT)
@@ -83,7 +103,7 @@ def _gather_dot(
     sources = source.array
     groups = _by_target(sources, a, target, b.shape[0])
     terms = _times(take(a, sources), groups.spread(b))
-    return [groups.without_slack(_sum_heads(terms, heads))]
+    return [where_rows(groups.is_live & is_within(sources, a.shape[0]), _sum_heads(terms, heads))]
 
 
 @lowers(edges.CONTRACT_WINNERS)
@@ -103,14 +123,17 @@ def _contract_winners(
     sources, factors = source.array, (first, second)
     groups, width = _by_target(sources, table, target, segments), table.shape[1]
     products = _times(take(table, sources), _by_column(weights, width))
-    is_winner = groups.winners(products, largest)
+    has_source, worst = is_within(sources, table.shape[0]), -jnp.inf if largest else jnp.inf
+    is_winner = groups.winners(where_rows(has_source, products, worst), largest)
+    is_winner &= has_source[:, None]
     readers = (lambda x: take(x, sources), groups.spread, lambda x: _by_column(x, width))
     given = [read(x) for read, x in zip(readers[:free] + readers[free + 1 :], factors)]
     share = shares(groups, is_winner, jnp.ones((segments, width), products.dtype))
     terms = jnp.where(is_winner, functools.reduce(_times, given, share), 0)
     if free == _BY_EDGE:
         return [_sum_heads(terms, weights.shape[1])]
-    return [(GroupsById(sources, table.shape[0]) if free == _BY_SOURCE else groups).sum(terms)]
+    by_source = group(source, sources.shape[0], table.shape[0])
+    return [(by_source if free == _BY_SOURCE else groups).sum(terms)]
 
 
 @lowers(rectified.CONTRACT_RECTIFIED)

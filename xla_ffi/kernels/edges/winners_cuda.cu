@@ -9,17 +9,21 @@ template <class V>
 struct Tally {
   Ties<V>* kept;
   int64_t width;
+  Index degrees;  // With data, padding was read as -inf, and so ties only where all edges do.
 
   template <int kCount>
   JO_DEVICE void write(int64_t target, int64_t column, int64_t,
                        const States<Ties<V>, kCount>& ties) const {
     JO_UNROLL
-    for (int i = 0; i < kCount; ++i)
-      kept[target * width + column + i] = {ties[i].best, 1 / ties[i].count};
+    for (int i = 0; i < kCount; ++i) {
+      const bool all_tie = degrees.data && ties[i].best.value == lowest<V>();
+      const V count = all_tie ? static_cast<V>(degrees[target]) : ties[i].count;
+      kept[target * width + column + i] = {ties[i].best, 1 / count};
+    }
   }
 };
 
-// Reads a live edge's share times its two given factors.
+// Reads an edge's share times its two given factors, or 0 if it is not live.
 template <class Rows>
 struct TermReader : ByRow {
   using Element = typename Rows::Element;
@@ -36,6 +40,7 @@ struct TermReader : ByRow {
 
   template <int kCount>
   JO_DEVICE Pack<V, kCount> read(int64_t edge, int64_t column) const {
+    if (targets[edge] < 0) return {};
     const int64_t target = targets[edge] * tally.width + column;
     const auto values = products.template read<kCount>(edge, column);
     const V factor = free == Factor::kByEdge ? 1 : by_edge.read(edge, column);
@@ -62,21 +67,29 @@ struct TermReader : ByRow {
   }
 };
 
+// The sweep checks its offsets.
+Ordering prepared_order(Stream& stream, const Grouping& end) {
+  return {end.prepared.offsets, end.prepared.order, end.rows, false, stream.faults(end.name)};
+}
+
 template <class Rows>
 void contract(Stream& stream, const ContractWinners& args) {
   using T = typename Rows::Element;
   using V = Accum<T>;
   const Grouping &source = args.edges.source, targets = live_targets(stream, args.edges);
-  const Ordering by_target = group(stream, RowSegments{targets, {}});
+  const bool is_prepared = args.edges.are_prepared();
+  const Ordering by_target = is_prepared ? prepared_order(stream, args.edges.target)
+                                         : group(stream, RowSegments{targets, {}});
   const int64_t width = args.table.width;
   const Heads heads(args.weights.width, width);
   const Lookup table = look_up(stream, args.table, source.array);
   const ProductReader<Rows> products{EndReader<Rows>(table),
                                      table.table.rows,
                                      {args.weights, heads},
-                                     T{},
+                                     narrow<T>(lowest<V>()),
                                      V(args.largest ? 1 : -1)};
-  const Tally<V> tally{stream.scratch<Ties<V>>(targets.segments * width), width};
+  const Tally<V> tally{stream.scratch<Ties<V>>(targets.segments * width), width,
+                       is_prepared ? args.edges.target.prepared.degrees : Index{}};
   reduce_segments<Ties<V>>(stream, by_target, products, tally, width, heads.width);
 
   const TermReader<Rows> terms{
@@ -90,8 +103,9 @@ void contract(Stream& stream, const ContractWinners& args) {
       args.free};
   if (args.free == args.kByEdge)
     return sum_heads(stream, terms, targets, heads, args.out().as<T>());
-  const Ordering ordering =
-      args.free == args.kByTarget ? by_target : group_edges(stream, {targets, source});
+  const Ordering ordering = args.free == args.kByTarget ? by_target
+                            : is_prepared               ? prepared_order(stream, source)
+                                                        : group_edges(stream, {targets, source});
   using Writer = std::conditional_t<std::is_same_v<Rows, RowReader<T>>, StatisticWriter<T>,
                                     ConvertingWriter<T>>;
   const Writer writer{args.sum()};

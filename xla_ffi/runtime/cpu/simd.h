@@ -134,6 +134,27 @@ JO_SHARED void store(T* to, V value) {
   memcpy(to, &raw, sizeof raw);
 }
 
+// Fills `kBytes` with fewer `bytes`, and then zeros.
+template <int kBytes>
+JO_SHARED void copy_padded(void* to, const void* from, int64_t bytes) {
+#if JO_VECTOR_BYTES == 64 && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+  const uint64_t mask = _bzhi_u64(~uint64_t{0}, bytes);
+  const auto keep = [&](auto word) JO_INLINE { memcpy(to, &word, kBytes); };
+  if constexpr (kBytes == 64) return keep(_mm512_maskz_loadu_epi8(mask, from));
+  if constexpr (kBytes == 32) return keep(_mm256_maskz_loadu_epi8(mask, from));
+  if constexpr (kBytes <= 16) return keep(_mm_maskz_loadu_epi8(mask, from));
+#elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+  if (kBytes == 32 && bytes % 4 == 0) {
+    const auto mask = Vec<int32_t>{0, 4, 8, 12, 16, 20, 24, 28} < static_cast<int32_t>(bytes);
+    const __m256i word = _mm256_maskload_epi32(static_cast<const int*>(from), __m256i(mask));
+    memcpy(to, &word, lesser(kBytes, 32));
+    return;
+  }
+#endif
+  memset(to, 0, kBytes);
+  copy_bytes(to, from, bytes & (kBytes - 1));
+}
+
 // The first `count` lanes, with zeros after them.
 template <int kCount = 0, class T>
 __attribute__((noinline)) auto load_first(const T* from, int64_t count) {
@@ -147,6 +168,15 @@ template <int kCount = 0, class T>
 JO_SHARED auto load_before(const T* from, const T* end) {
   const bool is_inside = end - from >= (kCount ? kCount : kLanes<T>);
   return __builtin_expect(is_inside, 1) ? load<kCount>(from) : load_first<kCount>(from, end - from);
+}
+
+// The first `count` lanes, or all if it is larger, with zeros after them. No others are touched.
+template <class T>
+JO_SHARED Vec<T> load_part(const T* from, int64_t count) {
+  if (count >= kLanes<T>) return load(from);
+  T lanes[kLanes<T>];
+  copy_padded<sizeof lanes>(lanes, from, count * sizeof(T));
+  return load(lanes);
 }
 
 // Stores `count` lanes, or all of them if it is larger.

@@ -38,7 +38,7 @@ class Stream {
   // An empty grid launches nothing.
   template <class... Params>
   void launch(void (*kernel)(Params...), const Grid& grid, std::type_identity_t<Params>... args) {
-    static_assert((sizeof(Params) + ... + 0) <= 4000, "a kernel takes 4 KB of arguments");
+    static_assert((sizeof(Params) + ... + 0) <= 32000, "a kernel takes 32 KB of arguments");
     if (!prepare(reinterpret_cast<const void*>(kernel), grid)) return;
     void* pointers[] = {&args..., nullptr};
     const dim3 blocks(static_cast<unsigned>(grid.blocks), static_cast<unsigned>(grid.blocks_y));

@@ -1,0 +1,77 @@
+"""Tables of 8 or 4 bits a value."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ops_core import _checks as check
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
+from ops_core._primitives.embedding import lookup
+from ops_core._primitives.embedding.bags import Bags
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """A table of `bits` bits a value, 8 or 4, as a pytree with the one array `data`.
+
+    `data` has the bytes of torch's `embedding_bag_byte_prepack` or `embedding_bag_4bit_prepack`, so
+    `Quantized(data, bits)` takes those too.
+    """
+
+    data: Any
+    bits: int
+
+    @property
+    def shape(self) -> tuple[Size, Size]:
+        """That of the table which it stands for."""
+        return self.data.shape[0], lookup.width_of(self.data.shape[1], self.bits)
+
+
+def _checked_bits(op: str, name: str, bits: Any) -> int:
+    if (count := check.integer(op, name, bits)) not in (4, 8):
+        raise ValueError(check.wrong(op, name, "be 8 or 4", count))
+    return count
+
+
+def checked_data(xp: AnyBackend, op: str, name: str, table: Quantized) -> Tensor:
+    bits = _checked_bits(op, f"{name}.bits", table.bits)
+    data = check.array(xp, op, f"{name}.data", table.data, ("uint8",), 2)
+    if not xp.holds(data.shape[1] >= bits):
+        expected = f"have rows of {bits} bytes or more"
+        raise ValueError(check.wrong(op, f"{name}.data", expected, f"shape {tuple(data.shape)}"))
+    return data
+
+
+def quantize(xp: Backend[ArrayLike, Any], table: ArrayLike, bits: int) -> Quantized:
+    """Stores each row of a `[V, D]` table as even steps between its least and its largest value.
+
+    `bits` is 8, or for an even `D` also 4. A row then takes `D + 8` or `D / 2 + 4` bytes. `lookup`
+    reads those directly. A row with NaN or an infinity, or at 4 bits with a value past float16's
+    range, gives values that are not finite.
+
+    >>> small = quantize(array([[0.0, 1.0, 5.0, 15.0]]), 4)
+    >>> small.shape, small.data[0, :2].tolist()
+    ((1, 4), [16, 245])
+    """
+    op = "quantize"
+    x, bits = check.array(xp, op, "table", table, check.FLOATS, 2), _checked_bits(op, "bits", bits)
+    if bits == 4 and not xp.holds(x.shape[1] % 2 == 0):
+        raise ValueError(check.wrong(op, "table", "have an even width, for 4 bits", x.shape[1]))
+    return Quantized(xp.bind(lookup.QUANTIZE, table=xp.stop_gradient(x), bits=bits)[0], bits)
+
+
+def dequantize(xp: Backend[Any, Array], table: Quantized) -> Array:
+    """The float32 table that a `Quantized` one stands for.
+
+    >>> dequantize(quantize(array([[0.0, 1.2, 15.0, 7.0]]), 4)).tolist()
+    [[0.0, 1.0, 15.0, 7.0]]
+    """
+    op = "dequantize"
+    if not isinstance(table, Quantized):
+        raise TypeError(check.wrong(op, "table", "be Quantized", type(table).__name__))
+    data = checked_data(xp, op, "table", table)
+    rows = xp.arange(data.shape[0], "int64", data)
+    bounds = xp.arange(2, "int64", data) * data.shape[0]
+    every_row = Bags(rows, bounds, None, "0", "none", op)
+    return lookup.lookup(xp, every_row, [data], str(table.bits), "float32")

@@ -1,0 +1,169 @@
+"""Training embedding tables, at a cost that follows the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ops_core import _checks as check
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
+from ops_core._declaration import Spec
+from ops_core._grouping import Grouping
+from ops_core._ops.embedding.arguments import checked_bags, checked_cotangent, checked_lookup
+from ops_core._ops.embedding.optimizers import Optimizer, State, checked_tables
+from ops_core._ops.embedding.quantized import Quantized
+from ops_core._primitives.edges import EdgeEnds, gather_reduce
+from ops_core._primitives.embedding.bags import Bags, Uses
+from ops_core._primitives.embedding.lookup import sums_in
+from ops_core._primitives.embedding.update import UPDATE
+from ops_core._primitives.shared.sparse import renumbered
+
+
+def update(
+    xp: Backend[ArrayLike, Array],
+    optimizer: Optimizer,
+    tables: Sequence[ArrayLike],
+    state: State,
+    indices: ArrayLike,
+    offsets: ArrayLike,
+    cotangent: ArrayLike,
+    *,
+    features: Sequence[int] | None = None,
+    weights: ArrayLike | None = None,
+    reduce: str | Sequence[str] = "sum",
+    out_of_range: str = "raise",
+    feature_names: Sequence[str] | None = None,
+    learning_rate: float | ArrayLike | None = None,
+) -> tuple[Sequence[Array], State]:
+    """Takes one step of `optimizer`, given the `cotangent` of the result of the same `lookup`.
+
+    It returns `(tables, state)`. A row's gradient is summed over all its uses first, and only rows
+    that were used change. That happens in place: always in torch, and in JAX if the tables and the
+    state are donated. Bad data changes nothing. Half tables are updated in float32 and rounded at
+    random, by bits that follow from `state.step`. `learning_rate` replaces the optimiser's `lr`; as
+    an array without axes, it can change without a new compilation. There is no derivative.
+
+    >>> tables, sgd = [array([[1.0], [2.0], [3.0]])], SGD(0.5)
+    >>> batch = array([2, 0, 2]), array([0, 2, 3])
+    >>> tables, state = update(sgd, tables, sgd.init(tables), *batch, array([[2.0], [4.0]]))
+    >>> tables[0].tolist(), int(state.step)
+    ([[0.0], [2.0], [0.0]], 1)
+    """
+    op = "update"
+    arrays = checked_tables(xp, op, tables)
+    widths = [x.shape[1] for x in arrays]
+    bags = checked_bags(
+        xp, op, widths, indices, offsets, weights, features, reduce, out_of_range, feature_names
+    )
+    g = checked_cotangent(xp, op, cotangent, bags.result_shape(widths))
+    arrays, state = take_step(xp, optimizer, arrays, state, bags, g, learning_rate)
+    return tuple(arrays) if isinstance(tables, tuple) else arrays, state
+
+
+def take_step(
+    xp: AnyBackend,
+    optimizer: Any,
+    tables: list[Tensor],
+    state: Any,
+    bags: Bags,
+    cotangent: Tensor,
+    learning_rate: Any,
+) -> tuple[list[Tensor], State]:
+    op = bags.op
+    if not isinstance(optimizer, Optimizer):
+        expected = "be SGD, Adagrad, RowwiseAdagrad or Adam, from this module"
+        raise TypeError(check.wrong(op, "optimizer", expected, type(optimizer).__name__))
+    step, means, squares = _checked_state(xp, op, optimizer, tables, state)
+    sums = "float64" if any([x.dtype.itemsize == 8 for x in tables]) else "float32"
+    if bags.weights is not None:
+        bags = bags.with_(weights=xp.cast(bags.weights, sums))
+    is_rowwise = bool(squares) and squares[0].ndim == 1
+    step, *updated = xp.bind(
+        UPDATE,
+        **bags.arguments(),
+        cotangent=xp.cast(cotangent, sums),
+        rate=_checked_rate(xp, op, learning_rate, sums, step),
+        step=step,
+        means=means,
+        squares=[] if is_rowwise else squares,
+        row_squares=squares if is_rowwise else [],
+        tables=tables,
+        **optimizer._params(),
+    )
+    first, count = len(means), len(means) + len(squares)
+    return updated[count:], State(step, tuple(updated[:first]), tuple(updated[first:count]))
+
+
+def _checked_state(
+    xp: AnyBackend, op: str, optimizer: Optimizer, tables: list[Tensor], state: Any
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    if not isinstance(state, State):
+        raise TypeError(check.wrong(op, "state", "come from optimizer.init", type(state).__name__))
+
+    def checked(name: str, arrays: Any, specs: list[Spec]) -> list[Tensor]:
+        if len(check.sequence(op, name, arrays)) != len(specs):
+            expected = f"have {len(specs)} arrays, for this optimizer and these tables"
+            raise ValueError(check.wrong(op, name, expected, len(arrays)))
+        found = []
+        for i, (given, (shape, dtype)) in enumerate(zip(arrays, specs)):
+            x = check.array(xp, op, f"{name}[{i}]", given, (dtype,), len(shape))
+            if not xp.holds(x.shape[0] == shape[0]) or not xp.holds(x.shape[-1] == shape[-1]):
+                raise ValueError(check.wrong(op, f"{name}[{i}]", f"have shape {shape}", x.shape))
+            found.append(x)
+        return found
+
+    means, squares = optimizer._states_of(tables)
+    return (
+        check.array(xp, op, "state.step", state.step, ("int32",), 0),
+        checked("state.means", state.means, means),
+        checked("state.squares", state.squares, squares),
+    )
+
+
+def _checked_rate(xp: AnyBackend, op: str, rate: Any, dtype: str, like: Tensor) -> Tensor | None:
+    if rate is None:
+        return None
+    if not hasattr(rate := check.python_scalar(rate), "shape"):
+        return xp.full((), check.real(op, "learning_rate", rate), dtype, like)
+    return xp.cast(check.array(xp, op, "learning_rate", rate, check.FLOATS, 0), dtype)
+
+
+def sparse_gradient(
+    xp: Backend[ArrayLike, Array],
+    table: ArrayLike | Quantized,
+    indices: ArrayLike,
+    offsets: ArrayLike,
+    cotangent: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    reduce: str = "sum",
+) -> tuple[Array, Array]:
+    """The gradient of a lookup in one table as `(rows [N], values [N, D])`, for your own optimiser.
+
+    `rows` has the distinct rows that were used, in order, and then -1. `values` has their
+    gradients, and then zeros, in the dtype that the table, weights and `cotangent` promote to. Only
+    the table's shape and dtype are read.
+
+    >>> table, cotangent = array([[0.0]] * 9), array([[1.0], [10.0]])
+    >>> rows, values = sparse_gradient(table, array([7, 2, 7]), array([0, 2, 3]), cotangent)
+    >>> rows.tolist(), values.tolist()
+    ([2, 7, -1], [[1.0], [11.0], [0.0]])
+    """
+    op = "sparse_gradient"
+    given = checked_lookup(xp, op, [table], indices, offsets, weights, "table", reduce=reduce)
+    g = checked_cotangent(xp, op, cotangent, given.shape)
+    bags, (x,), _, dtype = given.summing_in(xp, given.dtype if xp.is_weak(g) else xp.dtype(g))
+    g, uses = xp.cast(g, sums_in(dtype)), Uses(xp, bags, [x.shape[0]])
+    ids = Grouping(xp.where(uses.bag >= 0, bags.indices, -1), "padded", f"{op}: indices")
+    numbers, rows = renumbered(xp, ids, x.shape[0])
+    places = uses.bag if bags.pools else xp.arange(uses.count, uses.bag.dtype, g)
+    scales = uses.as_sums(g).weights
+    values = gather_reduce(
+        xp,
+        g,
+        EdgeEnds(Grouping(places, "ids", op), numbers),
+        uses.count,
+        None if scales is None else scales[:, None],
+        dtype=dtype,
+    )
+    return rows.array, values

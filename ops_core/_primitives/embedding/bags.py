@@ -1,0 +1,113 @@
+"""A batch of ids for many tables, as the embedding kernels take it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ops_core._backend import AnyBackend, Size, Tensor
+from ops_core._declaration import OFF, TEXT, VECTOR, Call, Param, Type
+from ops_core._grouping import Grouping
+from ops_core._primitives.jagged.labels import label_rows
+from ops_core._primitives.segment.reduce import count_rows, gather_rows, inverse_counts
+
+OPERANDS = {"indices": VECTOR, "offsets": VECTOR, "weights": replace(VECTOR, optional=True)}
+# `features`, `reduce` and `names` have an entry for each feature, with commas between them.
+PARAMS = {
+    "features": TEXT,
+    "reduce": TEXT,
+    "op": TEXT,
+    "names": Param(Type.TEXT, ""),
+    "ignores": OFF,
+}
+
+
+def joined(entries: Sequence[Any]) -> str:
+    return ",".join([str(entry) for entry in entries])
+
+
+def numbers_in(text: str) -> list[int]:
+    return [int(entry) for entry in text.split(",")]
+
+
+class Bags(NamedTuple):
+    """Weights are float32 or float64, whichever the sums are."""
+
+    indices: Tensor
+    offsets: Tensor
+    weights: Tensor | None
+    features: str
+    reduce: str
+    op: str
+    names: str = ""
+    ignores: bool = False  # Whether any id out of range is padding.
+
+    @staticmethod
+    def of(call: Call) -> Bags:
+        arrays = call.indices, call.offsets, call.weights
+        return Bags(*arrays, call.features, call.reduce, call.op, call.names, call.ignores)
+
+    def with_(self, **changes: Any) -> Bags:
+        return Bags(**(self.arguments() | changes))
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(zip((*OPERANDS, *PARAMS), self))
+
+    @property
+    def tables(self) -> list[int]:
+        """That of each feature."""
+        return numbers_in(self.features)
+
+    @property
+    def pools(self) -> bool:
+        return not self.reduce.startswith("none")
+
+    @property
+    def batch_size(self) -> Size:
+        return (self.offsets.shape[-1] - 1) // (self.features.count(",") + 1)
+
+    def result_shape(self, widths: Sequence[Size]) -> tuple[Size, Size]:
+        """`widths` are those of the tables."""
+        if self.pools:
+            return self.batch_size, sum([widths[table] for table in self.tables])
+        return self.indices.shape[-1], widths[self.tables[0]]
+
+
+class Uses:
+    """What is known of each position among the ids, for tables of `heights` rows."""
+
+    def __init__(self, xp: AnyBackend, bags: Bags, heights: Sequence[Size]) -> None:
+        self._xp, self._bags, self.count = xp, bags, bags.indices.shape[-1]
+        # Slack has -1 in both.
+        self.bag = label_rows(xp, bags.offsets, self.count, f"{bags.op}: offsets")
+        size = bags.batch_size
+        self.feature = self.bag // (max(size, 1) if xp.is_static(size) else size)
+        limits = self.by_feature([heights[table] for table in bags.tables])
+        self.is_live = (bags.indices >= 0) & (xp.cast(bags.indices, "int64") < limits)
+
+    def by_feature(self, values: Sequence[Size]) -> Tensor:
+        """Gives each position its feature's entry, and slack 0."""
+        xp, like = self._xp, self.feature
+        shape = [1] * (like.ndim + 1)
+        column = xp.concat([xp.full(shape, value, "int64", like) for value in values], -2)
+        return self._spread(column, like)
+
+    def as_sums(self, like: Tensor) -> Bags:
+        """The same batch, with each mean as a weighted sum in the dtype of `like`."""
+        bags, reductions = self._bags, self._bags.reduce.split(",")
+        if "mean" not in reductions:
+            return bags
+        xp = self._xp
+        live = Grouping(xp.where(self.is_live, self.bag, -1), "ids", bags.op)
+        counts = count_rows(xp, live, self.count, bags.offsets.shape[-1] - 1)
+        shares = self._spread(inverse_counts(xp, counts, like), self.bag)
+        if "sum" in reductions:
+            is_mean = self.by_feature([int(name == "mean") for name in reductions]) != 0
+            shares = xp.where(is_mean, shares, 1)
+        weights = shares if bags.weights is None else bags.weights * shares
+        return bags.with_(weights=weights, reduce=bags.reduce.replace("mean", "sum"))
+
+    def _spread(self, column: Tensor, ids: Tensor) -> Tensor:
+        rows = gather_rows(self._xp, column, Grouping(ids, "ids", self._bags.op), self.count)
+        return rows[..., 0]

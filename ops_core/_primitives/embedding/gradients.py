@@ -1,0 +1,94 @@
+"""The dense gradients of looked-up tables, made of the edge kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ops_core._backend import AnyBackend, Size, Tensor
+from ops_core._declaration import Spec
+from ops_core._grouping import Grouping
+from ops_core._primitive import Wanted
+from ops_core._primitives.edges import EdgeEnds, sum_by_source
+from ops_core._primitives.embedding.bags import Bags, Uses
+
+# A pass over the ids costs as much as writing this many numbers for each.
+_COST_OF_AN_ID = 8
+
+
+def table_gradients(
+    xp: AnyBackend,
+    bags: Bags,
+    tables: Sequence[Tensor],
+    widths: Sequence[Size],
+    cotangent: Tensor,
+    wanted: Wanted,
+) -> list[Tensor | None]:
+    """`cotangent` is that of the lookup, in the dtype of its sums."""
+    uses = Uses(xp, bags, [table.shape[-2] for table in tables])
+    weights = uses.as_sums(cotangent).weights
+    gradients: list[Tensor | None] = [None] * len(tables)
+    for stack in _stacks(xp, tables, uses.count, wanted):
+        first, starts, height = tables[stack[0]], {}, 0
+        for table in stack:
+            starts[table], height = height, height + tables[table].shape[-2]
+        is_read = uses.is_live & (uses.by_feature([int(t in starts) for t in bags.tables]) != 0)
+        rows = xp.cast(bags.indices, "int64") + uses.by_feature(
+            [starts.get(table, 0) for table in bags.tables]
+        )
+        terms, places = _terms(xp, bags, uses, widths, cotangent, stack)
+        edges = EdgeEnds(
+            Grouping(xp.where(is_read, rows, -1), "ids", bags.op), Grouping(places, "ids", bags.op)
+        )
+        whole = sum_by_source(
+            xp,
+            terms,
+            terms,
+            edges,
+            Spec((height, first.shape[-1]), first.dtype),
+            None if weights is None else weights[..., None],
+            wanted[f"tables[{stack[0]}]"],
+        )
+        for table, start in starts.items():
+            stop = start + tables[table].shape[-2]
+            gradients[table] = whole[..., start:stop, :] if stack[1:] else whole
+    return gradients
+
+
+def _stacks(xp: AnyBackend, tables: Sequence[Tensor], ids: Size, wanted: Wanted) -> list[list[int]]:
+    """Each stack takes a pass over all ids, so small tables of one kind share one."""
+    stacks: dict[Any, list[int]] = {}
+    for number, table in enumerate(tables):
+        if (summed := wanted.get(f"tables[{number}]")) is None:
+            continue
+        height, width = table.shape[-2:]
+        is_known = xp.is_static(height) and xp.is_static(width) and xp.is_static(ids)
+        is_small = is_known and height * width < _COST_OF_AN_ID * ids
+        kind = (width, xp.dtype(table), summed) if is_small else number
+        stacks.setdefault(kind, []).append(number)
+    return list(stacks.values())
+
+
+def _terms(
+    xp: AnyBackend,
+    bags: Bags,
+    uses: Uses,
+    widths: Sequence[Size],
+    cotangent: Tensor,
+    stack: Sequence[int],
+) -> tuple[Tensor, Tensor]:
+    """The stack's part of the cotangent as one matrix, and each position's row in it."""
+    if not bags.pools and stack[0] in bags.tables:
+        places = xp.arange(uses.count, "int64", cotangent)
+        return cotangent, places.reshape((*[1] * (cotangent.ndim - 2), uses.count))
+    blocks, shifts, column = [], [], 0
+    for feature, table in enumerate(bags.tables):
+        shifts.append((len(blocks) - feature) * bags.batch_size)
+        if table in stack:
+            blocks.append(cotangent[..., column : column + widths[table]])
+        column = column + widths[table]
+    if not blocks:  # No feature reads it.
+        shape = (*cotangent.shape[:-2], 0, widths[stack[0]])
+        blocks = [xp.full(shape, 0, cotangent.dtype, cotangent)]
+    terms = xp.concat(blocks, -2) if blocks[1:] else blocks[0]
+    return terms, xp.cast(uses.bag, "int64") + uses.by_feature(shifts)

@@ -1,0 +1,63 @@
+"""Embedding tables: lookups in many at once, and optimiser steps on the rows that were used."""
+
+import jax
+
+from ops_core._ops.embedding import lookups as _lookups
+from ops_core._ops.embedding import optimizers as _optimizers
+from ops_core._ops.embedding import quantized as _quantized
+from ops_core._ops.embedding import updates as _updates
+from ops_core._ops.embedding.optimizers import State
+from ops_core._ops.embedding.quantized import Quantized
+from ops_jax._backend import JAX as _JAX
+from ops_jax._public import public as _public
+
+lookup = _public(_lookups.lookup, __name__)
+update = _public(_updates.update, __name__)
+sparse_gradient = _public(_updates.sparse_gradient, __name__)
+quantize = _public(_quantized.quantize, __name__)
+dequantize = _public(_quantized.dequantize, __name__)
+
+
+@jax.tree_util.register_static
+class SGD(_optimizers.SGD):
+    __doc__, _xp = _optimizers.SGD.__doc__, _JAX
+
+
+@jax.tree_util.register_static
+class Adagrad(_optimizers.Adagrad):
+    __doc__, _xp = _optimizers.Adagrad.__doc__, _JAX
+
+
+@jax.tree_util.register_static
+class RowwiseAdagrad(_optimizers.RowwiseAdagrad):
+    __doc__, _xp = _optimizers.RowwiseAdagrad.__doc__, _JAX
+
+
+@jax.tree_util.register_static
+class Adam(_optimizers.Adam):
+    __doc__, _xp = _optimizers.Adam.__doc__, _JAX
+
+
+jax.export.register_namedtuple_serialization(State, serialized_name="jagged_ops.State")
+jax.tree_util.register_dataclass(Quantized, data_fields=["data"], meta_fields=["bits"])
+jax.export.register_pytree_node_serialization(
+    Quantized,
+    serialized_name="jagged_ops.Quantized",
+    serialize_auxdata=bytes,
+    deserialize_auxdata=tuple,
+    from_children=lambda bits, data: Quantized(data[0], bits[0]),
+)
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "Quantized",
+    "RowwiseAdagrad",
+    "State",
+    "dequantize",
+    "lookup",
+    "quantize",
+    "sparse_gradient",
+    "update",
+]

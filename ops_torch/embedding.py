@@ -1,0 +1,54 @@
+"""Embedding tables: lookups in many at once, and optimiser steps on the rows that were used."""
+
+import torch
+
+from ops_core._ops.embedding import lookups as _lookups
+from ops_core._ops.embedding import optimizers as _optimizers
+from ops_core._ops.embedding import quantized as _quantized
+from ops_core._ops.embedding import updates as _updates
+from ops_core._ops.embedding.optimizers import State
+from ops_core._ops.embedding.quantized import Quantized
+from ops_torch import _private
+from ops_torch._backend import TORCH as _TORCH
+from ops_torch._public import public as _public
+
+lookup = _public(_lookups.lookup, __name__)
+update = torch.no_grad()(_public(_updates.update, __name__))
+sparse_gradient = _public(_updates.sparse_gradient, __name__)
+quantize = _public(_quantized.quantize, __name__)
+dequantize = _public(_quantized.dequantize, __name__)
+
+
+class SGD(_optimizers.SGD):
+    __doc__, _xp = _optimizers.SGD.__doc__, _TORCH
+
+
+class Adagrad(_optimizers.Adagrad):
+    __doc__, _xp = _optimizers.Adagrad.__doc__, _TORCH
+
+
+class RowwiseAdagrad(_optimizers.RowwiseAdagrad):
+    __doc__, _xp = _optimizers.RowwiseAdagrad.__doc__, _TORCH
+
+
+class Adam(_optimizers.Adam):
+    __doc__, _xp = _optimizers.Adam.__doc__, _TORCH
+
+
+_private.register_namedtuple(State, serialized_type_name="jagged_ops.State")
+_private.register_holder(Quantized, "data", "bits", "jagged_ops.Quantized")
+torch.serialization.add_safe_globals([State, Quantized, SGD, Adagrad, RowwiseAdagrad, Adam])
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "Quantized",
+    "RowwiseAdagrad",
+    "State",
+    "dequantize",
+    "lookup",
+    "quantize",
+    "sparse_gradient",
+    "update",
+]

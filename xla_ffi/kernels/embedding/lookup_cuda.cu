@@ -1,0 +1,211 @@
+// Each group of threads pools a short bag, or copies an id's row. A block shares its long bags.
+#include "kernels/embedding/bags_cuda.cuh"
+
+namespace jagged::cuda {
+namespace {
+
+constexpr int kPieceIds = 128;
+
+// The sum of up to `kPieceIds` ids' rows, and how many are no padding.
+template <class A>
+struct Pooled {
+  Quad<A> sums{};
+  int count = 0;
+};
+
+template <class A, class Kind, int kMostAtOnce>
+JO_DEVICE Pooled<A> pool_piece(const DeviceBags& bags, const DeviceFeature& feature, int64_t begin,
+                               int size, int column) {
+  // The ids are loaded first and then all their rows, so that the waits overlap.
+  constexpr int kAtOnce = std::is_same_v<Kind, AnyQuad<A>> ? 1 : kMostAtOnce;
+  const Table& table = feature.table;
+  const A* const weights = static_cast<const A*>(bags.weights);
+  const bool has_columns = column < table.width;
+  Pooled<A> pooled;
+  bool has_met_outside = false;
+  JO_NO_UNROLL
+  for (int first = 0; first < size; first += kAtOnce) {
+    int64_t ids[kAtOnce];
+    Kind quads[kAtOnce] = {};
+    unsigned live = 0;
+    JO_UNROLL
+    for (int k = 0; k < kAtOnce; ++k) {
+      ids[k] = first + k < size ? bags.indices[begin + first + k] : -1;
+    }
+    JO_UNROLL
+    for (int k = 0; k < kAtOnce; ++k) {
+      const bool is_live = is_within(ids[k], table.rows);
+      live |= is_live << k;
+      has_met_outside |= !is_live && ids[k] != -1;
+      if (is_live && has_columns) quads[k] = Kind::at(table, table.row(ids[k]), column);
+    }
+    pooled.count += __popc(live);
+    JO_UNROLL
+    for (int k = 0; k < kAtOnce; ++k) {
+      const A weight = weights && live >> k & 1 ? weights[begin + first + k] : 1;
+      JO_UNROLL
+      for (int i = 0; i < kQuad; ++i) pooled.sums.elements[i] += quads[k][i] * weight;
+    }
+  }
+  if (has_met_outside) pooled.count = ~pooled.count;
+  return pooled;
+}
+
+template <class A, int kMostAtOnce>
+JO_DEVICE Pooled<A> checked_piece(const DeviceBags& bags, const DeviceFeature& feature,
+                                  int64_t begin, int size, int column) {
+  Pooled<A> pooled;
+  dispatch_quad<A>(feature.table.format, feature.is_plain, [&]<class Kind>(Kind) {
+    pooled = pool_piece<A, Kind, kMostAtOnce>(bags, feature, begin, size, column);
+  });
+  if (pooled.count >= 0) return pooled;
+  JO_NO_UNROLL
+  for (int i = 0; i < size && column == 0; ++i) {
+    if (!is_within(bags.indices[begin + i], feature.table.rows)) {
+      bags.check_outside(feature, begin + i);
+    }
+  }
+  return {pooled.sums, ~pooled.count};
+}
+
+template <class A>
+JO_DEVICE void write_pooled(const Table& out, const DeviceFeature& feature, int64_t row,
+                            int64_t column, Quad<A> sums, int64_t count) {
+  if (column >= feature.table.width) return;
+  if (feature.is_mean && count > 1) {
+    JO_UNROLL
+    for (int i = 0; i < kQuad; ++i) sums.elements[i] /= static_cast<A>(count);
+  }
+  dispatch_format<A>(out.format, [&]<class T>(T) {
+    write_floats(reinterpret_cast<T*>(out.row(row)) + feature.column + column, sums,
+                 feature.table.width - column);
+  });
+}
+
+// A whole block calls this.
+template <class A>
+JO_DEVICE void pool_long_bag(const DeviceBags& bags, const DeviceFeature& feature, const Table& out,
+                             int64_t row, int64_t begin, int64_t end) {
+  __shared__ double totals[kQuad + 1][kBlockThreads];
+  JO_NO_UNROLL
+  for (int first = 0; first == 0 || first < feature.table.width; first += bags.lanes() * kQuad) {
+    const int column = first + bags.lane() * kQuad;
+    JO_UNROLL
+    for (int i = 0; i <= kQuad; ++i) totals[i][threadIdx.x] = 0;
+    constexpr int kEach = kPieceIds / 4;
+    JO_NO_UNROLL
+    for (int64_t at = begin + bags.group() * kEach; at < end; at += bags.groups() * kEach) {
+      const int size = static_cast<int>(lesser<int64_t>(kEach, end - at));
+      const Pooled<A> piece = checked_piece<A, 2>(bags, feature, at, size, column);
+      JO_UNROLL
+      for (int i = 0; i < kQuad; ++i) totals[i][threadIdx.x] += piece.sums[i];
+      totals[kQuad][threadIdx.x] += piece.count;
+    }
+    JO_NO_UNROLL
+    for (unsigned half = kBlockThreads / 2; half >> bags.lane_bits > 0; half /= 2) {
+      __syncthreads();
+      JO_UNROLL
+      for (int i = 0; i <= kQuad; ++i) {
+        if (threadIdx.x < half) totals[i][threadIdx.x] += totals[i][threadIdx.x + half];
+      }
+    }
+    Quad<A> sums;
+    JO_UNROLL
+    for (int i = 0; i < kQuad; ++i) sums.elements[i] = static_cast<A>(totals[i][threadIdx.x]);
+    const auto count = static_cast<int64_t>(totals[kQuad][threadIdx.x]);
+    if (bags.group() == 0) write_pooled(out, feature, row, column, sums, count);
+    __syncthreads();
+  }
+}
+
+template <class A>
+__global__ void __launch_bounds__(kBlockThreads, sizeof(A) == 4 ? 4 : 2)
+    look_up_bags(const JO_CONSTANT DeviceBags bags, const JO_CONSTANT Table out) {
+  if (blockIdx.y == 0) bags.check_offsets();
+  const int64_t first_row = int64_t{blockIdx.x} * bags.groups();
+  const int64_t row = first_row + bags.group();
+  int number = blockIdx.y;
+  int64_t begin = 0, end = 0;
+  if (row < out.rows && bags.pools) {
+    begin = bags.offsets[number * bags.size + row],
+    end = bags.offsets[number * bags.size + row + 1];
+  } else if (row < out.rows) {
+    number = bags.feature_at(row);
+    begin = row, end = row + (number >= 0), number = greater(number, 0);
+  }
+  // With bad offsets anywhere in it, a block reads no ids, and so never the same ones twice.
+  if (__syncthreads_or(begin < 0 || end < begin || end > bags.indices.size)) begin = end = 0;
+  const DeviceFeature& feature = bags.feature(number);
+  const int size = static_cast<int>(lesser<int64_t>(end - begin, kPieceIds + 1));
+  const bool is_long = size > kPieceIds;
+  JO_NO_UNROLL
+  for (int column = bags.lane() * kQuad;
+       row < out.rows && !is_long && (column == 0 || column < feature.table.width);
+       column += bags.lanes() * kQuad) {
+    const auto pooled = checked_piece<A, 16 / sizeof(A)>(bags, feature, begin, size, column);
+    write_pooled(out, feature, row, column, pooled.sums, pooled.count);
+  }
+  if (!__syncthreads_or(is_long)) return;
+  JO_NO_UNROLL
+  for (int64_t own = first_row; own < lesser(first_row + bags.groups(), out.rows); ++own) {
+    const int64_t bag = blockIdx.y * bags.size + own;
+    if (bags.offsets[bag + 1] - bags.offsets[bag] > kPieceIds) {
+      pool_long_bag<A>(bags, bags.feature(blockIdx.y), out, own, bags.offsets[bag],
+                       bags.offsets[bag + 1]);
+    }
+  }
+}
+
+// A group of threads takes each id.
+template <class A>
+__global__ void __launch_bounds__(kBlockThreads)
+    dot_rows(const JO_CONSTANT DeviceBags bags, Matrix rows, A* out) {
+  bags.check_offsets();
+  const int64_t position = global_thread() >> bags.lane_bits;
+  const int number = position < bags.indices.size ? bags.feature_at(position) : -1;
+  A sum = 0;
+  if (number >= 0) {
+    const DeviceFeature& feature = bags.feature(number);
+    const Table& table = feature.table;
+    const int64_t id = bags.indices[position];
+    const int64_t row = bags.pools ? bags.example_at(number, position) : position;
+    const bool is_live = is_within(id, table.rows);
+    if (!is_live) bags.check_outside(feature, position);
+    JO_NO_UNROLL
+    for (int64_t column = bags.lane() * kQuad; is_live && column < table.width;
+         column += bags.lanes() * kQuad) {
+      const Quad<A> other = read_floats(rows.as<A>() + row * rows.stride + feature.column + column,
+                                        table.width - column);
+      dispatch_quad<A>(table.format, feature.is_plain, [&]<class Kind>(Kind) {
+        const Kind quad = Kind::at(table, table.row(id), column);
+        JO_UNROLL
+        for (int i = 0; i < kQuad; ++i) sum += quad[i] * other[i];
+      });
+    }
+  }
+  sum = warp_reduce(sum, Plus{}, bags.lanes());
+  if (position < bags.indices.size && bags.lane() == 0) out[position] = sum;
+}
+
+}  // namespace
+
+JO_CUDA_KERNEL(embedding_lookup_v1) {
+  const EmbeddingLookup args(call);
+  const DeviceBags bags(stream, args.bags);
+  const int64_t tiles = greater<int64_t>(1, ceil_div(args.out.rows, bags.groups()));
+  dispatch_sums(args.bags, [&]<class A>(A) {
+    stream.launch(look_up_bags<A>, {tiles, kBlockThreads, 0, bags.pools ? bags.feature_count : 1},
+                  bags, Table(args.out));
+  });
+}
+
+JO_CUDA_KERNEL(embedding_dots_v1) {
+  const EmbeddingDots args(call);
+  const DeviceBags bags(stream, args.bags);
+  const int64_t blocks = greater<int64_t>(1, ceil_div(bags.indices.size, bags.groups()));
+  dispatch_sums(args.bags, [&]<class A>(A) {
+    stream.launch(dot_rows<A>, {blocks}, bags, args.rows, static_cast<A*>(args.out));
+  });
+}
+
+}  // namespace jagged::cuda

@@ -1,0 +1,262 @@
+// One sort brings each row's uses together, through all tables. A group of threads then sums a
+// row's gradient and takes its step. For rows with many uses, a tree of partial sums comes first.
+#include "kernels/embedding/bags_cuda.cuh"
+#include "kernels/embedding/update.h"
+#include "kernels/shared/radix_sort_cuda.cuh"
+
+namespace jagged::cuda {
+namespace {
+
+constexpr int kFanBits = 5, kFan = 1 << kFanBits, kMostLevels = 8;
+
+struct DeviceTable : Trained {
+  int64_t first_key;  // A row's key counts the rows of the tables before it too.
+};
+
+// What an id adds to its row's gradient: `scale` times the floats from `row` on.
+template <class A>
+struct alignas(16) Term {
+  const A* row;
+  A scale;
+  int table;
+};
+
+template <class A>
+struct Work {
+  DeviceBags bags;
+  Matrix cotangent;
+  const DeviceTable* tables = {};
+  Index keys = {}, sorted = {}, order = {};
+  int64_t key_count = 0, width = 0;  // `width` is that of a partial sum: whole quads for any table.
+  Term<A>* terms = {};               // By position.
+  unsigned long long* padding = {};  // For each bag, if any is a mean.
+  int* is_bad = {};
+  Rule<A>* rule = {};
+  // Level `l` has the sum of each aligned run of kFan^(l + 1) sorted uses that share their row.
+  A* partials[kMostLevels] = {};
+
+  JO_DEVICE const DeviceTable& table_at(int64_t place) const {
+    return in_global(tables)[terms[order[place]].table];
+  }
+
+  JO_DEVICE void add(Quad<A>& sums, int level, int64_t place, int64_t column, int64_t count) const {
+    Term<A> term{nullptr, 1, 0};
+    if (level == 0) {
+      term = terms[order[place]];
+    } else {
+      term.row = partials[level - 1] + (place >> level * kFanBits) * width;
+    }
+    const Quad<A> quad = read_floats(term.row + column, count);
+    JO_UNROLL
+    for (int i = 0; i < kQuad; ++i) sums.elements[i] += quad[i] * term.scale;
+  }
+
+  // The sum of sorted uses begin:end, up the tree and down again.
+  JO_DEVICE Quad<A> sum(int64_t begin, int64_t end, int64_t column, int64_t count) const {
+    Quad<A> sums{};
+    JO_NO_UNROLL
+    for (int level = 0; begin < end; ++level) {
+      const int64_t step = int64_t{1} << level * kFanBits, above = (step << kFanBits) - 1;
+      const int64_t inner_begin = lesser(end, (begin + above) & ~above);
+      const int64_t inner_end = greater(inner_begin, end & ~above);
+#pragma unroll 2
+      for (; begin < inner_begin; begin += step) add(sums, level, begin, column, count);
+#pragma unroll 2
+      for (; end > inner_end; end -= step) add(sums, level, end - step, column, count);
+    }
+    return sums;
+  }
+
+  // Where the uses of the row at `begin` end.
+  JO_DEVICE int64_t end_of_row(int64_t begin) const {
+    const int64_t key = sorted[begin];
+    int64_t reach = 1;
+    while (begin + reach < sorted.size && sorted[begin + reach] == key) reach *= 2;
+    const int64_t last = lesser(begin + reach, sorted.size) - 1;
+    return last_start_between(sorted, begin + reach / 2, last, key) + 1;
+  }
+};
+
+template <class A>
+__global__ void __launch_bounds__(kBlockThreads) check_ids(const JO_CONSTANT Work<A> work) {
+  const DeviceBags& bags = work.bags;
+  bool is_bad = bags.check_offsets();
+  const int64_t position = global_thread();
+  if (position < bags.indices.size) {
+    const int number = bags.feature_at(position);
+    int64_t key = -1;
+    if (number >= 0) {
+      const DeviceFeature& feature = bags.feature(number);
+      const int64_t id = bags.indices[position];
+      if (is_within(id, feature.table.rows)) {
+        key = in_global(work.tables)[feature.table_number].first_key + id;
+      } else {
+        is_bad |= bags.check_outside(feature, position);
+        const int64_t bag = number * bags.size + bags.example_at(number, position);
+        if (feature.is_mean) atomicAdd(&work.padding[bag], 1ull);
+      }
+    }
+    work.keys.set(position, key);
+  }
+  if (is_bad) atomicOr(work.is_bad, 1);
+}
+
+template <class A>
+__global__ void __launch_bounds__(kBlockThreads)
+    write_terms(const JO_CONSTANT Work<A> work, Settings settings) {
+  const DeviceBags& bags = work.bags;
+  const int64_t position = global_thread();
+  if (*work.is_bad) return;
+  if (position == 0) *work.rule = Rule<A>(settings), ++*settings.step;
+  if (position >= bags.indices.size || work.keys[position] < 0) return;
+  const int number = bags.feature_at(position);
+  const DeviceFeature& feature = bags.feature(number);
+  const int64_t row = bags.pools ? bags.example_at(number, position) : position;
+  A scale = bags.weights ? static_cast<const A*>(bags.weights)[position] : 1;
+  if (feature.is_mean) {
+    const int64_t bag = number * bags.size + row;
+    scale /= static_cast<A>(bags.offsets[bag + 1] - bags.offsets[bag] - work.padding[bag]);
+  }
+  const A* cotangent = work.cotangent.template as<A>();
+  work.terms[position] = {cotangent + row * work.cotangent.stride + feature.column, scale,
+                          feature.table_number};
+}
+
+template <class A>
+__global__ void __launch_bounds__(kBlockThreads)
+    sum_level(const JO_CONSTANT Work<A> work, int level) {
+  const int64_t number = global_thread() >> work.bags.lane_bits;
+  const int64_t step = int64_t{1} << level * kFanBits, begin = number * step * kFan;
+  if (*work.is_bad || begin + step * kFan > work.sorted.size) return;
+  const int64_t key = work.sorted[begin];
+  if (key == work.key_count || key != work.sorted[begin + step * kFan - 1]) return;
+  const int64_t width = work.table_at(begin).table.width;
+  JO_NO_UNROLL
+  for (int64_t column = work.bags.lane() * kQuad; column < width;
+       column += work.bags.lanes() * kQuad) {
+    Quad<A> sums{};
+#pragma unroll 4
+    for (int i = 0; i < kFan; ++i) work.add(sums, level, begin + i * step, column, width - column);
+    store(in_global(work.partials[level]) + number * work.width + column, sums);
+  }
+}
+
+template <class A, class T>
+JO_DEVICE void take_step(const Rule<A>& rule, const Trained& own, int64_t row, int64_t column,
+                         const Quad<A>& gradient, A rate) {
+  using State = Accum<T>;
+  const int64_t count = own.table.width - column;
+  T* const stored = reinterpret_cast<T*>(own.table.row(row)) + column;
+  const auto state = [&](const Table& of) {
+    return reinterpret_cast<State*>(of.row(row)) + column;
+  };
+  const bool has_means = rule.optimizer == Optimizer::kAdam;
+  const bool has_squares = has_means || rule.optimizer == Optimizer::kAdagrad;
+  Quad<A> weights = read_floats<T, A>(stored, count), means{}, squares{};
+  if (has_means) means = read_floats<State, A>(state(own.means), count);
+  if (has_squares) squares = read_floats<State, A>(state(own.squares), count);
+  [[maybe_unused]] const uint32_t seed = rule.row_seed(own.number, row);
+  JO_UNROLL
+  for (int i = 0; i < kQuad; ++i) {
+    A& weight = weights.elements[i];
+    weight = rule.stepped(weight, gradient[i], rate, means.elements[i], squares.elements[i]);
+    if constexpr (kIsHalf<T>) {
+      const uint32_t noise = rule.noise(seed, static_cast<uint32_t>(column + i));
+      weight = randomly_rounded<T>(static_cast<float>(weight), noise);
+    }
+  }
+  write_floats(stored, weights, count);
+  if (has_means) write_floats(state(own.means), means, count);
+  if (has_squares) write_floats(state(own.squares), squares, count);
+}
+
+// The group at the first of a row's sorted uses takes it.
+template <class A>
+__global__ void __launch_bounds__(kBlockThreads, sizeof(A) == 4 ? 4 : 2)
+    update_rows(const JO_CONSTANT Work<A> work) {
+  if (*work.is_bad) return;
+  const int64_t begin = global_thread() >> work.bags.lane_bits;
+  const int64_t key = begin < work.sorted.size ? work.sorted[begin] : work.key_count;
+  const bool is_first = key < work.key_count && (begin == 0 || work.sorted[begin - 1] != key);
+  const DeviceTable& own = is_first ? work.table_at(begin) : *in_global(work.tables);
+  const int64_t end = is_first ? work.end_of_row(begin) : begin, row = key - own.first_key;
+  const int64_t width = is_first ? own.table.width : 0;
+  const int first_column = work.bags.lane() * kQuad, step = work.bags.lanes() * kQuad;
+  const Rule<A>& rule = *work.rule;
+  const bool is_rowwise = rule.optimizer == Optimizer::kRowwiseAdagrad;
+  A rate = rule.rate;
+  Quad<A> gradient{};
+  if (is_rowwise) {
+    A total = 0;
+    JO_NO_UNROLL
+    for (int64_t column = first_column; column < width; column += step) {
+      gradient = work.sum(begin, end, column, width - column);
+      JO_UNROLL
+      for (int i = 0; i < kQuad; ++i) total += column + i < width ? gradient[i] * gradient[i] : 0;
+    }
+    total = warp_reduce(total, Plus{}, work.bags.lanes());
+    if (width > 0 && first_column == 0) {
+      dispatch_format<A>(own.squares.format, [&]<class T>(T) {
+        Accum<T>& square = *in_global(reinterpret_cast<Accum<T>*>(own.squares.row(row)));
+        rate = rule.row_rate(square += static_cast<Accum<T>>(total / static_cast<A>(width)));
+      });
+    }
+    rate = __shfl_sync(kWholeWarp, rate, 0, work.bags.lanes());
+  }
+  JO_NO_UNROLL
+  for (int64_t column = first_column; column < width; column += step) {
+    if (!is_rowwise || width > step) gradient = work.sum(begin, end, column, width - column);
+    dispatch_format<A>(own.table.format, [&]<class T>(T) {
+      take_step<A, T>(rule, own, row, column, gradient, rate);
+    });
+  }
+}
+
+template <class A>
+void update(Stream& stream, const EmbeddingUpdate& args) {
+  Work<A> work{DeviceBags(stream, args.bags), args.cotangent};
+  const int64_t ids = args.bags.indices.size;
+  std::vector<DeviceTable> tables;
+  for (const Trained& own : args.trained) {
+    expect(own.table.rows < (int64_t{1} << 62) - work.key_count, "fewer rows");
+    tables.push_back({own, work.key_count});
+    work.key_count += own.table.rows;
+  }
+  work.tables = upload(stream, tables);
+  work.width = ceil_div(args.bags.widest(), kQuad) * kQuad;
+  work.keys = stream.scratch_index(ids, work.key_count);
+  work.order = stream.scratch_index(ids, ids);
+  work.terms = stream.scratch<Term<A>>(ids);
+  work.rule = stream.scratch<Rule<A>>(1);
+  const bool has_means = std::ranges::any_of(args.bags.features, &Feature::is_mean);
+  const int64_t counters = has_means ? args.bags.offsets.size : 1;
+  work.padding = stream.scratch<unsigned long long>(counters);
+  work.is_bad = reinterpret_cast<int*>(work.padding + counters - 1);
+  stream.set_bytes(work.padding, 0, counters * sizeof *work.padding);
+  int levels = 0;
+  for (int64_t count = ids / kFan; count > 0; count /= kFan) {
+    expect(levels < kMostLevels, "a smaller batch");
+    work.partials[levels++] = stream.scratch<A>(count * work.width);
+  }
+
+  const Grid by_id{greater<int64_t>(1, ceil_div(ids, kBlockThreads))};
+  stream.launch(check_ids<A>, by_id, work);
+  stream.launch(write_terms<A>, by_id, work, args.settings);
+  const Grouping keys{work.keys, Grouping::kIds, ids, work.key_count, args.bags.op};
+  work.sorted = radix_sort(stream, {keys, {}}, work.order);
+  for (int level = 0; level < levels; ++level) {
+    const int64_t runs = ids >> (level + 1) * kFanBits;
+    stream.launch(sum_level<A>, {ceil_div(runs, work.bags.groups())}, work, level);
+  }
+  stream.launch(update_rows<A>, {ceil_div(ids, work.bags.groups())}, work);
+}
+
+}  // namespace
+
+JO_CUDA_KERNEL(embedding_update_v1) {
+  const EmbeddingUpdate args(call);
+  if (!stream.is_dry()) args.expect_distinct();
+  dispatch_sums(args.bags, [&]<class A>(A) { update<A>(stream, args); });
+}
+
+}  // namespace jagged::cuda

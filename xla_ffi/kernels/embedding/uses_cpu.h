@@ -1,0 +1,59 @@
+// A batch's ids, sorted by table and row, so that each row's uses can be summed in one place.
+#pragma once
+
+#include "kernels/embedding/rows_cpu.h"
+
+namespace jagged::cpu {
+
+// What an id adds to its row's gradient: `scale` times the floats from `row` on.
+struct Term {
+  const char* row;
+  double scale;
+};
+
+// Some of a table's rows, with all their uses. No row is in two parts, so they are tasks. How many
+// there are changes no bit of a result.
+struct Part {
+  int table;
+  int shared_bits;  // So many low bits are the same in all its rows.
+  int64_t begin, end;
+};
+
+class Uses {
+ public:
+  // Throws for bad data.
+  Uses(Pool& pool, const Bags& bags, const Matrix& cotangent);
+
+  std::span<const Part> parts() const { return parts_; }
+
+  // A key for each use, in the order of rows and then of positions. `spare` gets as much room.
+  std::span<const uint64_t> sorted(const Part& part, uint64_t*& spare) const;
+
+  JO_SHARED int64_t row_of(uint64_t key) const { return static_cast<int64_t>(key >> term_bits_); }
+  JO_SHARED const Term& term_of(uint64_t key) const { return terms_[key & term_mask_]; }
+
+ private:
+  // Bags of one feature. It has a cursor among the keys for each part of its table.
+  struct Chunk {
+    int64_t feature, first, last, cursors;
+    int part_bits;
+  };
+
+  void cut(int threads);
+  void count(const Chunk& chunk);
+  void place_parts();
+  void scatter(const Chunk& chunk);
+
+  const Bags& bags_;
+  const Matrix cotangent_;
+  const bool by_position_;  // Otherwise a bag's ids share one term.
+  int term_bits_;
+  uint64_t term_mask_;
+  std::vector<Chunk> chunks_;  // In the order of their tables.
+  std::vector<int64_t> cursors_;
+  std::vector<Part> parts_;
+  Scratch<Term> terms_;
+  Scratch<uint64_t> keys_;  // And as much spare room after them.
+};
+
+}  // namespace jagged::cpu
