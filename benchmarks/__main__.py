@@ -23,7 +23,11 @@ def _parser() -> argparse.ArgumentParser:
         epilog="--sweep, --compile and --growth apply to the main workloads.",
     )
     add = parser.add_argument
-    add("names", nargs="*", help="parts of names, or main, graph, small, cliff, other or gpu")
+    add(
+        "names",
+        nargs="*",
+        help="parts of names, or main, embedding, graph, small, cliff, other or gpu",
+    )
     add("--framework", choices=["torch", "jax"])
     add("--device", default="cpu", choices=["cpu", "cuda"])
     add("--width", type=int)

@@ -117,6 +117,7 @@ def write(rows: Sequence[Row]) -> None:
     sections = [
         ("Main workloads", _list, of("main")),
         ("Whole training steps", _list, of("example")),
+        ("Embedding tables", _list, of("embedding")),
         ("Graphs", _list, of("graph")),
         ("Small eager calls", _list, of("small")),
         ("Cliffs", _list, of("cliff")),

@@ -72,6 +72,8 @@ class TorchSteps(_Steps):
     def step(self, function: Callable[..., Any]) -> Step:
         import torch
 
+        if self.race.keeps_state:
+            return function(*self.args)
         moving = [x.requires_grad_() for i in self.race.train for x in leaves(self.args[i])]
 
         def run() -> Any:
@@ -100,6 +102,10 @@ class JaxSteps(_Steps):
 
     def step(self, function: Callable[..., Any]) -> Step:
         import jax
+
+        if self.race.keeps_state:
+            step = function(*self.args)
+            return lambda: jax.block_until_ready(step()) if self.device == "cpu" else step()
 
         def train(args: Any, cotangents: list[Any]) -> Any:
             def of_moving(*moving: Any) -> Any:

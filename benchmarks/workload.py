@@ -11,7 +11,7 @@ from benchmarks.data import Data
 OURS = "ours"
 Contenders = Mapping[str, Callable[..., Any]]
 # Which table of the performance page a row is in.
-Kind = Literal["main", "graph", "small", "cliff", "other", "sweep", "example", "gpu"]
+Kind = Literal["main", "graph", "embedding", "small", "cliff", "other", "sweep", "example", "gpu"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Race:
     peers_compile: bool = True
     # Whether to measure peak memory too.
     memory: bool = False
+    # If so, each function is called once, and returns a step without arguments that keeps a state.
+    keeps_state: bool = False
 
     def with_peers(self, torch: Contenders, jax: Contenders) -> Race:
         return replace(self, torch={**self.torch, **torch}, jax={**self.jax, **jax})

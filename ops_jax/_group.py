@@ -48,7 +48,10 @@ class _Backend(JaxBackend):
             raise ValueError(wrong(op, "group", expected, repr(value))) from None
 
 
+ACROSS = _Backend()
+
+
 def public(
     op: Callable[Concatenate[GroupBackend[ArrayLike, jax.Array], _P], _R],
 ) -> Callable[_P, _R]:
-    return public_function(op, _Backend(), "ops_jax.distributed")
+    return public_function(op, ACROSS, "ops_jax.distributed")

@@ -113,7 +113,10 @@ class _Backend(TorchBackend):
         return _Ranks(dist.group.WORLD if value is None else value)
 
 
+ACROSS = _Backend()
+
+
 def public(
     op: Callable[Concatenate[GroupBackend[torch.Tensor, torch.Tensor], _P], _R],
 ) -> Callable[_P, _R]:
-    return public_function(op, _Backend(), "ops_torch.distributed")
+    return public_function(op, ACROSS, "ops_torch.distributed")

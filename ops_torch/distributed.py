@@ -3,6 +3,8 @@
 from ops_core._distributed import edges as _edges
 from ops_core._distributed import exchange as _exchange
 from ops_core._distributed import segment as _segments
+from ops_core._distributed import tables as _tables
+from ops_torch._group import ACROSS as _ACROSS
 from ops_torch._group import public as _public
 
 segment_sum = _public(_segments.segment_sum)
@@ -13,7 +15,13 @@ segment_softmax = _public(_segments.segment_softmax)
 gather_reduce = _public(_edges.gather_reduce)
 jagged_all_to_all = _public(_exchange.jagged_all_to_all)
 
+
+class Sharding(_tables.Sharding):
+    __doc__, _xp = _tables.Sharding.__doc__, _ACROSS
+
+
 __all__ = [
+    "Sharding",
     "gather_reduce",
     "jagged_all_to_all",
     "segment_max",

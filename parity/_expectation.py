@@ -74,9 +74,9 @@ class Expectation:
                 yield f"gave {len(arrays)} {what}, but should give {count}"
                 return
         for i, (actual, expected) in enumerate(zip(outcome.results, self.results)):
-            dtypes = (
-                [x.dtype for _, x in self._inputs] if is_float(expected.dtype) else [expected.dtype]
-            )
+            # Quantised tables, which are no floats, give float32.
+            of_floats = [x.dtype for _, x in self._inputs] or [np.dtype(np.float32)]
+            dtypes = of_floats if is_float(expected.dtype) else [expected.dtype]
             if actual.dtype not in dtypes:
                 yield f"result {i} has dtype {actual.dtype}, but should have {dtypes[0]}"
         yield from self._differences(outcome, Outcome(self.results, self.gradients), 1)
@@ -99,6 +99,7 @@ class Expectation:
             allowed: Any = 0
             if is_float(actual.dtype) and not self.case.op.exact:
                 allowed = tolerance(actual.dtype, self.results[i], self._scales[i], self._terms())
+                allowed *= 2 if self.case.op.rounds_at_random and actual.itemsize == 2 else 1
             difference = first_difference(actual, expected, sides * allowed)
             yield from self._described(f"result {i}", actual, difference)
         for i, (actual, expected) in enumerate(zip(outcome.gradients, wanted.gradients)):

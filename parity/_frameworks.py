@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from parity._on_edges import OnEdges
+from parity._on_tables import OnTables
 from parity._tree import NDArray
 
 # Takes the arrays of a call, flat, and returns its results, flat.
@@ -60,5 +61,9 @@ def load(name: str, device: str = "cpu", portable: bool = False) -> Framework:
 def public_function(framework: str, name: str) -> Callable[..., Any]:
     if name.startswith("prepared."):
         return getattr(OnEdges(importlib.import_module(f"ops_{framework}")), name.partition(".")[2])
+    if name.startswith("tables."):
+        return getattr(
+            OnTables(importlib.import_module(f"ops_{framework}")), name.partition(".")[2]
+        )
     module, _, function = f"ops_{framework}.{name}".rpartition(".")
     return getattr(importlib.import_module(module), function)

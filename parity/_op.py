@@ -61,6 +61,10 @@ class Op:
     gradient_scale: Gradient | None = None
     # Whether the gradient reads a result, or adds terms, already rounded to a half type.
     gradient_rounds_twice: bool = False
+    # Whether a result of a half type is either of the two nearest, by chance.
+    rounds_at_random: bool = False
+    # Whether it changes arrays, which a batch therefore cannot share.
+    in_place: bool = False
     # False if the framework does some of the gradient's arithmetic, and so may fuse it.
     same_gradient_bits: bool = True
     # Whether forward mode and higher orders are offered.

@@ -130,6 +130,13 @@ class Adam(Optimizer):
         object.__setattr__(self, "betas", betas)
 
 
+def checked_optimizer(op: str, optimizer: Any) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        expected = "be SGD, Adagrad, RowwiseAdagrad or Adam, from the module `embedding`"
+        raise TypeError(check.wrong(op, "optimizer", expected, type(optimizer).__name__))
+    return optimizer
+
+
 def checked_tables(xp: AnyBackend, op: str, tables: Any) -> list[Tensor]:
     if not check.sequence(op, "tables", tables):
         raise ValueError(check.wrong(op, "tables", "have at least one table", "none"))

@@ -10,10 +10,10 @@ from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Tensor
 from ops_core._declaration import Spec
 from ops_core._grouping import Grouping
 from ops_core._ops.embedding.arguments import checked_bags, checked_cotangent, checked_lookup
-from ops_core._ops.embedding.optimizers import Optimizer, State, checked_tables
+from ops_core._ops.embedding.optimizers import Optimizer, State, checked_optimizer, checked_tables
 from ops_core._ops.embedding.quantized import Quantized
 from ops_core._primitives.edges import EdgeEnds, gather_reduce
-from ops_core._primitives.embedding.bags import Bags, Uses
+from ops_core._primitives.embedding.bags import Uses
 from ops_core._primitives.embedding.lookup import sums_in
 from ops_core._primitives.embedding.update import UPDATE
 from ops_core._primitives.shared.sparse import renumbered
@@ -56,42 +56,27 @@ def update(
         xp, op, widths, indices, offsets, weights, features, reduce, out_of_range, feature_names
     )
     g = checked_cotangent(xp, op, cotangent, bags.result_shape(widths))
-    arrays, state = take_step(xp, optimizer, arrays, state, bags, g, learning_rate)
-    return tuple(arrays) if isinstance(tables, tuple) else arrays, state
-
-
-def take_step(
-    xp: AnyBackend,
-    optimizer: Any,
-    tables: list[Tensor],
-    state: Any,
-    bags: Bags,
-    cotangent: Tensor,
-    learning_rate: Any,
-) -> tuple[list[Tensor], State]:
-    op = bags.op
-    if not isinstance(optimizer, Optimizer):
-        expected = "be SGD, Adagrad, RowwiseAdagrad or Adam, from this module"
-        raise TypeError(check.wrong(op, "optimizer", expected, type(optimizer).__name__))
-    step, means, squares = _checked_state(xp, op, optimizer, tables, state)
-    sums = "float64" if any([x.dtype.itemsize == 8 for x in tables]) else "float32"
+    checked_optimizer(op, optimizer)
+    step, means, squares = _checked_state(xp, op, optimizer, arrays, state)
+    sums = "float64" if any([x.dtype.itemsize == 8 for x in arrays]) else "float32"
     if bags.weights is not None:
         bags = bags.with_(weights=xp.cast(bags.weights, sums))
     is_rowwise = bool(squares) and squares[0].ndim == 1
     step, *updated = xp.bind(
         UPDATE,
         **bags.arguments(),
-        cotangent=xp.cast(cotangent, sums),
+        cotangent=xp.cast(g, sums),
         rate=_checked_rate(xp, op, learning_rate, sums, step),
         step=step,
         means=means,
         squares=[] if is_rowwise else squares,
         row_squares=squares if is_rowwise else [],
-        tables=tables,
+        tables=arrays,
         **optimizer._params(),
     )
     first, count = len(means), len(means) + len(squares)
-    return updated[count:], State(step, tuple(updated[:first]), tuple(updated[first:count]))
+    state = State(step, tuple(updated[:first]), tuple(updated[first:count]))
+    return tuple(updated[count:]) if isinstance(tables, tuple) else updated[count:], state
 
 
 def _checked_state(

@@ -74,6 +74,10 @@ class Bags(NamedTuple):
         return self.indices.shape[-1], widths[self.tables[0]]
 
 
+def _column(values: Sequence[int], rank: int) -> list[Any]:
+    return [(values, (*[1] * (rank - 1), len(values), 1))]
+
+
 class Uses:
     """What is known of each position among the ids, for tables of `heights` rows."""
 
@@ -90,6 +94,9 @@ class Uses:
         """Gives each position its feature's entry, and slack 0."""
         xp, like = self._xp, self.feature
         shape = [1] * (like.ndim + 1)
+        if all([xp.is_static(value) and abs(value) < 2**31 for value in values]):
+            (column,) = xp.constants(_column, (tuple(values), like.ndim), like)
+            return xp.cast(self._spread(column, like), "int64")
         column = xp.concat([xp.full(shape, value, "int64", like) for value in values], -2)
         return self._spread(column, like)
 

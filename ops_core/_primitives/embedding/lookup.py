@@ -132,6 +132,23 @@ def dots(xp: AnyBackend, given: Bags, tables: Sequence[Tensor], bits: str, rows:
     return xp.bind(DOTS, **plain.arguments(), rows=rows, tables=list(tables), bits=bits)[0]
 
 
+def as_read(
+    xp: AnyBackend, given: Bags, tables: Sequence[Tensor], dtype: str
+) -> tuple[Bags, list[Tensor]]:
+    """The same lookup in copies of the rows that it reads: one table of those for each width."""
+    widths, copies = widths_of(tables, ""), []
+    distinct = list(dict.fromkeys([widths[table] for table in given.tables]))
+    nones = bags.joined(["none"] * len(given.tables))
+    for width in distinct:
+        nothing = xp.full((0, width), 0, dtype, given.indices)
+        alike = [x if own == width else nothing for x, own in zip(tables, widths)]
+        copies.append(lookup(xp, given.with_(reduce=nones, ignores=True), alike, "", dtype))
+    uses = Uses(xp, given, [table.shape[-2] for table in tables])
+    positions = xp.where(uses.is_live, xp.arange(uses.count, "int64", given.indices), -1)
+    features = bags.joined([distinct.index(widths[table]) for table in given.tables])
+    return given.with_(indices=positions, features=features), copies
+
+
 def weights_gradient(
     xp: AnyBackend, given: Bags, tables: Sequence[Tensor], bits: str, cotangent: Tensor
 ) -> Tensor:

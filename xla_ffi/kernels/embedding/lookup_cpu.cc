@@ -4,7 +4,7 @@
 namespace jagged::cpu {
 namespace {
 
-constexpr int64_t kIdsAhead = 24, kBagsAhead = 8;
+constexpr int64_t kIdsAhead = 48, kBagsAhead = 8;
 
 // Some bags of one feature, and the row of `out` for each, from `column` on.
 struct Task {

@@ -65,18 +65,23 @@ struct Rule {
 
   JO_SHARED A row_rate(A row_square) const { return rate / (square_root(row_square) + eps); }
 
-  // The new weights, for their gradient `g`. It moves on the states that the optimiser has.
+  // Whether it keeps a square for each weight.
+  JO_SHARED bool has_squares() const {
+    return optimizer == Optimizer::kAdagrad || optimizer == Optimizer::kAdam;
+  }
+
+  // If so: the direction of the step for the gradient `g`. It moves the states on.
   template <class V>
-  JO_SHARED V stepped(V weights, V g, A own_rate, V& mean, V& square) const {
-    if (optimizer == Optimizer::kAdagrad) {
-      square += g * g;
-      g /= square_root(square) + eps;
-    } else if (optimizer == Optimizer::kAdam) {
-      mean = mean * beta1 + g * gain1;
-      square = square * beta2 + g * g * gain2;
-      g = mean * mean_scale / (square_root(square * square_scale) + eps);
-    }
-    return weights * kept - g * own_rate;
+  JO_SHARED V adapted(V g, V& mean, V& square) const {
+    if (optimizer == Optimizer::kAdagrad) return g / (square_root(square += g * g) + eps);
+    mean = mean * beta1 + g * gain1;
+    square = square * beta2 + g * g * gain2;
+    return mean * mean_scale / (square_root(square * square_scale) + eps);
+  }
+
+  template <class V>
+  JO_SHARED V stepped(V weights, V direction, A own_rate) const {
+    return weights * kept - direction * own_rate;
   }
 
   // Random bits follow from the step, table, row and column alone.

@@ -1,4 +1,7 @@
-// Sorts the ids, and then sums each row's gradient and takes its step at once.
+// Sorts the ids, and then goes through the rows a few at a time: it sums their gradients, which
+// stay in the nearest cache, and takes their steps.
+#include <atomic>
+
 #include "kernels/embedding/update.h"
 #include "kernels/embedding/uses_cpu.h"
 #include "kernels/shared/passes_cpu.h"
@@ -6,31 +9,54 @@
 namespace jagged::cpu {
 namespace {
 
-constexpr int64_t kUsesAhead = 16, kRowsAhead = 8, kMostPrefetched = 8 * kCacheLine;
+constexpr int64_t kUsesAhead = 32, kMostRows = 16, kMostPrefetched = 8 * kCacheLine;
 
-// Sums the terms of keys begin:end. `out` has room for whole vectors.
+// Floats in a row of gradients: whole vectors, with zeros after the values.
+int64_t padded(int64_t width) { return ceil_div(width, kLanes<float>) * kLanes<float>; }
+int64_t rows_at_once(int64_t width) {
+  return std::clamp<int64_t>(2048 / (width + 1), 1, kMostRows);
+}
+
+// A thread's room, which stays in its cache from one part to the next.
+struct Room {
+  SortingRoom sorting;
+  Scratch<double> sums, narrowed, totals;
+
+  Room(int64_t keys, int64_t floats)
+      : sorting(keys), sums(floats), narrowed(floats), totals(floats) {}
+};
+
+// Sums the terms of keys begin:end into a row of `out` for each of their rows. Where one row ends
+// cannot be foreseen, so there is no branch on it.
 template <class A>
-JO_SHARED void sum_terms(const Uses& uses, std::span<const uint64_t> keys, int64_t begin,
-                         int64_t end, int64_t width, A* out) {
+__attribute__((noinline)) void sum_terms(const Uses& uses, std::span<const uint64_t> keys,
+                                         int64_t begin, int64_t end, int64_t width, A* out) {
+  using Mask = decltype(Vec<A>{} < Vec<A>{});
   constexpr int64_t kCount = kLanes<A>;
-  const int64_t ahead = end + kUsesAhead <= std::ssize(keys) ? kUsesAhead : 0;
+  const Uses::Reader reader = uses.reader();
+  const int64_t ahead = lesser(kUsesAhead, std::ssize(keys) - end), stride = padded(width);
   int64_t column = 0;
   const auto strips = [&]<int kVectors>() JO_INLINE {
     for (; width - column > (kVectors - 1) * kCount; column += kVectors * kCount) {
       const int64_t last_count = width - column - (kVectors - 1) * kCount;
       Vec<A> sums[kVectors] = {};
-      for (int64_t i = begin; i < end; ++i) {
-        const auto coming = reinterpret_cast<const A*>(uses.term_of(keys[i + ahead]).row);
+      A* to = out + column;
+      for (int64_t i = begin, before = reader.row_of(keys[i]); i < end; ++i) {
+        const auto coming = reinterpret_cast<const A*>(reader.term_of(keys[i + ahead]).row);
         prefetch_element(coming, column, kVectors * kVectorBytes);
-        const Term& term = uses.term_of(keys[i]);
-        const A *row = reinterpret_cast<const A*>(term.row) + column, scale = A(term.scale);
+        const Term& term = reader.term_of(keys[i]);
+        const A *from = reinterpret_cast<const A*>(term.row) + column, scale = A(term.scale);
+        const int64_t row = reader.row_of(keys[i]), same = -int64_t{row == before};
+        const Mask kept = Mask{} + static_cast<Lane<Mask>>(same);
+        before = row, to += stride & ~same;
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) {
-          sums[v] += load_part(row + v * kCount, v < kVectors - 1 ? kCount : last_count) * scale;
+          const Vec<A> values =
+              load_part(from + v * kCount, v < kVectors - 1 ? kCount : last_count);
+          sums[v] = values * scale + Vec<A>(Mask(sums[v]) & kept);
+          store(to + v * kCount, sums[v]);
         }
       }
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) store(out + column + v * kCount, sums[v]);
     }
   };
   if constexpr (kVectorBytes < 64) strips.template operator()<8>();
@@ -39,91 +65,109 @@ JO_SHARED void sum_terms(const Uses& uses, std::span<const uint64_t> keys, int64
   strips.template operator()<1>();
 }
 
-// One row's step. `gradient` ends in zeros, up to a whole vector.
-template <class T>
+// For one row with many uses.
+template <class A>
+void sum_in_pieces(const Uses& uses, std::span<const uint64_t> keys, int64_t begin, int64_t end,
+                   int64_t width, A* out, double* totals) {
+  std::fill_n(totals, width, 0);
+  for (; begin < end; begin += kPieceRows) {
+    sum_terms(uses, keys, begin, lesser(end, begin + kPieceRows), width, out);
+    for (int64_t i = 0; i < width; ++i) totals[i] += out[i];
+  }
+  std::copy_n(totals, width, out);
+}
+
+template <class T, bool kHasStates>
 JO_SHARED void take_step(const Rule<Accum<T>>& rule, const Trained& own, int64_t row,
-                         const Accum<T>* gradient) {
+                         const Accum<T>* gradient, Accum<T> rate) {
   using A = Accum<T>;
-  constexpr int64_t kCount = kLanes<T>;
-  const int64_t width = own.table.width;
   T* const weights = reinterpret_cast<T*>(own.table.row(row));
   A *const means = reinterpret_cast<A*>(own.means.row(row)), *const squares = reinterpret_cast<A*>(
                                                                  own.squares.row(row));
-  A rate = rule.rate;
-  const bool is_rowwise = rule.optimizer == Optimizer::kRowwiseAdagrad;
-  if (is_rowwise) {
-    Vec<A> total{};
-    for (int64_t at = 0; at < width; at += kCount)
-      total += load(gradient + at) * load(gradient + at);
-    rate = rule.row_rate(*squares += sum_of_lanes(total) / static_cast<A>(width));
-  }
-  const bool has_squares = squares && !is_rowwise;
   [[maybe_unused]] const uint32_t seed = rule.row_seed(own.number, row);
-  for (int64_t at = 0; at < width; at += kCount) {
-    const int64_t count = width - at;
-    Vec<A> mean = means ? load_part(means + at, count) : Vec<A>{};
-    Vec<A> square = has_squares ? load_part(squares + at, count) : Vec<A>{};
-    Vec<A> stepped =
-        rule.stepped(load_part(weights + at, count), load(gradient + at), rate, mean, square);
+  const auto step = [&](int64_t at, int64_t count) JO_INLINE {
+    Vec<A> g = load(gradient + at);
+    if constexpr (kHasStates) {
+      Vec<A> mean = means ? load_part(means + at, count) : Vec<A>{};
+      Vec<A> square = load_part(squares + at, count);
+      g = rule.adapted(g, mean, square);
+      if (means) store_first(means + at, mean, count);
+      store_first(squares + at, square, count);
+    }
+    Vec<A> stepped = rule.stepped(load_part(weights + at, count), g, rate);
     if constexpr (kIsHalf<T>) {
       const auto columns = lane_numbers<uint32_t>() + static_cast<uint32_t>(at);
       stepped = randomly_rounded<T>(stepped, rule.noise(seed, columns));
     }
     store_first(weights + at, stepped, count);
-    if (means) store_first(means + at, mean, count);
-    if (has_squares) store_first(squares + at, square, count);
-  }
+  };
+  int64_t at = 0;
+  for (; at + kLanes<T> <= own.table.width; at += kLanes<T>) step(at, kLanes<T>);
+  if (at < own.table.width) step(at, own.table.width - at);
 }
 
-// A task's room for one gradient: in the dtype of the sums, in double, and in that of the step.
-struct Room {
-  double *sums, *totals, *narrowed;
-};
+JO_SHARED void prefetch_row(const Table& array, int64_t row) {
+  prefetch_lines(address_of(array, row),
+                 lesser(array.width * array.column_stride, kMostPrefetched));
+}
 
-template <class A>
-__attribute__((noinline)) void sum_many(const Uses& uses, std::span<const uint64_t> keys,
-                                        int64_t begin, int64_t end, int64_t width, Room room) {
-  A* const sums = reinterpret_cast<A*>(room.sums);
-  std::fill_n(room.totals, width, 0);
-  for (; begin < end; begin += kPieceRows) {
-    sum_terms(uses, keys, begin, lesser(end, begin + kPieceRows), width, sums);
-    for (int64_t i = 0; i < width; ++i) room.totals[i] += sums[i];
+// Steps `count` of the `rows`, and asks for as many of those after them.
+template <class T>
+__attribute__((noinline)) void take_steps(const Rule<Accum<T>> rule, const Trained own,
+                                          std::span<const int64_t> rows, int64_t count,
+                                          const Accum<T>* gradients) {
+  using A = Accum<T>;
+  const int64_t width = own.table.width, stride = padded(width);
+  const auto coming = [&](int64_t i) { return rows[lesser(i + count, std::ssize(rows) - 1)]; };
+  const bool is_rowwise = rule.optimizer == Optimizer::kRowwiseAdagrad;
+  A rates[kMostRows];
+  for (int64_t i = 0; is_rowwise && i < count; ++i) {
+    __builtin_prefetch(own.squares.row(coming(i)));
+    prefetch_row(own.table, coming(i));
+    Vec<A> total{};
+    for (const A *at = gradients + i * stride, *end = at + width; at < end; at += kLanes<A>) {
+      total += load(at) * load(at);
+    }
+    A& square = *reinterpret_cast<A*>(own.squares.row(rows[i]));
+    rates[i] = rule.row_rate(square += sum_of_lanes(total) / static_cast<A>(width));
   }
-  std::copy_n(room.totals, width, sums);
+  for (int64_t i = 0; i < count; ++i) {
+    if (!is_rowwise) prefetch_row(own.table, coming(i));
+    if (rule.has_squares()) {
+      prefetch_row(own.squares, coming(i));
+      if (own.means.data) prefetch_row(own.means, coming(i));
+      take_step<T, true>(rule, own, rows[i], gradients + i * stride, rule.rate);
+    } else {
+      take_step<T, false>(rule, own, rows[i], gradients + i * stride,
+                          is_rowwise ? rates[i] : rule.rate);
+    }
+  }
 }
 
 template <class A, class T>
-void update_part(const Uses& uses, const Part& part, const EmbeddingUpdate& args, Room room) {
-  const Trained own = args.trained[part.table];
+void update_part(const Uses& uses, const Part& part, const EmbeddingUpdate& args,
+                 const Room& room) {
+  const Trained& own = args.trained[part.table];
   const Rule<Accum<T>> rule(args.settings);
-  const int64_t width = own.table.width;
-  uint64_t* starts;
-  const std::span<const uint64_t> keys = uses.sorted(part, starts);
-  int64_t rows = 0;
-  for (int64_t i = 0, before = -1; i < std::ssize(keys); ++i) {
-    starts[rows] = i;
-    rows += std::exchange(before, uses.row_of(keys[i])) != uses.row_of(keys[i]);
-  }
-  const auto prefetch = [](const Table& array, int64_t row) JO_INLINE {
-    prefetch_lines(address_of(array, row),
-                   lesser(array.width * array.column_stride, kMostPrefetched));
-  };
-  A* const sums = reinterpret_cast<A*>(room.sums);
-  auto* const gradient =
-      reinterpret_cast<Accum<T>*>(sizeof(A) > sizeof(Accum<T>) ? room.narrowed : room.sums);
-  for (int64_t i = 0; i < rows; ++i) {
-    const int64_t coming = uses.row_of(keys[starts[lesser(i + kRowsAhead, rows - 1)]]);
-    prefetch(own.table, coming);
-    if (own.squares.data) prefetch(own.squares, coming);
-    if (own.means.data) prefetch(own.means, coming);
-    const int64_t begin = starts[i], end = i + 1 < rows ? starts[i + 1] : keys.size();
+  const int64_t width = own.table.width, most = rows_at_once(width);
+  const auto [keys, rows, starts] = uses.sorted(part, room.sorting);
+  const auto start = [&](int64_t i) { return i < std::ssize(rows) ? starts[i] : std::ssize(keys); };
+  A* const sums = reinterpret_cast<A*>(room.sums.data());
+  constexpr bool kNarrows = sizeof(A) > sizeof(Accum<T>);
+  auto* const gradients =
+      reinterpret_cast<Accum<T>*>((kNarrows ? room.narrowed : room.sums).data());
+  if (kNarrows) std::fill_n(sums, most * padded(width), 0);  // Their vectors end sooner.
+  for (int64_t first = 0, count; first < std::ssize(rows); first += count) {
+    count = lesser(most, std::ssize(rows) - first);
+    while (count > 1 && start(first + count) - start(first) > kPieceRows) --count;
+    const int64_t begin = start(first), end = start(first + count);
     if (end - begin > kPieceRows) {
-      sum_many<A>(uses, keys, begin, end, width, room);
+      sum_in_pieces(uses, keys, begin, end, width, sums, room.totals.data());
     } else {
       sum_terms(uses, keys, begin, end, width, sums);
     }
-    if constexpr (sizeof(A) > sizeof(Accum<T>)) std::copy_n(sums, width, gradient);
-    take_step<T>(rule, own, uses.row_of(keys[begin]), gradient);
+    if constexpr (kNarrows) std::copy_n(sums, count * padded(width), gradients);
+    take_steps<T>(rule, own, rows.subspan(first), count, gradients);
   }
 }
 
@@ -133,25 +177,31 @@ JO_CPU_KERNEL(embedding_update_v1) {
   const EmbeddingUpdate args(call);
   args.expect_distinct();
   const Uses uses(pool, args.bags, args.cotangent);
-  const int64_t tasks = std::ssize(uses.parts());
-  const int64_t each = ceil_div(args.bags.widest(), kCacheLine) * kCacheLine;
-  const Scratch<double> rooms(tasks * 3 * each);
-
-  // Nothing fails from here on.
-  SerialPool serial;
+  const std::span<const Part> parts = uses.parts();
+  int64_t keys = 0, floats = 0;
+  for (const Part& part : parts) {
+    const int64_t width = args.bags.tables[part.table].width;
+    keys = greater(keys, part.end - part.begin);
+    floats = greater(floats, rows_at_once(width) * padded(width));
+  }
   const bool is_small = args.bags.indices.size * (args.bags.widest() + 16) * 8 < kTaskBytes;
-  parallel_tasks(is_small ? serial : pool, tasks, [&](int64_t task) {
-    const Part& part = uses.parts()[task];
-    double* const first = rooms.data() + task * 3 * each;
-    std::fill_n(first, 3 * each, 0);
-    if (args.bags.tables[part.table].width == 0) return;
-    dispatch_sums(args.bags, [&]<class A>(A) {
-      dispatch_float(call.tables[part.table].dtype, [&]<class T>(T) {
-        if constexpr (sizeof(T) <= sizeof(A)) {
-          update_part<A, T>(uses, part, args, {first, first + each, first + 2 * each});
-        }
+  std::vector<Room> rooms;
+  while (std::ssize(rooms) < lesser<int64_t>(std::ssize(parts), is_small ? 1 : pool.threads())) {
+    rooms.emplace_back(keys, floats);
+  }
+
+  // Nothing fails from here on. The last parts go first, as a lookup leaves their rows in cache.
+  std::atomic<int64_t> left = std::ssize(parts);
+  parallel_tasks(pool, std::ssize(rooms), [&](int64_t worker) {
+    for (int64_t number; (number = --left) >= 0;) {
+      const Part& part = parts[number];
+      if (args.bags.tables[part.table].width == 0) continue;
+      dispatch_sums(args.bags, [&]<class A>(A) {
+        dispatch_float(call.tables[part.table].dtype, [&]<class T>(T) {
+          if constexpr (sizeof(T) <= sizeof(A)) update_part<A, T>(uses, part, args, rooms[worker]);
+        });
       });
-    });
+    }
   });
   ++*args.settings.step;
 }

@@ -151,7 +151,7 @@ JO_DEVICE void take_step(const Rule<A>& rule, const Trained& own, int64_t row, i
     return reinterpret_cast<State*>(of.row(row)) + column;
   };
   const bool has_means = rule.optimizer == Optimizer::kAdam;
-  const bool has_squares = has_means || rule.optimizer == Optimizer::kAdagrad;
+  const bool has_squares = rule.has_squares();
   Quad<A> weights = read_floats<T, A>(stored, count), means{}, squares{};
   if (has_means) means = read_floats<State, A>(state(own.means), count);
   if (has_squares) squares = read_floats<State, A>(state(own.squares), count);
@@ -159,7 +159,10 @@ JO_DEVICE void take_step(const Rule<A>& rule, const Trained& own, int64_t row, i
   JO_UNROLL
   for (int i = 0; i < kQuad; ++i) {
     A& weight = weights.elements[i];
-    weight = rule.stepped(weight, gradient[i], rate, means.elements[i], squares.elements[i]);
+    const A direction = has_squares
+                            ? rule.adapted(gradient[i], means.elements[i], squares.elements[i])
+                            : gradient[i];
+    weight = rule.stepped(weight, direction, rate);
     if constexpr (kIsHalf<T>) {
       const uint32_t noise = rule.noise(seed, static_cast<uint32_t>(column + i));
       weight = randomly_rounded<T>(static_cast<float>(weight), noise);

@@ -18,7 +18,8 @@ Uses::Uses(Pool& pool, const Bags& bags, const Matrix& cotangent)
     : bags_(bags), cotangent_(cotangent), by_position_(bags.weights || !bags.pools) {
   check_offsets(pool, bags);
   const int64_t terms = by_position_ ? bags.indices.size : bags.offsets.size - 1;
-  term_bits_ = bits_below(terms), term_mask_ = (uint64_t{1} << term_bits_) - 1;
+  term_bits_ = bits_below(terms);
+  expect(bags.indices.size <= UINT32_MAX, "fewer than 2^32 ids");
   for (const Feature& feature : bags.features) {
     expect(bits_below(feature.table.rows) + term_bits_ < 64, "fewer rows, or a smaller batch");
   }
@@ -27,7 +28,7 @@ Uses::Uses(Pool& pool, const Bags& bags, const Matrix& cotangent)
   Pool& threads = bags.indices.size + terms > 16384 ? pool : serial;
   parallel_tasks(threads, std::ssize(chunks_), [&](int64_t i) { count(chunks_[i]); });
   place_parts();
-  terms_ = Scratch<Term>(terms), keys_ = Scratch<uint64_t>(2 * bags.indices.size);
+  terms_ = Scratch<Term>(terms), keys_ = Scratch<uint64_t>(bags.indices.size);
   parallel_tasks(threads, std::ssize(chunks_), [&](int64_t i) { scatter(chunks_[i]); });
 }
 
@@ -121,10 +122,11 @@ void Uses::scatter(const Chunk& chunk) {
   });
 }
 
-std::span<const uint64_t> Uses::sorted(const Part& part, uint64_t*& spare) const {
+Uses::Sorted Uses::sorted(const Part& part, const SortingRoom& room) const {
   const int64_t count = part.end - part.begin;
   uint64_t* keys = keys_.data() + part.begin;
-  spare = keys + bags_.indices.size;
+  uint64_t* spare = room.keys[0].data();
+  uint32_t* const ranks = room.ranks.data();
   const int bits = bits_below(bags_.tables[part.table].rows) - part.shared_bits;
   if (count <= 64) {
     std::sort(keys, keys + count);
@@ -132,26 +134,28 @@ std::span<const uint64_t> Uses::sorted(const Part& part, uint64_t*& spare) const
     const int passes = ceil_div(bits, lesser(kMostDigitBits, bits_below(count)));
     const int digit_bits = ceil_div(bits, passes);
     const uint64_t mask = (uint64_t{1} << digit_bits) - 1;
-    // Each pass counts the next one's digits.
-    int64_t counts[2][1 << kMostDigitBits];
-    int shift = term_bits_ + part.shared_bits;
-    std::fill_n(counts[0], mask + 1, 0);
-    for (int64_t i = 0; i < count; ++i) ++counts[0][keys[i] >> shift & mask];
-    for (int pass = 0; pass < passes; ++pass, shift += digit_bits) {
-      int64_t *const places = counts[pass % 2], *const next = counts[1 - pass % 2];
-      std::exclusive_scan(places, places + mask + 1, places, int64_t{0});
-      const bool is_last = pass == passes - 1;
-      if (!is_last) std::fill_n(next, mask + 1, 0);
+    for (int pass = 0; pass < passes; ++pass) {
+      const int shift = lesser(term_bits_ + part.shared_bits + pass * digit_bits, 63);
+      // Counting keeps each key's rank, since a counter that frequent ids share is slow to raise.
+      uint32_t places[1 << kMostDigitBits];
+      std::fill_n(places, mask + 1, 0);
+      for (int64_t i = 0; i < count; ++i) ranks[i] = places[keys[i] >> shift & mask]++;
+      std::exclusive_scan(places, places + mask + 1, places, 0u);
       uint64_t* const to = spare;
-      for (int64_t i = 0; i < count; ++i) {
-        const uint64_t key = keys[i], digits = key >> lesser(shift, 63);
-        to[places[digits & mask]++] = key;
-        if (!is_last) ++next[digits >> digit_bits & mask];
-      }
-      std::swap(keys, spare);
+      for (int64_t i = 0; i < count; ++i) to[places[keys[i] >> shift & mask] + ranks[i]] = keys[i];
+      keys = std::exchange(spare, room.keys[1 - pass % 2].data());
     }
   }
-  return {keys, static_cast<size_t>(count)};
+  // The rows and their starts take the room that the sort is done with.
+  auto* const rows = reinterpret_cast<int64_t*>(spare);
+  const Reader own = reader();
+  size_t distinct = 0;
+  for (int64_t i = 0, before = -1; i < count; ++i) {
+    const int64_t row = own.row_of(keys[i]);
+    rows[distinct] = row, ranks[distinct] = static_cast<uint32_t>(i);
+    distinct += std::exchange(before, row) != row;
+  }
+  return {{keys, static_cast<size_t>(count)}, {rows, distinct}, ranks};
 }
 
 }  // namespace jagged::cpu

@@ -19,6 +19,14 @@ struct Part {
   int64_t begin, end;
 };
 
+struct SortingRoom {
+  Scratch<uint64_t> keys[2];
+  Scratch<uint32_t> ranks;
+
+  explicit SortingRoom(int64_t count)
+      : keys{Scratch<uint64_t>(count), Scratch<uint64_t>(count)}, ranks(count) {}
+};
+
 class Uses {
  public:
   // Throws for bad data.
@@ -26,11 +34,23 @@ class Uses {
 
   std::span<const Part> parts() const { return parts_; }
 
-  // A key for each use, in the order of rows and then of positions. `spare` gets as much room.
-  std::span<const uint64_t> sorted(const Part& part, uint64_t*& spare) const;
+  struct Sorted {
+    std::span<const uint64_t> keys;  // One for each use, in the order of rows and of positions.
+    std::span<const int64_t> rows;   // Each once.
+    const uint32_t* starts;          // Each row's first key.
+  };
+  Sorted sorted(const Part& part, const SortingRoom& room) const;
 
-  JO_SHARED int64_t row_of(uint64_t key) const { return static_cast<int64_t>(key >> term_bits_); }
-  JO_SHARED const Term& term_of(uint64_t key) const { return terms_[key & term_mask_]; }
+  struct Reader {
+    const Term* terms;
+    int term_bits;
+
+    JO_SHARED int64_t row_of(uint64_t key) const { return static_cast<int64_t>(key >> term_bits); }
+    JO_SHARED const Term& term_of(uint64_t key) const {
+      return terms[key & ((uint64_t{1} << term_bits) - 1)];
+    }
+  };
+  Reader reader() const { return {terms_.data(), term_bits_}; }
 
  private:
   // Bags of one feature. It has a cursor among the keys for each part of its table.
@@ -48,12 +68,11 @@ class Uses {
   const Matrix cotangent_;
   const bool by_position_;  // Otherwise a bag's ids share one term.
   int term_bits_;
-  uint64_t term_mask_;
   std::vector<Chunk> chunks_;  // In the order of their tables.
   std::vector<int64_t> cursors_;
   std::vector<Part> parts_;
   Scratch<Term> terms_;
-  Scratch<uint64_t> keys_;  // And as much spare room after them.
+  Scratch<uint64_t> keys_;
 };
 
 }  // namespace jagged::cpu

@@ -1,0 +1,93 @@
+"""Named tables and features, as the modules of both frameworks hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ops_core import _checks as check
+from ops_core._backend import AnyBackend
+from ops_core._ops.embedding.arguments import checked_reductions, float_name
+
+
+def by_name(op: str, name: str, value: Any, names: Any, default: Any) -> list[Any]:
+    """An option for each of `names`, from one for all or a mapping with some."""
+    if not isinstance(value, Mapping):
+        return [value] * len(names)
+    if unknown := [key for key in value if key not in names]:
+        raise ValueError(check.wrong(op, name, f"have keys among {list(names)}", unknown))
+    return [value.get(key, default) for key in names]
+
+
+@dataclass(frozen=True)
+class Schema:
+    op: str
+    names: tuple[str, ...]
+    shapes: tuple[tuple[int, int], ...]
+    dtypes: tuple[str, ...]
+    feature_names: tuple[str, ...]
+    features: tuple[int, ...]
+    reduce: str | tuple[str, ...]
+    out_of_range: str
+
+    @staticmethod
+    def of(
+        xp: AnyBackend,
+        op: str,
+        tables: Any,
+        features: Any,
+        reduce: Any,
+        dtype: Any,
+        out_of_range: Any,
+    ) -> Schema:
+        if not isinstance(tables, Mapping) or not tables:
+            raise TypeError(check.wrong(op, "tables", "map names to (rows, width)", repr(tables)))
+        names, shapes = tuple(tables), []
+        for name, shape in tables.items():
+            own = f"tables[{name!r}]"
+            if not isinstance(name, str) or len(check.sequence(op, own, shape)) != 2:
+                raise TypeError(check.wrong(op, own, "be (rows, width), by a str", shape))
+            shapes.append((check.size(xp, op, own, shape[0]), check.size(xp, op, own, shape[1])))
+        features = dict(zip(names, names)) if features is None else features
+        if not isinstance(features, Mapping) or not features:
+            raise TypeError(check.wrong(op, "features", "map names to tables", repr(features)))
+        numbers = [names.index(check.choice(op, "features", x, names)) for x in features.values()]
+        if isinstance(reduce, Mapping):
+            reduce = tuple(by_name(op, "reduce", reduce, features, "sum"))
+        checked_reductions(op, reduce, len(numbers))
+        if reduce == "none" and len(widths := {shapes[table][1] for table in numbers}) > 1:
+            raise ValueError(check.wrong(op, "tables", 'have one width, for reduce="none"', widths))
+        return Schema(
+            op,
+            names,
+            tuple(shapes),
+            tuple(
+                float_name(op, "dtype", x) for x in by_name(op, "dtype", dtype, names, "float32")
+            ),
+            tuple(features),
+            tuple(numbers),
+            reduce if isinstance(reduce, str) else tuple(reduce),
+            check.choice(op, "out_of_range", out_of_range, ("raise", "ignore")),
+        )
+
+    @property
+    def widths(self) -> list[int]:
+        return [width for _, width in self.shapes]
+
+    def options(self) -> dict[str, Any]:
+        """Those of `lookup` and `update`."""
+        return {
+            "features": self.features,
+            "reduce": self.reduce,
+            "out_of_range": self.out_of_range,
+            "feature_names": self.feature_names,
+        }
+
+    def bound(self, table: int) -> float:
+        """A table starts out uniform within this of 0, unless the user says otherwise."""
+        return max(self.shapes[table][0], 1) ** -0.5
+
+    def __str__(self) -> str:
+        pairs = zip(self.names, self.shapes)
+        return ", ".join(f"{name}: {rows} x {width}" for name, (rows, width) in pairs)

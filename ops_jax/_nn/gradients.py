@@ -1,0 +1,112 @@
+"""Differentiates a model, and updates its tables by the cotangents of their lookups."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from ops_jax._nn.trained import LISTENER, Trained
+
+
+def _tables_in(model: Any) -> list[Trained]:
+    return [x for _, x in nnx.iter_graph(model) if isinstance(x, Trained)]
+
+
+@contextmanager
+def _listening(model: Any, listener: Callable[[int, Any, jax.Array], jax.Array]) -> Iterator[None]:
+    """Transforms copy a model, so its tables are known by their order in it."""
+    numbers = {id(x): number for number, x in enumerate(_tables_in(model))}
+
+    def told(tables: Trained, batch: Any, result: jax.Array) -> jax.Array:
+        if id(tables) not in numbers:
+            raise ValueError(
+                "value_and_grad: expected tables to be part of the first argument, and to be "
+                "called outside nnx.remat, nnx.vmap, nnx.scan and nnx.jit. Or set their `frozen`"
+            )
+        return listener(numbers[id(tables)], batch, result)
+
+    token = LISTENER.set(told)
+    try:
+        yield
+    finally:
+        LISTENER.reset(token)
+
+
+def _zeros_like_lookups(f: Callable[..., Any], *arguments: Any) -> list[jax.Array]:
+    types = []
+
+    def note(_: int, __: Any, result: jax.Array) -> jax.Array:
+        types.append(jax.typeof(result))
+        return result
+
+    def rehearse() -> None:
+        model, args, kwargs = nnx.clone(arguments)
+        with _listening(model, note):
+            f(model, *args, **kwargs)
+
+    jax.eval_shape(rehearse)
+    return [
+        jnp.zeros(x.shape, x.dtype, out_sharding=x.sharding if any(x.sharding.spec) else None)
+        for x in types
+    ]
+
+
+@jax.custom_vjp
+def _tapped(result: jax.Array, tap: jax.Array) -> jax.Array:
+    """`result + tap` for a tap of zeros, without the pass over them."""
+    return result
+
+
+_tapped.defvjp(lambda result, tap: (result, None), lambda _, g: (g, g))
+
+
+def _not_before(*trees: Any) -> jax.Array:
+    """A number that is never over 0, which XLA cannot know until it has all those arrays."""
+    leaves = [x for x in jax.tree.leaves(trees) if x.size and jnp.issubdtype(x.dtype, jnp.floating)]
+    corners = [
+        tuple(slice(None if entry else 1) for entry in jax.typeof(x).sharding.spec) for x in leaves
+    ]
+    return -abs(sum(x[corner].sum(dtype="float32") for x, corner in zip(leaves, corners)))
+
+
+def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
+    """`nnx.value_and_grad(f)`, which also takes a step in the tables of the first argument.
+
+    Each lookup that `f` makes is one step, and the last lookup's comes first. Under `nnx.jit` with
+    the model donated, the tables change in place. `f` is traced one more time, to find the lookups.
+    """
+
+    @functools.wraps(f)
+    def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        owners: list[int] = []
+
+        def tapped(model: Any, taps: list[jax.Array], args: Any, kwargs: Any) -> Any:
+            batches, results = [], []
+
+            def tap(number: int, batch: Any, result: jax.Array) -> jax.Array:
+                owners.append(number)
+                batches.append(batch)
+                results.append(result)
+                return _tapped(result, taps[len(batches) - 1])
+
+            with _listening(model, tap):
+                value = f(model, *args, **kwargs)
+            return value[0] if has_aux else value, (value, batches, results)
+
+        taps = _zeros_like_lookups(f, model, args, kwargs)
+        (_, (value, batches, results)), (gradients, cotangents) = nnx.value_and_grad(
+            tapped, argnums=(0, 1), has_aux=True
+        )(model, taps, args, kwargs)
+        tables = _tables_in(model)
+        after = _not_before(results, gradients) if owners else None
+        for number, batch, cotangent in reversed(list(zip(owners, batches, cotangents))):
+            tables[number]._take_step(batch, cotangent, after)  # type: ignore[arg-type]
+        return value, gradients
+
+    return differentiated

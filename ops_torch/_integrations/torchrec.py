@@ -1,0 +1,155 @@
+"""TorchRec's collections of tables, as `EmbeddingTables`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torchrec
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
+from torchrec.sparse.tensor_dict import maybe_td_to_kjt
+
+import ops_torch
+from ops_core._ops.embedding.optimizers import Optimizer
+from ops_torch._nn.tables import EmbeddingTables
+
+
+def _move(weight: torch.nn.Parameter, table: torch.Tensor) -> None:
+    """Each table's old memory is freed before the next is copied."""
+    weight.data = table.copy_(weight.detach())
+
+
+class _Collection(EmbeddingTables):
+    _saves_optimizer = False
+    _holder: str  # The original's attribute for its tables.
+
+    def __init__(self, original: Any, configs: Any, optimizer: Optimizer, pools: bool) -> None:
+        holders = getattr(original, self._holder)
+        weights = {name: holder.weight for name, holder in holders.items()}
+        if len(learns := {weight.requires_grad for weight in weights.values()}) > 1:
+            raise ValueError("accelerate: expected all of a collection's tables to learn, or none")
+        names = get_embedding_names_by_table(configs)
+        features = {name: config.name for config, own in zip(configs, names) for name in own}
+        super().__init__(
+            {name: tuple(weight.shape) for name, weight in weights.items()},
+            optimizer,
+            features=features,
+            reduce={name: holders[x].mode for name, x in features.items()} if pools else "none",
+            dtype={name: weight.dtype for name, weight in weights.items()},
+            init={name: partial(_move, weight) for name, weight in weights.items()},
+            device=next(iter(weights.values())).device,
+        )
+        self._configs, self._names = configs, list(features)
+        self._keys = [key for config in configs for key in config.feature_names]
+        self.train(original.training).requires_grad_(*learns)
+
+    @property
+    def device(self) -> torch.device:
+        return self.step.device
+
+    def _entries(self, kind: str) -> Iterator[tuple[str, Any]]:
+        if kind != "tables":
+            return super()._entries(kind)
+        return ((f"{self._holder}.{name}.weight", self[name]) for name in self._schema.names)
+
+    def _holders(self) -> dict[str, Any]:
+        return {name: SimpleNamespace(weight=self[name]) for name in self._schema.names}
+
+    def _in_order(self, features: Any) -> Any:
+        """Just our keys, in our order."""
+        if (keys := features.keys()) == self._keys:
+            return features
+        if missing := [key for key in self._keys if key not in keys]:
+            raise KeyError(f"{type(self).__name__}: the features have no {missing}")
+        return features.permute([keys.index(key) for key in self._keys])
+
+
+class EmbeddingBagCollection(_Collection):
+    _holder = "embedding_bags"
+    embedding_bags = property(_Collection._holders)
+
+    def __init__(self, original: Any, optimizer: Optimizer) -> None:
+        super().__init__(original, original.embedding_bag_configs(), optimizer, pools=True)
+        self._is_weighted = original.is_weighted()
+        self._widths = [self._schema.widths[table] for table in self._schema.features]
+
+    def forward(self, features: Any) -> Any:  # type: ignore[override]
+        features = maybe_td_to_kjt(features, None)
+        own = self._in_order(features)
+        ids, offsets = own.values(), own.offsets()
+        weights = own.weights() if self._is_weighted else None
+        if (inverse := features.inverse_indices_or_none()) is not None:
+            # Each key has only its distinct bags, and `inverse` says which each example has.
+            keys, picks = inverse
+            sizes = picks.new_tensor(own.stride_per_key())
+            rows = picks[[keys.index(key) for key in self._keys]]
+            bags = torch.where(rows < sizes[:, None], rows + (sizes.cumsum(0) - sizes)[:, None], -2)
+            if weights is not None:
+                weights = ops_torch.jagged_select(weights, offsets, bags.flatten())[0]
+            ids, offsets = ops_torch.jagged_select(ids, offsets, bags.flatten())
+        elif own.variable_stride_per_key() and len(set(own.stride_per_key())) > 1:
+            raise ValueError("EmbeddingBagCollection: keys of unequal strides need inverse_indices")
+        pooled = self._looked_up(ids, offsets, weights).float()
+        return torchrec.KeyedTensor(keys=self._names, length_per_key=self._widths, values=pooled)
+
+    def embedding_bag_configs(self) -> Any:
+        return self._configs
+
+    def is_weighted(self) -> bool:
+        return self._is_weighted
+
+
+class EmbeddingCollection(_Collection):
+    _holder = "embeddings"
+    embeddings = property(_Collection._holders)
+
+    def __init__(self, original: Any, optimizer: Optimizer) -> None:
+        super().__init__(original, original.embedding_configs(), optimizer, pools=False)
+        self._need_indices = original.need_indices()
+
+    def forward(self, features: Any) -> Any:  # type: ignore[override]
+        own = self._in_order(maybe_td_to_kjt(features, None))
+        ids, counts = own.values(), own.length_per_key()
+        # Each key's ids are one bag, so the keys' strides may differ.
+        rows = self._looked_up(ids, own.offsets()[own.lengths_offset_per_key()], None).float()
+        parts = rows.split(counts), own.lengths().split(own.stride_per_key()), ids.split(counts)
+        return {
+            name: torchrec.JaggedTensor(x, index if self._need_indices else None, lengths)
+            for name, x, lengths, index in zip(self._names, *parts)
+        }
+
+    def embedding_configs(self) -> Any:
+        return self._configs
+
+    def embedding_dim(self) -> int:
+        return self._schema.widths[0]
+
+    def embedding_names_by_table(self) -> Any:
+        return get_embedding_names_by_table(self._configs)
+
+    def need_indices(self) -> bool:
+        return self._need_indices
+
+
+_REPLACEMENTS = {
+    torchrec.EmbeddingBagCollection: EmbeddingBagCollection,
+    torchrec.EmbeddingCollection: EmbeddingCollection,
+}
+
+
+def replace_collections(model: torch.nn.Module, optimizer: Optimizer) -> torch.nn.Module:
+    uses = Counter(weight for own in model.modules() for weight in own.parameters(recurse=False))
+    found = [module for module in model.modules() if type(module) in _REPLACEMENTS]
+    if not found:
+        raise ValueError("accelerate: expected a model with one of TorchRec's collections in it")
+    if any(uses[weight] > 1 for module in found for weight in module.parameters()):
+        raise ValueError("accelerate: expected no table to be tied to another module's weight")
+    ours = {module: _REPLACEMENTS[type(module)](module, optimizer) for module in found}
+    for path, module in list(model.named_modules(remove_duplicate=False))[1:]:
+        if module in ours:
+            model.set_submodule(path, ours[module])
+    return ours.get(model, model)

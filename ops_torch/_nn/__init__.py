@@ -1,0 +1,1 @@
+"""The modules of `ops_torch.nn`."""
