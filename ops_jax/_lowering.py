@@ -131,7 +131,9 @@ def custom_call(primitive: Primitive, platform: str) -> Callable[..., Any]:
         params = primitive.kernel_params(params)
         call = partial(_call, primitive, platform == "cuda", params)
         blocks = _sharding.batch_blocks(ctx, ctx.avals_in[0].ndim - primitive.rank)
-        if blocks is None or any(map(jax.export.is_symbolic_dim, params.values())):
+        is_symbolic = any(map(jax.export.is_symbolic_dim, params.values()))
+        # XLA's batch partitioner forgets that a result is in the memory of an operand.
+        if blocks is None or is_symbolic or primitive.updated:
             return call(ctx, operands)
         return _sharding.in_blocks(ctx, operands, blocks, call)
 

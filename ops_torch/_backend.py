@@ -67,7 +67,8 @@ class TorchBackend:
                 f"{op}: torch.jit.trace is not supported, as it would take sizes for constants. "
                 "Use torch.export or torch.compile"
             )
-        if value.layout != torch.strided or value.is_nested:
+        # torch.compile takes no sparse tensor, and in a backward pass cannot ask for a layout.
+        if value.is_nested or not (is_dynamo_compiling() or value.layout == torch.strided):
             raise TypeError(wrong(op, name, "be a dense tensor", "a sparse or nested one"))
         if value.dtype not in KERNEL_DTYPES:
             raise TypeError(wrong(op, name, "hold bools or numbers of 8 bits or more", value.dtype))

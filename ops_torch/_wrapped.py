@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ops_core._checks import python_scalar
+from ops_core._ops.embedding.quantized import Quantized
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, int, float, bool, str, type(None))
 
@@ -23,6 +24,7 @@ def first_wrapped(values: Sequence[Any]) -> Any:
     for x in values:
         if type(x) in _PLAIN:
             continue
+        x = x.data if isinstance(x, Quantized) else x
         if isinstance(x, torch.fx.Proxy) or _is_distributed(x):
             return x
         if isinstance(x, (list, tuple)) and (found := first_wrapped(x)) is not None:

@@ -75,6 +75,11 @@ class Op:
     result_offsets: Callable[[list[NDArray]], NDArray] | None = None
     peers: Sequence[Peer] = field(default=())
 
+    @property
+    def function(self) -> str:
+        """Its name in messages."""
+        return self.name.rpartition(".")[2]
+
     def case(self, scenario: Scenario, variant: Mapping[str, Any], seed: int = 0) -> Case | None:
         adapted = self.adapt(scenario) if scenario.dtype in self.dtypes else None
         if adapted is None:

@@ -71,6 +71,7 @@ def assert_a_batch_equals_a_loop(example, device, size=9, order=1):
     moving = [i for i, x in enumerate(stacks) if x.is_floating_point()]
     indices = [i for i in range(len(stacks)) if i not in moving]
     choices = {(), tuple(moving), tuple(indices), tuple(moving[:1]), (*moving[1:], *indices)}
+    choices = {()} if example.op.in_place else choices
     for shared in sorted(choice for choice in choices if len(choice) < len(stacks)):
         axes = tuple(None if i in shared else 0 for i in range(len(stacks)))
         arrays = [x[0] if axis is None else x for x, axis in zip(stacks, axes)]

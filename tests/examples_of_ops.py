@@ -54,8 +54,8 @@ def one_example_each(condition=lambda op: True, turn=0):
 
 
 def is_one_call(op):
-    """The rest prepare their edges first. tests/ops/test_prepared.py has their mistakes."""
-    return not op.name.startswith("prepared.")
+    """The rest first build an argument from arrays. tests/ops has their mistakes."""
+    return not op.name.startswith(("prepared.", "tables."))
 
 
 def has_gradient(op):

@@ -1,11 +1,15 @@
 """Every example in a docstring or a page runs, and the pages agree with the code."""
 
 import doctest
+import importlib
 import re
 import runpy
 from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
+import torch
+from flax import nnx
 
 from parity._ops import OPS
 
@@ -19,14 +23,21 @@ def _snippets(page):
 
 @pytest.mark.parametrize(
     "name",
-    sorted(
-        {op.name.removeprefix("prepared.") for op in OPS if "compat" not in op.name}
-        | {"kt_regroup_arguments"}
-    ),
+    sorted({op.function for op in OPS if "compat" not in op.name} | {"kt_regroup_arguments"}),
 )
 def test_docstring_example(fw, name):
-    names = {**vars(fw.ops), "array": fw.lib.asarray}
-    test = doctest.DocTestParser().get_doctest(getattr(fw.ops, name).__doc__, names, name, None, 0)
+    names = {**vars(fw.ops), **vars(fw.ops.embedding), "array": fw.lib.asarray}
+    _assert_runs(names[name], names)
+
+
+def test_the_modules_docstring_example(fw):
+    names = {"torch": torch, "jnp": jnp, "nnx": nnx, "rngs": nnx.Rngs(0)}
+    names |= vars(fw.ops.embedding) | vars(importlib.import_module(f"ops_{fw.name}.nn"))
+    _assert_runs(names["EmbeddingTables"], names)
+
+
+def _assert_runs(documented, names):
+    test = doctest.DocTestParser().get_doctest(documented.__doc__, names, "example", None, 0)
     failed, attempted = doctest.DocTestRunner().run(test)
     assert attempted > 0 and failed == 0
 

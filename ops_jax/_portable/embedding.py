@@ -65,13 +65,20 @@ class _Uses:
         return self.bags.spread(jnp.concatenate(blocks))
 
 
+def _shifts(bits: int) -> Array:
+    """Those of the bytes of a quantised row's scale."""
+    return lax.iota(f"uint{4 * bits}", bits // 2)[None, None] * 8
+
+
 def _read(table: Array, bits: int, rows: Array, dtype: Any) -> Array:
     stored = take(table, rows)
     if not bits:
         return stored.astype(dtype)
     count, end = rows.shape[0], table.shape[1] - bits
     codes, ends = stored[:, :end], stored[:, end:].reshape(count, 2, bits // 2)
-    ends = lax.bitcast_convert_type(ends, jnp.float32 if bits == 8 else jnp.float16)
+    # A bitcast between widths would take no symbolic shape.
+    words = (ends.astype(f"uint{4 * bits}") << _shifts(bits)).sum(-1, f"uint{4 * bits}")
+    ends = lax.bitcast_convert_type(words, f"float{4 * bits}")
     if bits == 4:
         codes = jnp.stack([codes & 15, codes >> 4], -1).reshape(count, 2 * end)
     scale, least = jnp.split(ends.astype(jnp.float32), 2, axis=1)
@@ -149,7 +156,8 @@ def _quantize(table: Array, *, bits: int, **_: Any) -> list[Array]:
     codes = jnp.where(codes > 0, jnp.minimum(codes, top), 0).astype(jnp.uint8)
     if bits == 4:
         codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    ends = lax.bitcast_convert_type(jnp.concatenate([scale, least], 1), jnp.uint8)
+    words = lax.bitcast_convert_type(jnp.concatenate([scale, least], 1), f"uint{4 * bits}")
+    ends = (words[..., None] >> _shifts(bits)).astype(jnp.uint8)
     return [jnp.concatenate([codes, ends.reshape(count, bits)], 1)]
 
 

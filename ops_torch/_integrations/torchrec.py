@@ -5,17 +5,25 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from itertools import accumulate, pairwise
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torchrec
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-import ops_torch
 from ops_core._ops.embedding.optimizers import Optimizer
+from ops_torch import jagged_select, lengths_to_offsets
 from ops_torch._nn.tables import EmbeddingTables
+
+
+class _Batch(NamedTuple):
+    ids: torch.Tensor
+    offsets: torch.Tensor
+    weights: torch.Tensor | None
+    strides: list[int]  # Each key's number of bags.
 
 
 def _move(weight: torch.nn.Parameter, table: torch.Tensor) -> None:
@@ -59,13 +67,24 @@ class _Collection(EmbeddingTables):
     def _holders(self) -> dict[str, Any]:
         return {name: SimpleNamespace(weight=self[name]) for name in self._schema.names}
 
-    def _in_order(self, features: Any) -> Any:
-        """Just our keys, in our order."""
-        if (keys := features.keys()) == self._keys:
-            return features
+    def _batch(self, features: Any, is_weighted: bool) -> _Batch:
+        """Just our keys, in our order. FBGEMM's `permute` has no gradient for a repeated key."""
+        keys, strides = features.keys(), features.stride_per_key()
+        ids, offsets = features.values(), features.offsets()
+        weights = features.weights() if is_weighted else None
+        if keys == self._keys:
+            return _Batch(ids, offsets, weights, strides)
         if missing := [key for key in self._keys if key not in keys]:
             raise KeyError(f"{type(self).__name__}: the features have no {missing}")
-        return features.permute([keys.index(key) for key in self._keys])
+        order, firsts = [keys.index(key) for key in self._keys], [0, *accumulate(strides)]
+        picks, bounds = offsets.new_tensor(order), offsets[firsts]
+        lengths = jagged_select(features.lengths(), offsets.new_tensor(firsts), picks)[0]
+        return _Batch(
+            jagged_select(ids, bounds, picks)[0],
+            lengths_to_offsets(lengths),
+            None if weights is None else jagged_select(weights, bounds, picks)[0],
+            [strides[key] for key in order],
+        )
 
 
 class EmbeddingBagCollection(_Collection):
@@ -79,19 +98,17 @@ class EmbeddingBagCollection(_Collection):
 
     def forward(self, features: Any) -> Any:  # type: ignore[override]
         features = maybe_td_to_kjt(features, None)
-        own = self._in_order(features)
-        ids, offsets = own.values(), own.offsets()
-        weights = own.weights() if self._is_weighted else None
+        ids, offsets, weights, strides = self._batch(features, self._is_weighted)
         if (inverse := features.inverse_indices_or_none()) is not None:
             # Each key has only its distinct bags, and `inverse` says which each example has.
             keys, picks = inverse
-            sizes = picks.new_tensor(own.stride_per_key())
+            sizes = picks.new_tensor(strides)
             rows = picks[[keys.index(key) for key in self._keys]]
             bags = torch.where(rows < sizes[:, None], rows + (sizes.cumsum(0) - sizes)[:, None], -2)
             if weights is not None:
-                weights = ops_torch.jagged_select(weights, offsets, bags.flatten())[0]
-            ids, offsets = ops_torch.jagged_select(ids, offsets, bags.flatten())
-        elif own.variable_stride_per_key() and len(set(own.stride_per_key())) > 1:
+                weights = jagged_select(weights, offsets, bags.flatten())[0]
+            ids, offsets = jagged_select(ids, offsets, bags.flatten())
+        elif len(set(strides)) > 1:
             raise ValueError("EmbeddingBagCollection: keys of unequal strides need inverse_indices")
         pooled = self._looked_up(ids, offsets, weights).float()
         return torchrec.KeyedTensor(keys=self._names, length_per_key=self._widths, values=pooled)
@@ -112,11 +129,14 @@ class EmbeddingCollection(_Collection):
         self._need_indices = original.need_indices()
 
     def forward(self, features: Any) -> Any:  # type: ignore[override]
-        own = self._in_order(maybe_td_to_kjt(features, None))
-        ids, counts = own.values(), own.length_per_key()
+        ids, offsets, _, strides = self._batch(maybe_td_to_kjt(features, None), False)
         # Each key's ids are one bag, so the keys' strides may differ.
-        rows = self._looked_up(ids, own.offsets()[own.lengths_offset_per_key()], None).float()
-        parts = rows.split(counts), own.lengths().split(own.stride_per_key()), ids.split(counts)
+        bounds = offsets[[0, *accumulate(strides)]]
+        rows, cuts = self._looked_up(ids, bounds, None).float(), bounds.tolist()
+        counts = [stop - start for start, stop in pairwise(cuts)]
+        if sum(counts) < len(ids):
+            rows, ids = rows[cuts[0] : cuts[-1]], ids[cuts[0] : cuts[-1]]
+        parts = rows.split(counts), offsets.diff().split(strides), ids.split(counts)
         return {
             name: torchrec.JaggedTensor(x, index if self._need_indices else None, lengths)
             for name, x, lengths, index in zip(self._names, *parts)

@@ -20,16 +20,20 @@ KINDS = ("tables", "means", "squares")
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _: Any, weights: Any, indices: Any, offsets: Any, owner: Trained) -> Any:
-        tables, options, read = owner._arrays("tables"), owner._options(), []
-        dtype = "float64" if any([x.dtype == torch.float64 for x in tables]) else "float32"
+        ctx.owner, read = owner, []
         if ctx.needs_input_grad[1]:
-            # Another lookup's backward pass may change the rows before this one's needs them.
-            given = checked_lookup(TORCH, "lookup", tables, indices, offsets, None, **options)
-            bags, rows = kernels.as_read(TORCH, given.bags, given.tables, dtype)
+            # Another lookup's backward pass may change the rows before this one's needs them. The
+            # result is made of the copies, or a compiler would put off making those.
+            tables, options = owner._arrays("tables"), owner._options()
+            given = checked_lookup(TORCH, "lookup", tables, indices, offsets, weights, **options)
+            bags, tables, _, dtype = given.summing_in(TORCH, "float32")
+            bags, rows = kernels.as_read(TORCH, bags, tables, dtype)
             ctx.words, read = tuple(bags)[3:], [bags.indices, bags.offsets, *rows]
-        ctx.owner = owner
+            out = kernels.lookup(TORCH, bags, rows, "", dtype)
+        else:
+            out = owner._read(indices, offsets, weights)
         ctx.save_for_backward(weights, indices, offsets, *read)
-        return embedding.lookup(tables, indices, offsets, weights=weights, dtype=dtype, **options)
+        return out
 
     @staticmethod
     def backward(ctx: Any, cotangent: torch.Tensor) -> Any:
@@ -123,9 +127,11 @@ class Trained(torch.nn.Module):
     def _looked_up(self, indices: Any, offsets: Any, weights: Any) -> torch.Tensor:
         if self.training and self._carrier.requires_grad and torch.is_grad_enabled():
             return _Lookup.apply(self._carrier, weights, indices, offsets, self)
-        tables = self._arrays("tables")
+        return self._read(indices, offsets, weights)
+
+    def _read(self, indices: Any, offsets: Any, weights: Any) -> torch.Tensor:
+        tables, options = self._arrays("tables"), self._options()
         dtype = "float64" if any([x.dtype == torch.float64 for x in tables]) else "float32"
-        options = self._options()
         return embedding.lookup(tables, indices, offsets, weights=weights, dtype=dtype, **options)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:

@@ -165,6 +165,9 @@ def _build_quantize(draw: Draw, bits: int) -> Args:
 def _build_quantized(draw: Draw, reduce: str, options: str = "") -> Args:
     args = _build(draw, reduce, options)
     tables = [_quantize(np.tile(x, 2), bits) for x, bits in zip(args["tables"], (8, 4))]
+    if draw.scenario.dtype == "float64":  # Values are float32, so these have to be exact in it.
+        for x, bits in zip(tables, (8, 4)):
+            x[:, -bits:] = np.array([0.125, -1.5], f"float{4 * bits}").view(np.uint8)
     return args | {"tables": tables, "bits": [8, 4]}
 
 

@@ -130,7 +130,13 @@ def test_memory_bound_kernels_are_light():
     resources = machine_code.resources(_loader.CUDA_LIBRARY)
     reducers = "(3Sum|7Extreme|10Normalizer|15SoftmaxPullBack)If"
     sweeps = [rf"{kind}_kernelI.*{reducers}(?!.*TermReader)" for kind in ("cuts", "fold", "map")]
-    for pattern in (*sweeps, "scan_kernelI.*3SumIf", "move_rows_kernel", "move_columns"):
+    for pattern in (
+        *sweeps,
+        "scan_kernelI.*3SumIf",
+        "move_rows_kernel",
+        "move_columns",
+        "(look_up_bags|update_rows)IfE",
+    ):
         assert _heavy(resources, pattern) == []
     assert not any(resources[name][1] for name in _named(resources, "HalfTileProduct"))
 

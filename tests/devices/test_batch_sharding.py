@@ -64,7 +64,7 @@ def is_batched(function, number, axes, arrays):
 def assert_partitioned(example, kind, share_floats):
     function, arrays = call_of(JAX, example.case(slack=False))
     shared = [is_float(x.dtype) == share_floats for x in arrays]
-    shared = [False] * len(arrays) if all(shared) else shared
+    shared = [False] * len(arrays) if all(shared) or example.op.in_place else shared
     stacked = [
         x if one else np.stack([x * (i + 1) if is_float(x.dtype) else x for i in range(8)])
         for x, one in zip(map(np.asarray, arrays), shared)
@@ -74,13 +74,16 @@ def assert_partitioned(example, kind, share_floats):
     with jax.set_mesh(mesh):
         placed = [place(mesh, x, *([] if one else ["x"])) for x, one in zip(stacked, shared)]
         actual, text = run(both, *placed)
-    # The gradient of a shared operand is a sum over the batch.
-    assert collectives(text) <= ({"all-reduce"} if share_floats else set())
-    for number, y in enumerate(actual[0]):
-        is_cut = y.sharding.shard_shape(y.shape)[0] == 2
-        assert is_cut or (number > 0 and not is_batched(function, number, axes, stacked))
     for one, other in zip(jax.tree.leaves(actual), jax.tree.leaves(jax.jit(both)(*stacked))):
         JAX.assert_close(one, other, rtol=1e-4, atol=1e-4)
+    if example.op.in_place and kind is AUTO:  # That is gathered.
+        return
+    # The gradient of a shared operand is a sum over the batch.
+    assert collectives(text) <= ({"all-reduce"} if share_floats else set())
+    assert any(y.sharding.shard_shape(y.shape)[0] == 2 for y in actual[0])
+    for number, y in enumerate(actual[0]):
+        is_cut = y.sharding.shard_shape(y.shape)[0] == 2
+        assert is_cut or not is_batched(function, number, axes, stacked)
 
 
 @one_example_each()

@@ -28,6 +28,7 @@ def run_ranks(script, folder, *arguments):
     env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     env |= {
         "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": str(HERE.parent),
         "JAX_PLATFORMS": "cpu",
         "XLA_FLAGS": "--xla_backend_optimization_level=0",
     }

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from split_cases import RANKS, bad_cases, cases, cotangent, is_float
+from tables_rank import check_tables
 
 from ops_torch import distributed
 from parity._torch import to_numpy, to_tensor
@@ -67,6 +68,7 @@ def main():
     pair = dist.new_group([0, 2])  # The rank that is left out holds no rows.
     if RANK != 1:
         got["subgroup"] = outcome(*prepared(good["max-ids"], pair))
+    check_tables(FOLDER)
     compiled = ["softmax-ids", "gather-table-min", "exchange"]
     if BACKEND == "inductor":
         compiled += [

@@ -30,10 +30,10 @@ def _list(items):
     return _numbers(len(items)) + b"".join(items)
 
 
-def _operand(x, with_data):
+def _operand(x, with_data, is_updated=False):
     flat = x.detach().clone(memory_format=torch.contiguous_format).reshape(-1)
     data = flat.view(torch.uint8).numpy().tobytes() if with_data and x.numel() else b""
-    return _numbers(KERNEL_DTYPES[x.dtype], x.ndim, *x.shape) + _text(data)
+    return _numbers(KERNEL_DTYPES[x.dtype], x.ndim, *x.shape) + _text(data) + _numbers(is_updated)
 
 
 def _setting(name, value):
@@ -43,11 +43,11 @@ def _setting(name, value):
     return _text(name.encode()) + struct.pack("qd" if is_real else "qq", is_real, value)
 
 
-def sample(kernel, inputs, outputs, params):
+def sample(kernel, inputs, outputs, params, updated=()):
     """One call, as `read_samples` in sample.h reads it."""
     return (
         _text(kernel.encode())
-        + _list([_operand(x, True) for x in inputs])
+        + _list([_operand(x, True, i in updated) for i, x in enumerate(inputs)])
         + _list([_operand(y, False) for y in outputs])
         + _list([_setting(k, v) for k, v in params.items()])
     )
@@ -71,8 +71,11 @@ def write_corpus(folder):
                 if size < max(room[name], 20_000):
                     room[name] -= size
                     results = allocate(primitive, operands, Call(named))
+                    updated = primitive.spans(len(operands), params).updated
                     params = primitive.kernel_params(params)
-                    samples[name].append(sample(primitive.kernel, operands, results, params))
+                    samples[name].append(
+                        sample(primitive.kernel, operands, results, params, updated)
+                    )
 
     keep(recorded_calls())
     for op in [*OPS, *fbgemm.OPS]:

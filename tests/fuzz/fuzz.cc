@@ -87,8 +87,17 @@ Outcome run(const Backend& backend, const Sample& sample, Pool& pool, bool is_se
     const Status recorded = device->check_errors();
     if (outcome.status.ok()) outcome.status = recorded;
   }
-  auto original = before.begin();
-  for (const Buffer& input : inputs) require(input.view() == *original++, "an input changed");
+  // A refused call changes nothing, but for a batch's other elements.
+  size_t number = 0;
+  for (const Buffer& input : inputs) {
+    const Operand& operand = sample.inputs[number];
+    const bool may_change = operand.is_updated && (outcome.status.ok() || sample.batch_rank > 0);
+    require(may_change || input.view() == before[number], "an input changed");
+    if (may_change && outcome.status.ok() && operand.gap == 0) {
+      outcome.results.emplace_back(input.view());
+    }
+    ++number;
+  }
   require(outcome.status.code != Status::kInternal, outcome.status.message);
   return outcome;
 }

@@ -44,7 +44,7 @@ class Mutator {
   }
 
   int64_t any_extent(const Sample& sample) {
-    const auto& operands = one_in(4) ? sample.outputs : sample.inputs;
+    const auto& operands = one_in(4) && !sample.outputs.empty() ? sample.outputs : sample.inputs;
     const std::vector<int64_t>& shape = operands[below(operands.size())].shape;
     return shape.empty() ? 1 : any_of(shape);
   }
@@ -91,7 +91,7 @@ class Mutator {
 
   // One array's dtype, or one of its extents, whatever the others have.
   void change_array(Sample& sample) {
-    const bool is_input = !one_in(3);
+    const bool is_input = !one_in(3) || sample.outputs.empty();
     auto& operands = is_input ? sample.inputs : sample.outputs;
     Operand& operand = operands[below(operands.size())];
     if (one_in(3) || operand.shape.empty()) {
@@ -111,7 +111,7 @@ class Mutator {
     if (sample.bytes() * size > (4 << 20)) return;
     ++sample.batch_rank;
     for (Operand& input : sample.inputs) {
-      input.shape.insert(input.shape.begin(), one_in(3) ? 1 : size);
+      input.shape.insert(input.shape.begin(), one_in(3) && !input.is_updated ? 1 : size);
       const std::string one = std::exchange(input.data, {});
       for (int64_t i = 0; i < input.shape[0]; ++i) input.data += one;
     }

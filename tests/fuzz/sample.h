@@ -18,6 +18,7 @@ struct Operand {
   std::vector<int64_t> shape;
   std::string data;  // A result has none.
   int64_t gap = 0;   // Elements between one row of a matrix and the next.
+  bool is_updated = false;
 
   int64_t size() const {
     return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
@@ -103,6 +104,7 @@ inline std::vector<Sample> read_samples(const std::string& path) {
         operand.shape.resize(number());
         for (int64_t& extent : operand.shape) extent = number();
         operand.data = text();
+        operand.is_updated = number();
       }
     }
     sample.settings.resize(number());

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from examples_of_ops import EXAMPLES
+from examples_of_ops import EXAMPLES, assert_same
 from frontends import BY_NAME, JAX, TORCH
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -287,13 +287,22 @@ def test_saved_programs_take_them():
     assert module(table, graphs[1])[:, 0].tolist() == EXPECTED[1]
 
 
-def test_the_portable_sum_sorts_nothing():
-    def step(table, edges):
-        return jax.grad(lambda x: (ops_jax.gather_reduce(x, edges) ** 2).sum())(table)
+@pytest.mark.parametrize("reduce", ["sum", "mean", "min", "max"])
+def test_the_portable_lowering_sorts_nothing(reduce):
+    """The first target has only padding, which must not tie with its neighbour's infinities."""
 
-    edges = _two_graphs(JAX)[0]
+    def step(table, edges):
+        out, pull_back = jax.vjp(
+            lambda x: ops_jax.gather_reduce(x, edges, reduce=reduce, fill_value=7), table
+        )
+        return out, pull_back(jnp.ones_like(out))[0]
+
+    edges = ops_jax.prepare_edges(jnp.array([-1, 0, -1, 1]), jnp.array([0, 1, 1, 1]), 2, 2)
+    table = jnp.array([[np.inf, -np.inf, 1], [np.inf, -np.inf, 2]])
     with portable_lowering():
-        assert "stablehlo.sort" not in jax.jit(step).lower(TABLE, edges).as_text()
+        lowered = jax.jit(step).lower(table, edges)
+    assert "stablehlo.sort" not in lowered.as_text()
+    assert_same(JAX, lowered.compile()(table, edges), step(table, edges))
 
 
 CALLS = [

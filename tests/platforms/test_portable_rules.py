@@ -50,6 +50,10 @@ SAMPLE = {
     "permute_multi_embedding": "plain",
     "jagged_matmul": "bfloat16",
     "jagged_attention": "special",
+    "embedding.lookup": "bfloat16",
+    "tables.lookup": "plain",
+    "tables.quantize": "plain",
+    "tables.update": "float16",
     "compat.fbgemm.asynchronous_exclusive_cumsum": "int64",
     "compat.fbgemm.expand_into_jagged_permute": "plain",
     "compat.fbgemm.block_bucketize_sparse_features": "plain",
@@ -57,10 +61,14 @@ SAMPLE = {
 ALL_OPS = [*OPS, *_compat.OPS]
 
 
-def examples(*quick):
+def examples(*quick, condition=lambda op: True):
     """Every example, of which the first of each op in `quick` is not slow."""
     firsts = [next(e for e in EXAMPLES if e.op.name == name) for name in quick]
-    params = [pytest.param(e, marks=[] if e in firsts else pytest.mark.slow) for e in EXAMPLES]
+    params = [
+        pytest.param(e, marks=[] if e in firsts else pytest.mark.slow)
+        for e in EXAMPLES
+        if condition(e.op)
+    ]
     return pytest.mark.parametrize("example", params, ids=str)
 
 
@@ -129,7 +137,13 @@ def test_every_primitive_lowers_for_tpu_without_a_custom_call():
     assert missing == set()
 
 
-@examples("segment_max", "jagged_matmul", "jagged_attention", "jagged_concat")
+@examples(
+    "segment_max",
+    "jagged_matmul",
+    "jagged_attention",
+    "jagged_concat",
+    condition=lambda op: not op.in_place,
+)
 def test_batch_axes_broadcast(example):
     """The outer axis has two sets of indices, and the inner one two sets of floats."""
     case = example.case()

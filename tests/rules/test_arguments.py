@@ -28,7 +28,13 @@ from parity._tree import floats, leaves, named_leaves
 
 
 def _is_index(example, name, x):
-    return x.dtype.kind == "i" and name.partition("[")[0] not in ("values", "data", "src", "input")
+    return x.dtype.kind == "i" and name.partition("[")[0] not in (
+        "values",
+        "data",
+        "src",
+        "input",
+        "step",
+    )
 
 
 @every_example()
@@ -104,7 +110,7 @@ def test_freed_storage_is_an_error(example):
         flat = torch.cat([x.new_zeros(40), x.flatten()])
         view = flat[40:].view(x.shape)
         flat.untyped_storage().resize_(0)
-        with pytest.raises(ValueError, match=rf"{example.op.name}: .* storage was freed"):
+        with pytest.raises(ValueError, match=rf"{example.op.function}: .* storage was freed"):
             function(*arrays[:place], view, *arrays[place + 1 :])
 
 
@@ -112,7 +118,9 @@ def test_freed_storage_is_an_error(example):
 @one_example_each(is_one_call)
 def test_jit_trace_is_refused_by_name(example):
     function, arrays = call_of(TORCH, example.case())
-    with pytest.raises(TypeError, match=rf"{example.op.name}: torch\.jit\.trace is not supported"):
+    with pytest.raises(
+        TypeError, match=rf"{example.op.function}: torch\.jit\.trace is not supported"
+    ):
         torch.jit.trace(function, tuple(arrays))
 
 
@@ -169,8 +177,9 @@ def test_sharded_tensors_are_gathered_but_not_written(mesh):
 
 
 def _mixes(op):
-    """Values and their weights are moved side by side, and never meet."""
-    return "bfloat16" in op.dtypes and not any(x in op.name for x in ("keyed_jagged", "sparse_"))
+    """Values and their weights are moved side by side, and never meet. What is updated keeps its dtype."""
+    moves = any(x in op.name for x in ("keyed_jagged", "sparse_"))
+    return "bfloat16" in op.dtypes and not moves and not op.in_place
 
 
 @pytest.mark.parametrize(

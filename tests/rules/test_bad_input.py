@@ -28,7 +28,7 @@ def _argument(leaf_name):
 
 
 def _naming(case, argument):
-    return rf"{case.op.name.rpartition('.')[2]}: .*\b{argument}\b"
+    return rf"{case.op.function}: .*\b{argument}\b"
 
 
 @every_example(is_one_call)

@@ -62,4 +62,5 @@ def test_every_public_op_is_listed():
     others = {"build_info", "check_errors", "kt_regroup_arguments", "Segments", "Edges"}
     others |= {"jagged_all_to_all"}  # It needs several devices.
     shared = set(JAX.ops.__all__) & set(TORCH.ops.__all__)
-    assert shared - others - {name.removeprefix("prepared.") for name in NAMES} == set()
+    shared |= {name for name in JAX.ops.embedding.__all__ if name.islower()}
+    assert shared - others - {op.function for op in OPS if "compat" not in op.name} == set()

@@ -124,7 +124,7 @@ def test_export(example):
             return function(*arrays)
 
     program = torch.export.export(Model(), tuple(arrays))
-    assert "torch.ops.jagged_ops." in program.graph_module.code
+    assert "torch.ops.jagged_ops." in str(program)
     assert_right(TORCH, case, program.module()(*arrays))
 
 

@@ -15,7 +15,7 @@ def _second_call(example, case):
     return [2 * a if is_float(a.dtype) else b if fits else a for a, b in zip(arrays, other)]
 
 
-@one_example_each()
+@one_example_each(lambda op: not op.in_place)
 def test_vmap_equals_a_loop(fw, example):
     case = example.case(slack=False)
     function, first = call_of(fw, case)

@@ -1,5 +1,7 @@
 #include "bindings/xla.h"
 
+#include <algorithm>
+
 #include "bindings/backends.h"
 #include "bindings/deferred.h"
 #include "bindings/transposed.h"
@@ -133,6 +135,10 @@ Call call_of(ffi::RemainingArgs operands, ffi::RemainingRets results, Attributes
   // The first results are the operands that are updated, in the same memory.
   const size_t updated = Reader(call).size("updated", 0);
   expect(updated <= call.outputs.size(), "a result for each updated operand");
+  for (const Array& result : std::span(call.outputs).first(updated)) {
+    expect(result.size() == 0 || std::ranges::count(call.inputs, result.data, &Array::data) > 0,
+           "XLA to keep each updated operand in the memory of its result");
+  }
   call.outputs.erase(call.outputs.begin(), call.outputs.begin() + updated);
   transpose_operands(call);
   released::upgrade(call);

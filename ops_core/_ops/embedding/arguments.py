@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Size, Tensor
-from ops_core._ops.embedding.quantized import Quantized, checked_data
+from ops_core._ops.embedding.quantized import Quantized, checked_bits, checked_data
 from ops_core._primitives.embedding.bags import Bags, joined
 from ops_core._primitives.embedding.lookup import sums_in, widths_of
 
@@ -46,7 +47,7 @@ def checked_lookup(
 ) -> Lookup:
     if not check.sequence(op, "tables", tables):
         raise ValueError(check.wrong(op, "tables", "have at least one table", "none"))
-    bits = [x.bits if isinstance(x, Quantized) else 0 for x in tables]
+    bits = [checked_bits(op, "bits", x.bits) if isinstance(x, Quantized) else 0 for x in tables]
     arrays = [
         checked_data(xp, op, name.format(i), x)
         if isinstance(x, Quantized)
@@ -106,7 +107,8 @@ def checked_features(op: str, features: Any, count: int) -> list[int]:
     if features is None:
         return list(range(count))
     given = check.sequence(op, "features", list(features) if type(features) is range else features)
-    tables = [check.integer(op, "features", table) for table in given]
+    # `index` has torch.compile make a constant of each.
+    tables = [operator.index(check.integer(op, "features", table)) for table in given]
     if not tables or not all([0 <= table < count for table in tables]):
         raise ValueError(check.wrong(op, "features", f"list tables in [0, {count})", tables))
     return tables

@@ -28,14 +28,14 @@ class Quantized:
         return self.data.shape[0], lookup.width_of(self.data.shape[1], self.bits)
 
 
-def _checked_bits(op: str, name: str, bits: Any) -> int:
+def checked_bits(op: str, name: str, bits: Any) -> int:
     if (count := check.integer(op, name, bits)) not in (4, 8):
         raise ValueError(check.wrong(op, name, "be 8 or 4", count))
-    return count
+    return 8 if count == 8 else 4  # A constant, under torch.compile too.
 
 
 def checked_data(xp: AnyBackend, op: str, name: str, table: Quantized) -> Tensor:
-    bits = _checked_bits(op, f"{name}.bits", table.bits)
+    bits = checked_bits(op, f"{name}.bits", table.bits)
     data = check.array(xp, op, f"{name}.data", table.data, ("uint8",), 2)
     if not xp.holds(data.shape[1] >= bits):
         expected = f"have rows of {bits} bytes or more"
@@ -55,7 +55,7 @@ def quantize(xp: Backend[ArrayLike, Any], table: ArrayLike, bits: int) -> Quanti
     ((1, 4), [16, 245])
     """
     op = "quantize"
-    x, bits = check.array(xp, op, "table", table, check.FLOATS, 2), _checked_bits(op, "bits", bits)
+    x, bits = check.array(xp, op, "table", table, check.FLOATS, 2), checked_bits(op, "bits", bits)
     if bits == 4 and not xp.holds(x.shape[1] % 2 == 0):
         raise ValueError(check.wrong(op, "table", "have an even width, for 4 bits", x.shape[1]))
     return Quantized(xp.bind(lookup.QUANTIZE, table=xp.stop_gradient(x), bits=bits)[0], bits)
@@ -74,4 +74,6 @@ def dequantize(xp: Backend[Any, Array], table: Quantized) -> Array:
     rows = xp.arange(data.shape[0], "int64", data)
     bounds = xp.arange(2, "int64", data) * data.shape[0]
     every_row = Bags(rows, bounds, None, "0", "none", op)
-    return lookup.lookup(xp, every_row, [data], str(table.bits), "float32")
+    return lookup.lookup(
+        xp, every_row, [data], str(checked_bits(op, "bits", table.bits)), "float32"
+    )

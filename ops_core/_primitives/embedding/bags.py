@@ -87,8 +87,8 @@ class Uses:
         self.bag = label_rows(xp, bags.offsets, self.count, f"{bags.op}: offsets")
         size = bags.batch_size
         self.feature = self.bag // (max(size, 1) if xp.is_static(size) else size)
-        limits = self.by_feature([heights[table] for table in bags.tables])
-        self.is_live = (bags.indices >= 0) & (xp.cast(bags.indices, "int64") < limits)
+        self.height = self.by_feature([heights[table] for table in bags.tables])
+        self.is_live = (bags.indices >= 0) & (xp.cast(bags.indices, "int64") < self.height)
 
     def by_feature(self, values: Sequence[Size]) -> Tensor:
         """Gives each position its feature's entry, and slack 0."""
@@ -112,8 +112,9 @@ class Uses:
         if "sum" in reductions:
             is_mean = self.by_feature([int(name == "mean") for name in reductions]) != 0
             shares = xp.where(is_mean, shares, 1)
-        weights = shares if bags.weights is None else bags.weights * shares
-        return bags.with_(weights=weights, reduce=bags.reduce.replace("mean", "sum"))
+        if bags.weights is not None:
+            shares = xp.where(self.is_live, bags.weights, 0) * shares
+        return bags.with_(weights=shares, reduce=bags.reduce.replace("mean", "sum"))
 
     def _spread(self, column: Tensor, ids: Tensor) -> Tensor:
         rows = gather_rows(self._xp, column, Grouping(ids, "ids", self._bags.op), self.count)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._declaration import Spec
-from ops_core._grouping import Grouping
+from ops_core._grouping import Grouping, Kind
 from ops_core._primitive import Wanted
 from ops_core._primitives.edges import EdgeEnds, sum_by_source
 from ops_core._primitives.embedding.bags import Bags, Uses
@@ -32,14 +32,8 @@ def table_gradients(
         first, starts, height = tables[stack[0]], {}, 0
         for table in stack:
             starts[table], height = height, height + tables[table].shape[-2]
-        is_read = uses.is_live & (uses.by_feature([int(t in starts) for t in bags.tables]) != 0)
-        rows = xp.cast(bags.indices, "int64") + uses.by_feature(
-            [starts.get(table, 0) for table in bags.tables]
-        )
         terms, places = _terms(xp, bags, uses, widths, cotangent, stack)
-        edges = EdgeEnds(
-            Grouping(xp.where(is_read, rows, -1), "ids", bags.op), Grouping(places, "ids", bags.op)
-        )
+        edges = EdgeEnds(_rows(xp, bags, uses, starts, height), Grouping(places, "ids", bags.op))
         whole = sum_by_source(
             xp,
             terms,
@@ -67,6 +61,20 @@ def _stacks(xp: AnyBackend, tables: Sequence[Tensor], ids: Size, wanted: Wanted)
         kind = (width, xp.dtype(table), summed) if is_small else number
         stacks.setdefault(kind, []).append(number)
     return list(stacks.values())
+
+
+def _rows(
+    xp: AnyBackend, bags: Bags, uses: Uses, starts: Mapping[int, Size], height: Size
+) -> Grouping:
+    """Each position's row in a stack, which is outside it where the id is outside its table."""
+    ids = xp.cast(bags.indices, "int64")
+    if len(starts) > 1:
+        outside = xp.where(ids < 0, ids, ids - uses.height + height)
+        inside = ids + uses.by_feature([starts.get(table, 0) for table in bags.tables])
+        ids = xp.where(uses.is_live, inside, outside)
+    is_own = uses.by_feature([int(table in starts) for table in bags.tables]) != 0
+    kind: Kind = "ids" if bags.ignores else "padded"
+    return Grouping(xp.where(is_own, ids, -1), kind, f"{bags.op}: indices")
 
 
 def _terms(

@@ -138,12 +138,15 @@ def as_read(
     """The same lookup in copies of the rows that it reads: one table of those for each width."""
     widths, copies = widths_of(tables, ""), []
     distinct = list(dict.fromkeys([widths[table] for table in given.tables]))
-    nones = bags.joined(["none"] * len(given.tables))
+    uses, nones = Uses(xp, given, [x.shape[-2] for x in tables]), ["none"] * len(given.tables)
     for width in distinct:
+        is_alike = uses.by_feature([int(widths[table] == width) for table in given.tables]) != 0
+        own = given.with_(
+            indices=xp.where(is_alike, given.indices, -1), weights=None, reduce=bags.joined(nones)
+        )
         nothing = xp.full((0, width), 0, dtype, given.indices)
-        alike = [x if own == width else nothing for x, own in zip(tables, widths)]
-        copies.append(lookup(xp, given.with_(reduce=nones, ignores=True), alike, "", dtype))
-    uses = Uses(xp, given, [table.shape[-2] for table in tables])
+        alike = [x if other == width else nothing for x, other in zip(tables, widths)]
+        copies.append(lookup(xp, own, alike, "", dtype))
     positions = xp.where(uses.is_live, xp.arange(uses.count, "int64", given.indices), -1)
     features = bags.joined([distinct.index(widths[table]) for table in given.tables])
     return given.with_(indices=positions, features=features), copies

@@ -69,6 +69,44 @@ def test_prepared_message_passing(learns_weights):
     Counts.of(step).assert_within(6)
 
 
+def test_the_derivatives_of_a_prepared_max_sort_nothing():
+    """Padding does not share the gradient of a max of -inf."""
+    edges = ops_torch.prepare_edges(torch.tensor([0, -1, 1, -1]), torch.tensor([0, 0, 0, 1]), 2, 2)
+    x = torch.tensor([[-np.inf, 1.0], [-np.inf, 2.0]], requires_grad=True)
+    out = ops_torch.gather_reduce(x, edges, reduce="max")
+    Counts.of(lambda: out.sum().backward()).assert_within(5)
+    assert x.grad.tolist() == [[0.5, 0], [0.5, 1]]
+
+
+@pytest.mark.parametrize(("count", "dtype"), [(1, torch.bfloat16), (5, torch.float32), (300, None)])
+def test_embedding_lookup(count, dtype):
+    """Each row is read once. With many small tables, only launches are counted."""
+    rows = 2048 // count // 4 * 4
+    tables = [torch.ones(rows, 64, dtype=dtype) for _ in range(count)]
+    ids, offsets = torch.randperm(rows).repeat(count).int(), torch.arange(0, count * rows + 1, 4)
+    if dtype is None:
+        Counts.of(lambda: ops_torch.embedding.lookup(tables, ids, offsets)).assert_within(2)
+    else:
+        _assert_within(2, ops_torch.embedding.lookup, tables, ids, offsets.int())
+
+
+def test_an_update_takes_the_same_launches_for_any_number_of_tables():
+    def launches(count):
+        tables, sgd = (
+            [torch.ones(240 // count, 4) for _ in range(count)],
+            ops_torch.embedding.SGD(1),
+        )
+        batch = (
+            torch.zeros(120, dtype=torch.int32),
+            torch.arange(121),
+            torch.ones(120 // count, 4 * count),
+        )
+        state = sgd.init(tables)
+        return Counts.of(lambda: ops_torch.embedding.update(sgd, tables, state, *batch)).launches
+
+    assert launches(1) == launches(60) > 0
+
+
 def test_regroup():
     keys, lengths = [["a", "b", "c"], ["d", "e"]], [[16, 128, 64], [32, 200]]
     embs = [torch.ones(300, sum(own)) for own in lengths]

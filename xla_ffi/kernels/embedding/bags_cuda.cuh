@@ -1,6 +1,7 @@
 // A batch of ids on the device. A group of neighbouring threads takes a row, four columns each.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "kernels/embedding/bags.h"

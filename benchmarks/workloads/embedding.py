@@ -1,0 +1,232 @@
+"""Embedding tables: whole steps with row-wise Adagrad, and lookups alone."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import ops_jax
+import ops_torch
+from benchmarks.data import Data
+from benchmarks.peers import fused_tables
+from benchmarks.workload import OURS, Race, workload
+from parity._tree import NDArray
+
+RATE, EPS = 0.01, 1e-8
+# A step meets other rows than the last few did, as in training.
+BATCHES = 8
+
+
+def zipf_ids(data: Data, rows: int, shape: tuple[int, ...], exponent: float) -> NDArray:
+    """The frequent ids lie anywhere in the table. An exponent of 0 gives uniform ones."""
+    rng, totals = data.rng(3), np.cumsum(np.arange(1.0, rows + 1) ** -exponent)
+    return rng.permutation(rows)[np.searchsorted(totals, rng.random(shape) * totals[-1])]
+
+
+def _in_turn(step: Callable[[Any], Any], batches: Any) -> Callable[[], Any]:
+    """The first result that is compared thus follows from a round of updates."""
+    turns = itertools.cycle(list(batches))
+    for _ in batches:
+        step(next(turns))
+    return lambda: step(next(turns))
+
+
+def _trained(tables: Any, batches: Any, offsets: Any, cotangent: Any) -> Callable[[], Any]:
+    def step(ids: Any) -> Any:
+        out = tables(ids, offsets)
+        out.backward(cotangent)
+        return out.detach()
+
+    return _in_turn(step, batches)
+
+
+def _step(count: int, rows: int, size: int, each: int, exponent: float, data: Data) -> Race:
+    rows, names = data.scaled(rows), [f"table {i}" for i in range(count)]
+    shapes = dict.fromkeys(names, (rows, data.width))
+
+    def in_torch(start: Any, *batch: Any) -> Any:
+        optimizer = ops_torch.embedding.RowwiseAdagrad(RATE, EPS)
+        options = {"dtype": start.dtype, "device": start.device, "init": lambda x: x.copy_(start)}
+        return _trained(ops_torch.nn.EmbeddingTables(shapes, optimizer, **options), *batch)
+
+    def in_fbgemm(start: Any, *batch: Any) -> Any:
+        return _trained(fused_tables([start] * count, RATE, EPS), *batch)
+
+    def in_jax(start: Any, batches: Any, offsets: Any, cotangent: Any) -> Any:
+        from flax import nnx
+
+        from ops_jax.nn import EmbeddingTables
+
+        embedding = ops_jax.embedding
+        optimizer = embedding.RowwiseAdagrad(RATE, EPS)
+        # The module is only asked for its tables, which it puts on huge pages.
+        module = EmbeddingTables(
+            shapes, optimizer, dtype=start.dtype, init=lambda *_: start, rngs=nnx.Rngs(0)
+        )
+        tables = [module.tables[name].get_value() for name in names]
+
+        def step(held: Any, ids: Any, offsets: Any, cotangent: Any) -> Any:
+            out = embedding.lookup(held[0], ids, offsets, dtype="float32")
+            rate = _after(out, RATE)
+            return embedding.update(
+                optimizer, *held, ids, offsets, cotangent, learning_rate=rate
+            ), out
+
+        return _donating(step, (tables, optimizer.init(tables)), batches, offsets, cotangent)
+
+    def with_unique(start: Any, batches: Any, offsets: Any, cotangent: Any) -> Any:
+        def one(table: Any, squares: Any, ids: Any, g: Any) -> Any:
+            out = table[ids].reshape(size, each, -1).sum(1, "float32")
+            used, inverse = jnp.unique(ids, return_inverse=True, size=len(ids), fill_value=rows)
+            sums = jax.ops.segment_sum(jnp.repeat(g, each, 0), inverse, len(ids))
+            options: Any = {"mode": "drop", "indices_are_sorted": True}
+            squares = squares.at[used].add((sums * sums).mean(1), **options)
+            steps = -_after(out, RATE) * sums / (jnp.sqrt(squares[used]) + EPS)[:, None]
+            return (table.at[used].add(steps.astype(table.dtype), **options), squares), out
+
+        def step(held: Any, ids: Any, _: Any, cotangent: Any) -> Any:
+            parts = zip(held, jnp.split(ids, count), jnp.split(cotangent, count, 1))
+            held, outs = zip(*(one(*own, *batch) for own, *batch in parts))
+            return held, jnp.concatenate(outs, 1)
+
+        held = tuple((start.copy(), jnp.zeros(rows)) for _ in names)
+        return _donating(step, held, batches, offsets, cotangent)
+
+    return Race(
+        (
+            data.normal(rows, data.width),
+            zipf_ids(data, rows, (BATCHES, count * size * each), exponent),
+            np.arange(count * size + 1) * each,
+            data.rng(4).standard_normal((size, count * data.width), np.float32),
+        ),
+        torch={OURS: in_torch, "FBGEMM": in_fbgemm},
+        jax={OURS: in_jax, "unique and at[].add": with_unique},
+        peers_compile=False,
+        keeps_state=True,
+    )
+
+
+def _after(out: Any, rate: float) -> Any:
+    """In a model the cotangent follows from the lookup. Without that, XLA would copy the tables."""
+    return jnp.where(jnp.isnan(out[0, 0]), 0, rate)
+
+
+def _donating(step: Callable[..., Any], held: Any, batches: Any, *rest: Any) -> Callable[[], Any]:
+    jitted = jax.jit(step, donate_argnums=0)
+
+    def run(ids: Any) -> Any:
+        nonlocal held
+        held, out = jitted(held, ids, *rest)
+        return out
+
+    return _in_turn(run, batches)
+
+
+for _name, _shape in {
+    "26 tables": (26, 200_000, 2048, 4),
+    "one table": (1, 2_000_000, 4096, 20),
+}.items():
+    workload(f"step, {_name}, Zipf ids", 2.5, 6, False, "embedding")(partial(_step, *_shape, 1.05))
+    workload(f"step, {_name}, uniform ids", 1, 1, False, "embedding")(partial(_step, *_shape, 0))
+
+
+def _bags(data: Data) -> tuple[torch.Tensor, NDArray, NDArray]:
+    """The table is as NumPy places it, 16 bytes into a cache line."""
+    table = torch.from_numpy(data.normal(data.scaled(10**6), data.width))
+    return table, data.rng(3).integers(0, len(table), data.rows), data.offsets
+
+
+def _forward(ours: Callable[..., Any], data: Data) -> Race:
+    def theirs(table: Any, ids: Any, offsets: Any) -> Any:
+        return F.embedding_bag(ids, table, offsets, mode="sum", include_last_offset=True)
+
+    return Race(_bags(data), torch={OURS: ours, "embedding_bag": theirs}, peers_compile=False)
+
+
+for _name, _function in {
+    "lookup": lambda table, *batch: ops_torch.embedding.lookup([table], *batch),
+    "gather_reduce": lambda table, ids, offsets: ops_torch.gather_reduce(
+        table, ids, offsets=offsets
+    ),
+}.items():
+    workload(f"{_name} in a table from NumPy", sweeps=False, kind="embedding")(
+        partial(_forward, _function)
+    )
+
+
+def _quantized(bits: int, data: Data) -> Race:
+    table, *batch = _bags(data)
+    kind, embedding = "byte" if bits == 8 else "4bit", ops_torch.embedding
+    theirs = getattr(torch.ops.quantized, f"embedding_bag_{kind}_rowwise_offsets")
+    return Race(
+        (embedding.quantize(table, bits).data, *batch),
+        torch={
+            OURS: lambda x, *batch: embedding.lookup([embedding.Quantized(x, bits)], *batch),
+            f"embedding_bag_{kind}": partial(theirs, include_last_offset=True),
+        },
+        peers_compile=False,
+    )
+
+
+def _quantizing(bits: int, data: Data) -> Race:
+    kind = "byte" if bits == 8 else "4bit"
+    return Race(
+        (data.values(),),
+        torch={
+            OURS: lambda x: ops_torch.embedding.quantize(x, bits).data,
+            f"{kind}_prepack": getattr(torch.ops.quantized, f"embedding_bag_{kind}_prepack"),
+        },
+        peers_compile=False,
+    )
+
+
+for _bits in (8, 4):
+    workload(f"lookup, {_bits} bits", sweeps=False, kind="embedding")(partial(_quantized, _bits))
+    workload(f"quantize, {_bits} bits", sweeps=False, kind="embedding")(partial(_quantizing, _bits))
+
+
+@workload("dequantize, 8 bits", sweeps=False, kind="embedding")
+def dequantize(data: Data) -> Race:
+    embedding = ops_torch.embedding
+    return Race(
+        (embedding.quantize(torch.from_numpy(data.values()), 8).data,),
+        torch={
+            OURS: lambda x: embedding.dequantize(embedding.Quantized(x, 8)),
+            "byte_unpack": torch.ops.quantized.embedding_bag_byte_unpack,
+        },
+        peers_compile=False,
+    )
+
+
+@workload("sparse_gradient", sweeps=False, kind="embedding")
+def sparse_gradient(data: Data) -> Race:
+    rows, size, each = data.scaled(2_000_000), 4096, 20
+    table = torch.empty(1, data.width).expand(rows, -1)
+
+    def with_unique(ids: Any, _: Any, g: Any) -> Any:
+        used, inverse = torch.unique(ids, return_inverse=True)
+        sums = g.new_zeros(len(ids), g.shape[1]).index_add_(
+            0, inverse, g.repeat_interleave(each, 0)
+        )
+        return F.pad(used, (0, len(ids) - len(used)), value=-1), sums
+
+    return Race(
+        (
+            zipf_ids(data, rows, (size * each,), 1.05),
+            np.arange(size + 1) * each,
+            data.normal(size, data.width),
+        ),
+        torch={
+            OURS: partial(ops_torch.embedding.sparse_gradient, table),
+            "unique and index_add": with_unique,
+        },
+        peers_compile=False,
+    )

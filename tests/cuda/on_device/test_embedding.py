@@ -1,0 +1,72 @@
+"""The embedding kernels' paths that the parity cases do not reach, against the CPU's."""
+
+import numpy as np
+import pytest
+import torch
+from cuda_device import cpu_kernels, place
+from embedding_batches import batch_of, whole_numbers
+
+import ops_torch
+from ops_torch import embedding
+from parity._torch import to_tensor
+from parity._tree import leaves, map_leaves
+
+WIDTHS = [4, 130, 7, 260, 64]
+
+
+def _on_both(run, *arrays):
+    with cpu_kernels():
+        expected = run(*map_leaves(to_tensor, arrays))
+    return [y.cpu() for y in leaves(run(*map_leaves(place, arrays)))], leaves(expected)
+
+
+@pytest.mark.parametrize("widest", ["float32", "float64"])
+def test_mixed_tables_with_views_and_long_bags(widest):
+    def run(tables, indices, offsets, weights):
+        small = [embedding.quantize(tables[0], 4), embedding.quantize(tables[4], 8)]
+        views = [tables[3][:, 1:101], tables[3][:, ::2]]
+        weights = weights[: len(indices)].requires_grad_()
+        out = embedding.lookup(
+            tables + small + views, indices, offsets, weights=weights, reduce="mean"
+        )
+        return out, *torch.autograd.grad(out.sum(), weights), [x.data for x in small]
+
+    dtypes = ["float32", "bfloat16", "float16", widest, "float16"]
+    tables = [whole_numbers((900, width), dtype) for width, dtype in zip(WIDTHS, dtypes)]
+    batch = batch_of([900] * 9, 2, longest=170)
+    torch.testing.assert_close(
+        *_on_both(run, tables, *batch, whole_numbers(3000)), rtol=1e-5, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", ["SGD", "RowwiseAdagrad", "Adam"])
+def test_wide_rows_and_rows_with_many_uses(name):
+    def run(tables, *batch):
+        optimizer = getattr(embedding, name)(2**-12)
+        return embedding.update(
+            optimizer, tables, optimizer.init(tables), *batch, features=[0, 0, 1]
+        )
+
+    # SGD's sums are exact here, so its half tables have to round as the CPU's do.
+    dtypes = ["bfloat16", "float16"] if name == "SGD" else ["float32", "float32"]
+    tables = [whole_numbers(shape, dtype) for shape, dtype in zip([(1, 20), (9, 134)], dtypes)]
+    indices, offsets = batch_of([1, 1, 9], 3, longest=8)
+    offsets[1:] += 2200
+    batch = np.pad(indices, (2200, 0)), offsets, whole_numbers((3, 174))
+    torch.testing.assert_close(
+        *_on_both(run, tables, *batch), **({"rtol": 0, "atol": 0} if name == "SGD" else {})
+    )
+
+
+@pytest.mark.parametrize("spoiled", ["indices", "offsets"])
+def test_bad_data_changes_nothing(spoiled):
+    tables = [place(whole_numbers((9, 4))) for _ in range(2)]
+    batch = dict(zip(("indices", "offsets"), batch_of([9, 9], 300)))
+    batch[spoiled][-2] = 2**30
+    adam, g = embedding.Adam(1), place(whole_numbers((300, 8)))
+    state = adam.init(tables)
+    before = map_leaves(torch.clone, [tables, state])
+    with pytest.raises(ValueError, match=rf"feature 1, {spoiled}\[{len(batch[spoiled]) - 2}\]"):
+        embedding.update(adam, tables, state, cotangent=g, **map_leaves(place, batch))
+        ops_torch.check_errors()
+    torch.testing.assert_close([tables, state], before, rtol=0, atol=0)
