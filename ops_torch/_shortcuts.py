@@ -22,11 +22,11 @@ from ops_core._derivatives import Node
 from ops_core._prepared import Edges, Segments
 from ops_torch import _private
 from ops_torch._backend import TORCH
-from ops_torch._stand_ins import Extent, NoRecipe, Recorder, StandIn, pair
+from ops_torch._stand_ins import Extent, NoRecipe, Recorder, StandIn, terms_of
 from xla_ffi import _bindings
 
 # The int arguments that may change from call to call, as the number of rows does.
-_SIZES = ("num_segments", "dim_size", "capacity")
+_SIZES = ("num_segments", "dim_size", "capacity", "permuted_lengths_sum")
 
 _bindings.attach_shortcuts(*_private.SHORTCUT_CHECKS)
 
@@ -80,8 +80,8 @@ def _recipe(
     return (guards, steps, outputs, container, attach) if made else None
 
 
-def _shape(x: StandIn) -> list[tuple[int, int]]:
-    return [pair(extent) for extent in x.shape]
+def _shape(x: StandIn) -> list[tuple[int, int, int]]:
+    return [terms_of(extent) for extent in x.shape]
 
 
 def _step(node: Node) -> tuple[Any, ...]:
@@ -95,7 +95,7 @@ def _step(node: Node) -> tuple[Any, ...]:
         ],
         [(y.dtype, _shape(y)) for y in results],
         {name: value for name, value in own.items() if not isinstance(value, Extent)},
-        [(name, pair(value)) for name, value in own.items() if isinstance(value, Extent)],
+        [(name, terms_of(value)) for name, value in own.items() if isinstance(value, Extent)],
         operands[0].ndim - primitive.rank,
     )
 

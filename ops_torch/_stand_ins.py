@@ -14,6 +14,7 @@ from ops_core._primitive import Primitive, is_inexact
 from ops_torch._launch import DTYPE_NAMES, DTYPES
 
 _EQUAL, _UNEQUAL, _AT_LEAST = range(3)
+_Terms = tuple[int, int, int]
 
 
 class NoRecipe(Exception):
@@ -26,10 +27,11 @@ def _give_up(*_: Any) -> NoReturn:
 
 @dataclass(frozen=True, eq=False)
 class Extent:
-    """An argument that is an int, or the first extent of one that is a tensor; plus a constant."""
+    """An argument that is an int, or the first extent of one that is a tensor, scaled and shifted."""
 
     argument: int
     plus: int = 0
+    times: int = 1
 
     def __add__(self, other: Any) -> Extent:
         return replace(self, plus=self.plus + other) if type(other) is int else _give_up()
@@ -38,35 +40,38 @@ class Extent:
         return self + -other
 
     def __mul__(self, other: Any) -> Extent:
-        return self if type(other) is int and other == 1 else _give_up()
+        is_small = type(other) is int and 0 < self.times * other < 2**20
+        return (
+            Extent(self.argument, self.plus * other, self.times * other) if is_small else _give_up()
+        )
 
     def __eq__(self, other: Any) -> Any:
-        return Guard(pair(self), pair(other), _EQUAL)
+        return Guard(terms_of(self), terms_of(other), _EQUAL)
 
     def __ne__(self, other: Any) -> Any:
-        return Guard(pair(self), pair(other), _UNEQUAL)
+        return Guard(terms_of(self), terms_of(other), _UNEQUAL)
 
     def __ge__(self, other: Any) -> Any:
-        return Guard(pair(self), pair(other), _AT_LEAST)
+        return Guard(terms_of(self), terms_of(other), _AT_LEAST)
 
     def among(self, sizes: Sequence[Any]) -> Any:
         """Its value, given that of each argument."""
-        return sizes[self.argument] + self.plus
+        return sizes[self.argument] * self.times + self.plus
 
     __radd__, __rmul__ = __add__, __mul__
     __bool__ = __format__ = _give_up
 
 
-def pair(size: Any) -> tuple[int, int]:
+def terms_of(size: Any) -> _Terms:
     if isinstance(size, Extent):
-        return size.argument, size.plus
-    return (-1, size) if type(size) is int else _give_up()
+        return size.argument, size.plus, size.times
+    return (-1, size, 0) if type(size) is int else _give_up()
 
 
 @dataclass(frozen=True)
 class Guard:
-    left: tuple[int, int]
-    right: tuple[int, int]
+    left: _Terms
+    right: _Terms
     relation: int
 
     __bool__ = _give_up
@@ -109,7 +114,7 @@ class Recorder:
         batches = [x.shape[: operands[0].ndim - primitive.rank] for x in operands]
         own = [b for b in batches if not all(type(n) is int and n == 1 for n in b)] or batches
         batch = own[0]
-        is_alike = all([*map(pair, b)] == [*map(pair, batch)] for b in own)
+        is_alike = all([*map(terms_of, b)] == [*map(terms_of, batch)] for b in own)
         if primitive.updated or any(params["summed"]) or not is_alike:
             raise NoRecipe
         specs = primitive.results(Call(primitive.defaults | arguments))

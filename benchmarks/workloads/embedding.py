@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -230,3 +232,36 @@ def sparse_gradient(data: Data) -> Race:
         },
         peers_compile=False,
     )
+
+
+def _permuting(keys: int, size: int, data: Data) -> Race:
+    """Both sides run the same call of TorchRec's, so each step routes for itself."""
+    lengths, order = (
+        data.rng().poisson(4, keys * size).astype(np.int32),
+        data.rng().permutation(keys).tolist(),
+    )
+
+    def prepare(is_routed: bool, values: Any, lengths: Any) -> Callable[[], Any]:
+        from torchrec import KeyedJaggedTensor
+
+        from ops_torch.compat.torchrec import route_fbgemm
+
+        features = KeyedJaggedTensor([str(key) for key in range(keys)], values, lengths=lengths)
+
+        def step() -> Any:
+            with route_fbgemm(["permute_2D_sparse_data"]) if is_routed else nullcontext():
+                return deque((features.permute(order) for _ in range(200)), 1)[0].values()
+
+        return step
+
+    return Race(
+        (data.rng(1).integers(0, 10**6, lengths.sum()), lengths),
+        torch={OURS: partial(prepare, True), "FBGEMM": partial(prepare, False)},
+        peers_compile=False,
+        keeps_state=True,
+    )
+
+
+for _keys, _size in ((4, 32), (26, 512), (26, 2048)):
+    _name = f"200 routed KeyedJaggedTensor.permute, {_keys} keys by {_size}"
+    workload(_name, sweeps=False, kind="embedding")(partial(_permuting, _keys, _size))

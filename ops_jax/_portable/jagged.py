@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -26,8 +27,11 @@ from ops_jax._portable.shared.lowering import lowers
 
 
 @lowers(plans.LENGTHS_TO_OFFSETS)
-def _lengths_to_offsets(lengths: Array, **_: Any) -> list[Array]:
-    return [clamped_totals(lengths, lengths.dtype)]
+def _lengths_to_offsets(lengths: Array, *, groups: Size, **_: Any) -> list[Array]:
+    offsets = clamped_totals(lengths, lengths.dtype)
+    if groups == -1:
+        return [offsets]
+    return [take(offsets, numbers(groups + 1) * (lengths.shape[0] // jax.core.max_dim(groups, 1)))]
 
 
 @lowers(labels.LABEL_ROWS)

@@ -52,7 +52,9 @@ class ShardedEmbeddingTables(Trained):
             pair_capacity=pair_capacity,
         )
         super().__init__(
-            optimizer, [zeros_on_huge_pages(xp, x[:2], x.dtype, like) for x in sharding.stacks]
+            optimizer,
+            [zeros_on_huge_pages(xp, x[:2], x.dtype, like) for x in sharding.stacks],
+            sharding._options(),
         )
         self.sharding, self._group, self._rank = sharding, group, ranks.rank()
         schema = sharding._schema
@@ -87,9 +89,6 @@ class ShardedEmbeddingTables(Trained):
     def _keep(self, name: str, x: torch.Tensor) -> None:
         # DistributedDataParallel would overwrite a buffer with the first rank's.
         setattr(self, name, x)
-
-    def _options(self) -> dict[str, Any]:
-        return self.sharding._options()
 
     def _entries(self, kind: str) -> Iterator[tuple[str, Any]]:
         from torch.distributed.tensor import DeviceMesh, DTensor, Shard

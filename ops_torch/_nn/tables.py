@@ -52,7 +52,7 @@ class EmbeddingTables(Trained):
             arrays.append(table)
             bound = schema.bound(number)
             table.uniform_(-bound, bound) if own is None else own(table)
-        super().__init__(optimizer, arrays)
+        super().__init__(optimizer, arrays, schema.options())
         self._schema = schema
 
     def forward(
@@ -69,9 +69,6 @@ class EmbeddingTables(Trained):
 
     def extra_repr(self) -> str:
         return f"{self._schema}, {self.optimizer}"
-
-    def _options(self) -> dict[str, Any]:
-        return self._schema.options()
 
     def _entries(self, kind: str) -> Iterator[tuple[str, Any]]:
         return ((f"{kind}.{name}", x) for name, x in zip(self._schema.names, self._arrays(kind)))

@@ -7,52 +7,41 @@ from typing import Any, Self
 
 import torch
 
-from ops_core._ops.embedding.arguments import checked_lookup
+from ops_core._ops.embedding.arguments import with_batch, without_batch
 from ops_core._ops.embedding.optimizers import Optimizer, checked_optimizer
+from ops_core._ops.embedding.updates import take_step
 from ops_core._primitives.embedding import lookup as kernels
 from ops_core._primitives.embedding.bags import Bags
 from ops_torch import embedding
 from ops_torch._backend import TORCH
+from ops_torch._launch import DTYPE_NAMES
 
 KINDS = ("tables", "means", "squares")
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _: Any, weights: Any, indices: Any, offsets: Any, owner: Trained) -> Any:
-        ctx.owner, read = owner, []
-        if ctx.needs_input_grad[1]:
+    def forward(ctx: Any, _: Any, indices: Any, offsets: Any, weights: Any, owner: Trained) -> Any:
+        bags, tables, read = owner._bags(indices, offsets, weights), owner._arrays("tables"), []
+        dtype, ctx.owner = DTYPE_NAMES[owner.learning_rate.dtype], owner
+        if ctx.needs_input_grad[3]:
             # Another lookup's backward pass may change the rows before this one's needs them. The
             # result is made of the copies, or a compiler would put off making those.
-            tables, options = owner._arrays("tables"), owner._options()
-            given = checked_lookup(TORCH, "lookup", tables, indices, offsets, weights, **options)
-            bags, tables, _, dtype = given.summing_in(TORCH, "float32")
-            bags, rows = kernels.as_read(TORCH, bags, tables, dtype)
-            ctx.words, read = tuple(bags)[3:], [bags.indices, bags.offsets, *rows]
-            out = kernels.lookup(TORCH, bags, rows, "", dtype)
-        else:
-            out = owner._read(indices, offsets, weights)
-        ctx.save_for_backward(weights, indices, offsets, *read)
-        return out
+            bags, tables = kernels.as_read(TORCH, bags, tables, dtype)
+            ctx.features, read = bags.features, [bags.indices, *tables]
+        ctx.save_for_backward(indices, offsets, weights, *read)
+        return kernels.lookup(TORCH, bags, tables, "", dtype)
 
     @staticmethod
     def backward(ctx: Any, cotangent: torch.Tensor) -> Any:
-        (weights, indices, offsets, *read), owner, of_weights = ctx.saved_tensors, ctx.owner, None
+        (indices, offsets, weights, *read), owner, of_weights = ctx.saved_tensors, ctx.owner, None
+        bags, tables = owner._bags(indices, offsets, weights), owner._arrays("tables")
         if read:
-            bags = Bags(read[0], read[1], None, *ctx.words)
-            of_weights = kernels.weights_gradient(TORCH, bags, read[2:], "", cotangent)
-        embedding.update(
-            owner.optimizer,
-            owner._arrays("tables"),
-            owner._state(),
-            indices,
-            offsets,
-            cotangent,
-            weights=weights,
-            learning_rate=owner.learning_rate,
-            **owner._options(),
-        )
-        return torch.zeros_like(owner._carrier), of_weights, None, None, None
+            as_read = bags.with_(indices=read[0], features=ctx.features)
+            of_weights = kernels.weights_gradient(TORCH, as_read, read[1:], "", cotangent)
+        rate = owner.learning_rate
+        take_step(TORCH, owner.optimizer, tables, owner._state(), bags, cotangent, rate)
+        return rate.new_empty(0), None, None, of_weights, None
 
 
 class _Handle(torch.optim.Optimizer):
@@ -81,11 +70,16 @@ class _Handle(torch.optim.Optimizer):
 class Trained(torch.nn.Module):
     # Whether `state_dict` has the optimiser's state beside the tables.
     _saves_optimizer = True
-    learning_rate: torch.Tensor
+    learning_rate: torch.Tensor  # It has the dtype of the sums.
     step: torch.Tensor
 
-    def __init__(self, optimizer: Optimizer, tables: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, tables: Sequence[torch.Tensor], options: Mapping[str, Any]
+    ) -> None:
+        """`options` are those of `lookup` and `update`."""
         super().__init__()
+        widths = [x.shape[1] for x in tables]
+        self._words = tuple(without_batch(TORCH, type(self).__name__, widths, **options))[3:]
         self.optimizer = checked_optimizer(type(self).__name__, optimizer)
         state, like = optimizer.init(tables), tables[0]
         # A result needs a parameter behind it, or no backward pass would come.
@@ -110,29 +104,29 @@ class Trained(torch.nn.Module):
     def _keep(self, name: str, x: torch.Tensor) -> None:
         self.register_buffer(name, x)
 
-    def _options(self) -> dict[str, Any]:
-        """Those of `lookup` and `update`."""
-        raise NotImplementedError
-
     def _entries(self, kind: str) -> Iterator[tuple[str, Any]]:
         """What a checkpoint has of one of `KINDS`: keys, and tensors that share its memory."""
         raise NotImplementedError
 
     def _arrays(self, kind: str) -> list[torch.Tensor]:
-        return [getattr(self, name) for name in self._attributes[kind]]
+        held = self._buffers or vars(self)  # `getattr` would take as long as a small lookup.
+        return [held[name] for name in self._attributes[kind]]
+
+    def _bags(self, indices: Any, offsets: Any, weights: Any) -> Bags:
+        return Bags(indices, offsets, weights, *self._words)
 
     def _state(self) -> embedding.State:
         return embedding.State(self.step, (*self._arrays("means"),), (*self._arrays("squares"),))
 
     def _looked_up(self, indices: Any, offsets: Any, weights: Any) -> torch.Tensor:
+        """Only the batch is checked here. The rest was made to fit, and the kernels see to it."""
+        bags = with_batch(TORCH, self._bags(None, None, None), indices, offsets, weights)
+        dtype = self.learning_rate.dtype
+        batch = bags.indices, bags.offsets, None if weights is None else bags.weights.to(dtype)
         if self.training and self._carrier.requires_grad and torch.is_grad_enabled():
-            return _Lookup.apply(self._carrier, weights, indices, offsets, self)
-        return self._read(indices, offsets, weights)
-
-    def _read(self, indices: Any, offsets: Any, weights: Any) -> torch.Tensor:
-        tables, options = self._arrays("tables"), self._options()
-        dtype = "float64" if any([x.dtype == torch.float64 for x in tables]) else "float32"
-        return embedding.lookup(tables, indices, offsets, weights=weights, dtype=dtype, **options)
+            return _Lookup.apply(self._carrier, *batch, self)
+        tables = self._arrays("tables")
+        return kernels.lookup(TORCH, self._bags(*batch), tables, "", DTYPE_NAMES[dtype])
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """As the tables become a half type, the optimiser's numbers stay float32."""

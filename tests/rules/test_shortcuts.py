@@ -11,6 +11,7 @@ from frontends import TORCH
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_calls import Recorder, train
 
+from ops_torch.compat import fbgemm
 from parity._tree import floats
 
 ops = TORCH.ops
@@ -92,6 +93,21 @@ def test_errors_keep_their_words(example):
                     function(*bad)
             else:
                 assert_same(TORCH, function(*bad), expected)
+
+
+def test_keys_are_permuted_without_python_at_any_total():
+    def permute(order, lengths):
+        lengths = torch.tensor(lengths)
+        total, values = int(lengths[order].sum()), torch.arange(lengths.sum())
+        return fbgemm.permute_2D_sparse_data(torch.tensor(order), lengths, values, None, total)
+
+    warmed(permute, [1, 0], [[1, 2], [0, 1]])
+    found = []
+    files = files_run(lambda: found.extend(permute([2, 0, 2, 1], [[1, 0], [0, 0], [1, 1]])))
+    assert not [file for file in files if "ops_core" in file]
+    assert found[1].tolist() == [1, 2, 0, 1, 2]
+    with pytest.raises(ValueError, match=r"lengths\[3\] = -1 is negative"):
+        permute([0], [[1, 2], [4, -1]])
 
 
 def test_sizes_and_scalars_follow_their_values():

@@ -22,8 +22,8 @@ auto read_list(PyObject* list, const Read& read) {
 
 }  // namespace
 
-Recipe::Extent Recipe::extent_of(PyObject* pair) {
-  return {small_integer(item(pair, 0)), integer_of(item(pair, 1))};
+Recipe::Extent Recipe::extent_of(PyObject* terms) {
+  return {small_integer(item(terms, 0)), integer_of(item(terms, 1)), integer_of(item(terms, 2))};
 }
 
 Recipe::Shape Recipe::shape_of(PyObject* list) {

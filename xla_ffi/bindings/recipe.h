@@ -28,10 +28,10 @@ class Recipe {
  private:
   struct Extent {
     int argument;  // Or -1, for a constant.
-    int64_t plus;
+    int64_t plus, times;
 
     int64_t of(std::span<const Value> values) const {
-      return plus + (argument < 0 ? 0 : values[argument].size);
+      return plus + (argument < 0 ? 0 : times * values[argument].size);
     }
   };
   using Shape = std::vector<Extent>;
@@ -66,7 +66,7 @@ class Recipe {
     Shape shape;
   };
 
-  static Extent extent_of(PyObject* pair);
+  static Extent extent_of(PyObject* terms);
   static Shape shape_of(PyObject* list);
   static Step step_of(PyObject* tuple);
   static std::span<const int64_t> evaluate(const Shape& shape, std::span<const Value> values,

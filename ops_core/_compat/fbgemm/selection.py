@@ -17,7 +17,7 @@ from ops_core._compat.fbgemm.arguments import (
 )
 from ops_core._grouping import Grouping
 from ops_core._ops.jagged.selection import for_each_segment, masked
-from ops_core._primitives.jagged.plans import SELECT_PLAN, SLICE_PLAN
+from ops_core._primitives.jagged.plans import LENGTHS_TO_OFFSETS, SELECT_PLAN, SLICE_PLAN
 from ops_core._primitives.jagged.ranges import copy_ranges
 from ops_core._primitives.segment.reduce import gather_rows
 from ops_core._sizes import given_capacity, result_rows
@@ -57,11 +57,9 @@ def permute_2D_sparse_data(
         xp, counts, Grouping(picks, "strict", f"{op}: permute"), picks.shape[0]
     )
     # Each row of lengths is one long segment.
-    offsets = offsets_of_any_shape(xp, op, "lengths", counts)
-    firsts = xp.arange(counts.shape[0] + 1, "int64", counts) * counts.shape[1]
-    offsets = gather_rows(xp, offsets[:, None], Grouping(firsts, "strict", op), firsts.shape[0])[
-        :, 0
-    ]
+    (offsets,) = xp.bind(
+        LENGTHS_TO_OFFSETS, lengths=flat(counts), name=f"{op}: lengths", groups=counts.shape[0]
+    )
     _, out, out_weights = _permuted(xp, op, picks, offsets, values, weights, permuted_lengths_sum)
     return out_lengths, out, out_weights
 

@@ -75,32 +75,45 @@ def checked_bags(
     indices: Any,
     offsets: Any,
     weights: Any,
+    **options: Any,
+) -> Bags:
+    """For tables of `widths`. The weights keep their dtype."""
+    return with_batch(xp, without_batch(xp, op, widths, **options), indices, offsets, weights)
+
+
+def without_batch(
+    xp: AnyBackend,
+    op: str,
+    widths: Sequence[Size],
     features: Any = None,
     reduce: Any = "sum",
     out_of_range: Any = "raise",
     feature_names: Any = None,
 ) -> Bags:
-    """For tables of `widths`. The weights keep their dtype."""
+    """All that stays the same from step to step."""
     tables = checked_features(op, features, len(widths))
     reductions = checked_reductions(op, reduce, len(tables))
-    if reductions[0] == "none" and not all(
-        [xp.holds(widths[t] == widths[tables[0]]) for t in tables]
-    ):
-        got = f"widths {[widths[table] for table in tables]}"
-        raise ValueError(check.wrong(op, "tables", 'have one width, for reduce="none"', got))
-    ids, bounds = check.index(xp, op, "indices", indices), check.offsets(xp, op, "offsets", offsets)
-    if not xp.holds((bounds.shape[0] - 1) % len(tables) == 0):
-        expected = f"have F * B + 1 entries, for F = {len(tables)} features"
-        raise ValueError(check.wrong(op, "offsets", expected, bounds.shape[0]))
-    if weights is not None:
-        weights = check.array(xp, op, "weights", weights, check.FLOATS, 1)
-        check.length(xp, op, "weights", weights, ids.shape[0], "one for each of indices")
+    own = [widths[table] for table in tables]
+    if reductions[0] == "none" and not all([xp.holds(width == own[0]) for width in own]):
+        raise ValueError(check.wrong(op, "tables", 'have one width, for reduce="none"', own))
     names = ""
     if feature_names is not None:
         _one_for_each(op, "feature_names", feature_names, len(tables))
         names = joined([f"'{name}'".replace(",", ";") for name in feature_names])
     ignores = check.choice(op, "out_of_range", out_of_range, ("raise", "ignore")) == "ignore"
-    return Bags(ids, bounds, weights, joined(tables), joined(reductions), op, names, ignores)
+    return Bags(None, None, None, joined(tables), joined(reductions), op, names, ignores)
+
+
+def with_batch(xp: AnyBackend, bags: Bags, indices: Any, offsets: Any, weights: Any) -> Bags:
+    op, count = bags.op, bags.features.count(",") + 1
+    ids, bounds = check.index(xp, op, "indices", indices), check.offsets(xp, op, "offsets", offsets)
+    if not xp.holds((bounds.shape[0] - 1) % count == 0):
+        expected = f"have F * B + 1 entries, for F = {count} features"
+        raise ValueError(check.wrong(op, "offsets", expected, bounds.shape[0]))
+    if weights is not None:
+        weights = check.array(xp, op, "weights", weights, check.FLOATS, 1)
+        check.length(xp, op, "weights", weights, ids.shape[0], "one for each of indices")
+    return Bags(ids, bounds, weights, *tuple(bags)[3:])
 
 
 def checked_features(op: str, features: Any, count: int) -> list[int]:

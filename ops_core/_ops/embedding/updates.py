@@ -13,7 +13,7 @@ from ops_core._ops.embedding.arguments import checked_bags, checked_cotangent, c
 from ops_core._ops.embedding.optimizers import Optimizer, State, checked_optimizer, checked_tables
 from ops_core._ops.embedding.quantized import Quantized
 from ops_core._primitives.edges import EdgeEnds, gather_reduce
-from ops_core._primitives.embedding.bags import Uses
+from ops_core._primitives.embedding.bags import Bags, Uses
 from ops_core._primitives.embedding.lookup import sums_in
 from ops_core._primitives.embedding.update import UPDATE
 from ops_core._primitives.shared.sparse import renumbered
@@ -53,39 +53,61 @@ def update(
     arrays = checked_tables(xp, op, tables)
     widths = [x.shape[1] for x in arrays]
     bags = checked_bags(
-        xp, op, widths, indices, offsets, weights, features, reduce, out_of_range, feature_names
+        xp,
+        op,
+        widths,
+        indices,
+        offsets,
+        weights,
+        features=features,
+        reduce=reduce,
+        out_of_range=out_of_range,
+        feature_names=feature_names,
     )
     g = checked_cotangent(xp, op, cotangent, bags.result_shape(widths))
-    checked_optimizer(op, optimizer)
-    step, means, squares = _checked_state(xp, op, optimizer, arrays, state)
+    state = _checked_state(xp, op, checked_optimizer(op, optimizer), arrays, state)
     sums = "float64" if any([x.dtype.itemsize == 8 for x in arrays]) else "float32"
     if bags.weights is not None:
         bags = bags.with_(weights=xp.cast(bags.weights, sums))
-    is_rowwise = bool(squares) and squares[0].ndim == 1
+    rate = _checked_rate(xp, op, learning_rate, sums, g)
+    arrays, state = take_step(xp, optimizer, arrays, state, bags, xp.cast(g, sums), rate)
+    return tuple(arrays) if isinstance(tables, tuple) else arrays, state
+
+
+def take_step(
+    xp: AnyBackend,
+    optimizer: Optimizer,
+    tables: list[Tensor],
+    state: State,
+    bags: Bags,
+    cotangent: Tensor,
+    rate: Tensor | None,
+) -> tuple[list[Tensor], State]:
+    """`update`, of arguments that are known to fit."""
+    is_rowwise = optimizer._kind == "RowwiseAdagrad"
     step, *updated = xp.bind(
         UPDATE,
         **bags.arguments(),
-        cotangent=xp.cast(g, sums),
-        rate=_checked_rate(xp, op, learning_rate, sums, step),
-        step=step,
-        means=means,
-        squares=[] if is_rowwise else squares,
-        row_squares=squares if is_rowwise else [],
-        tables=arrays,
+        cotangent=cotangent,
+        rate=rate,
+        step=state.step,
+        means=list(state.means),
+        squares=[] if is_rowwise else list(state.squares),
+        row_squares=list(state.squares) if is_rowwise else [],
+        tables=tables,
         **optimizer._params(),
     )
-    first, count = len(means), len(means) + len(squares)
-    state = State(step, tuple(updated[:first]), tuple(updated[first:count]))
-    return tuple(updated[count:]) if isinstance(tables, tuple) else updated[count:], state
+    first, count = len(state.means), len(state.means) + len(state.squares)
+    return updated[count:], State(step, tuple(updated[:first]), tuple(updated[first:count]))
 
 
 def _checked_state(
     xp: AnyBackend, op: str, optimizer: Optimizer, tables: list[Tensor], state: Any
-) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+) -> State:
     if not isinstance(state, State):
         raise TypeError(check.wrong(op, "state", "come from optimizer.init", type(state).__name__))
 
-    def checked(name: str, arrays: Any, specs: list[Spec]) -> list[Tensor]:
+    def checked(name: str, arrays: Any, specs: list[Spec]) -> tuple[Tensor, ...]:
         if len(check.sequence(op, name, arrays)) != len(specs):
             expected = f"have {len(specs)} arrays, for this optimizer and these tables"
             raise ValueError(check.wrong(op, name, expected, len(arrays)))
@@ -95,10 +117,10 @@ def _checked_state(
             if not xp.holds(x.shape[0] == shape[0]) or not xp.holds(x.shape[-1] == shape[-1]):
                 raise ValueError(check.wrong(op, f"{name}[{i}]", f"have shape {shape}", x.shape))
             found.append(x)
-        return found
+        return tuple(found)
 
     means, squares = optimizer._states_of(tables)
-    return (
+    return State(
         check.array(xp, op, "state.step", state.step, ("int32",), 0),
         checked("state.means", state.means, means),
         checked("state.squares", state.squares, squares),

@@ -8,7 +8,9 @@ from ops_core._declaration import (
     TEXT,
     VECTOR,
     Call,
+    Param,
     Spec,
+    Type,
 )
 from ops_core._primitive import (
     Primitive,
@@ -20,13 +22,17 @@ _RANGES = {"starts": VECTOR, "out_offsets": VECTOR}
 
 
 class _LengthsToOffsets(Primitive):
+    """With `groups`, the offsets of so many equal runs of the lengths."""
+
     name = "lengths_to_offsets"
     operands = {"lengths": VECTOR}
     outputs = {"out": VECTOR}
-    params = {"name": TEXT}
+    params = {"name": TEXT, "groups": Param(Type.LIMIT, -1)}
 
     def results(self, call: Call) -> list[Spec]:
-        return [Spec((call.lengths.shape[-1] + 1,), call.lengths.dtype)]
+        is_plain = type(call.groups) is int and call.groups == -1
+        count = call.lengths.shape[-1] if is_plain else call.groups
+        return [Spec((count + 1,), call.lengths.dtype)]
 
 
 class _SelectPlan(Primitive):

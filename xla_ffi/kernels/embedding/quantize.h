@@ -5,6 +5,10 @@
 #include "kernels/embedding/table.h"
 #include "runtime/math.h"
 
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
 namespace jagged {
 
 struct QuantizeRows {
@@ -19,35 +23,49 @@ struct QuantizeRows {
 
 class Coding {
  public:
+  Coding() = default;
   // A row without values has 0 for both.
   JO_SHARED Coding(Format format, float least, float most) : least_(least) {
     if (format == Format::kBytes) {
       scale_ = (most - least) / 255, inverse_ = 255 / (most - least + 1e-8f), top_ = 255;
       return;
     }
-    least_ = widen(narrow<Float16>(least)), top_ = 15;
-    scale_ = widen(narrow<Float16>((most - least_) / 15));
-    if (scale_ == 0) scale_ = 1;
+    least_ = in_float16(least, halves_[1]), top_ = 15;
+    scale_ = in_float16((most - least_) / 15, halves_[0]);
+    if (scale_ == 0) scale_ = in_float16(1, halves_[0]);
     inverse_ = 1 / scale_;
   }
 
-  // NaN gives 0: it is in the scale too.
-  JO_SHARED uint32_t code(float value) const {
-    const float steps = (value - least_) * inverse_;
-    return static_cast<uint32_t>(static_cast<int>(rintf(steps > 0 ? lesser(steps, top_) : 0)));
+  // The code, as a whole float. NaN gives 0: it is in the scale too.
+  template <class V>
+  JO_SHARED V code(V value) const {
+    const V steps = (value - least_) * inverse_, top = constant<V>(top_);
+    constexpr float kRounder = FloatBits<float>::kRounder;
+    return (steps > 0 ? (steps < top ? steps : top) : V{}) + kRounder - kRounder;
   }
 
   // Writes the end of a row, from `to` on.
   JO_SHARED void write(Format format, char* to) const {
-    const bool is_wide = format == Format::kBytes;
-    const uint64_t bits =
-        is_wide ? bit_cast<uint32_t>(scale_) | uint64_t{bit_cast<uint32_t>(least_)} << 32
-                : narrow<Float16>(scale_).bits | uint64_t{narrow<Float16>(least_).bits} << 16;
-    for (int i = 0; i < (is_wide ? 8 : 4); ++i) to[i] = static_cast<char>(bits >> 8 * i);
+    if (format == Format::kBytes) {
+      const float ends[] = {scale_, least_};
+      memcpy(to, ends, sizeof ends);
+    } else {
+      memcpy(to, halves_, sizeof halves_);
+    }
   }
 
  private:
+  static JO_SHARED float in_float16(float value, Float16& half) {
+#ifdef __F16C__
+    half.bits = _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
+    return _cvtsh_ss(half.bits);
+#else
+    return widen(half = narrow<Float16>(value));
+#endif
+  }
+
   float least_, scale_, inverse_, top_;
+  Float16 halves_[2] = {};
 };
 
 }  // namespace jagged

@@ -5,50 +5,79 @@
 namespace jagged::cpu {
 namespace {
 
-template <class Extreme>
-float extreme_of(const float* values, int64_t count) {
-  constexpr int kCount = kLanes<float>;
-  typename Extreme::template Of<Vec<float>> lanes;
-  typename Extreme::template Of<float> found;
-  int64_t at = 0;
-  for (; at + kCount <= count; at += kCount) lanes.push(load(values + at));
-  for (int lane = 0; lane < kCount; ++lane) found.push(lanes.value[lane]);
-  for (; at < count; ++at) found.push(values[at]);
-  return count > 0 ? found.value : 0;
+constexpr int kCount = kLanes<float>;
+
+template <int kDistance = kCount / 2, class Extreme>
+JO_SHARED float of_lanes(Extreme lanes) {
+  if constexpr (kDistance == 0) {
+    return lanes.value[0];
+  } else {
+    lanes.push(swap_lanes<kDistance>(lanes.value));
+    return of_lanes<kDistance / 2>(lanes);
+  }
 }
 
-void quantize(const float* values, const Table& to, char* row) {
-  const int64_t width = to.width;
-  const Coding coding(to.format, extreme_of<Reducer<Min>>(values, width),
-                      extreme_of<Reducer<Max>>(values, width));
-  auto* __restrict codes = reinterpret_cast<uint8_t*>(row);
-  if (to.format == Format::kBytes) {
-    for (int64_t i = 0; i < width; ++i) codes[i] = coding.code(values[i]);
-    return coding.write(to.format, row + width);
+JO_SHARED Coding coding_of(const float* values, const Table& to) {
+  if (to.width == 0) return {to.format, 0, 0};
+  Min<Vec<float>> least;
+  Max<Vec<float>> most;
+  for (int64_t at = 0; at < to.width; at += kCount) {
+    const int count = static_cast<int>(lesser<int64_t>(kCount, to.width - at));
+    const Vec<float> read = load_part(values + at, count);
+    const Vec<float> own = lane_numbers<int32_t>() < count ? read : splat<float>(values[0]);
+    least.push(own), most.push(own);
   }
-  for (int64_t i = 0; i < width / 2; ++i) {
-    codes[i] = coding.code(values[2 * i]) | coding.code(values[2 * i + 1]) << 4;
+  return {to.format, of_lanes(least), of_lanes(most)};
+}
+
+template <class Wide, int kBytes>
+JO_SHARED void write_low_bytes(char* to, Wide wide, int64_t count) {
+  const auto bytes = __builtin_convertvector(wide, typename VectorOf<uint8_t, kBytes>::type);
+  count >= kBytes ? void(memcpy(to, &bytes, kBytes)) : copy_bytes(to, &bytes, count & (kBytes - 1));
+}
+
+JO_SHARED void quantize(const float* values, const Coding& coding, const Table& to, char* row) {
+  for (int64_t at = 0; at < to.width; at += kCount) {
+    const int64_t count = to.width - at;
+    const auto codes =
+        __builtin_convertvector(coding.code(load_part(values + at, count)), Vec<int32_t>);
+    if (to.format == Format::kBytes) {
+      write_low_bytes<Vec<int32_t>, kCount>(row + at, codes, count);
+    } else {
+      const auto pairs = bit_cast<Vec<uint64_t>>(codes);
+      write_low_bytes<Vec<uint64_t>, kCount / 2>(row + at / 2, pairs | pairs >> 28, count / 2);
+    }
   }
-  coding.write(to.format, row + width / 2);
+  coding.write(to.format, row + (to.format == Format::kBytes ? to.width : to.width / 2));
 }
 
 }  // namespace
 
 JO_CPU_KERNEL(quantize_rows_v1) {
   const QuantizeRows args(call);
-  const Table from = args.from;
-  parallel_for(pool, from.rows, grain_for(from.width * 4 + 16), [&](int64_t begin, int64_t end) {
-    const Scratch<float> widened(from.width);
-    for (int64_t row = begin; row < end; ++row) {
-      const float* values = widened.data();
-      if (from.format == Format::kFloat32) {
-        values = reinterpret_cast<const float*>(from.row(row));
-      } else {
-        for (int64_t i = 0; i < from.width; ++i) widened[i] = from.value<float>(from.row(row), i);
-      }
-      quantize(values, args.to, args.to.row(row));
-    }
-  });
+  parallel_for(
+      pool, args.from.rows, grain_for(args.from.width * 4 + 16), [&](int64_t begin, int64_t end) {
+        const Table from = args.from, to = args.to;
+        const bool is_plain = from.format == Format::kFloat32;
+        // A coding is a long chain of steps, so those of several rows are found together.
+        constexpr int64_t kRows = 8;
+        const Scratch<float> widened(is_plain ? 0 : lesser(kRows, end - begin) * from.width);
+        for (; begin < end; begin += kRows) {
+          const int64_t count = lesser(kRows, end - begin);
+          const float* rows[kRows];
+          Coding codings[kRows];
+          for (int64_t i = 0; i < count; ++i) {
+            const char* const row = from.row(begin + i);
+            prefetch_element(row, 2 * kRows * from.stride, lesser<int64_t>(4 * from.width, 512));
+            rows[i] = is_plain ? reinterpret_cast<const float*>(row) : &widened[i * from.width];
+            for (int64_t at = 0; !is_plain && at < from.width; ++at) {
+              widened[i * from.width + at] = from.value<float>(row, at);
+            }
+            codings[i] = coding_of(rows[i], to);
+          }
+          for (int64_t i = 0; i < count; ++i) quantize(rows[i], codings[i], to, to.row(begin + i));
+        }
+      });
 }
 
 }  // namespace jagged::cpu

@@ -31,9 +31,9 @@ __global__ void __launch_bounds__(kBlockThreads) quantize(Table from, Table to) 
   const int64_t bytes = is_wide ? to.width : to.width / 2;
   char* const row = to.row(number);
   for (int64_t i = lane_index(); i < bytes; i += kWarpSize) {
-    row[i] =
-        static_cast<char>(is_wide ? coding.code(value(i))
-                                  : coding.code(value(2 * i)) | coding.code(value(2 * i + 1)) << 4);
+    const float code = is_wide ? coding.code(value(i))
+                               : coding.code(value(2 * i)) + 16 * coding.code(value(2 * i + 1));
+    row[i] = static_cast<char>(static_cast<int>(code));
   }
   if (lane_index() == 0) coding.write(to.format, row + bytes);
 }

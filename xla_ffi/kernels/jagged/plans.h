@@ -18,15 +18,18 @@ JO_SHARED Fault check_fits(int64_t position, int64_t value, int64_t before, int6
   return {Fault::kOverflow, position, value, largest};
 }
 
-// lengths [S] -> offsets [S + 1].
+// lengths [S * each] -> offsets [S + 1].
 struct LengthsToOffsets {
   Index lengths, out;
   std::string_view name;
+  int64_t each;
 
   explicit LengthsToOffsets(const declared::lengths_to_offsets_v1& call)
       : lengths(call.lengths.index()), out(call.out.index()), name(call.name) {
-    expect(out.size == lengths.size + 1 && out.wide == lengths.wide,
-           "one more offset than lengths, of their dtype");
+    const int64_t groups = call.groups < 0 ? lengths.size : call.groups;
+    each = groups > 0 ? lengths.size / groups : 1;
+    expect(out.size == groups + 1 && groups * each == lengths.size && out.wide == lengths.wide,
+           "one more offset than lengths or equal groups of them, of their dtype");
   }
 
   JO_SHARED Fault check(int64_t position, int64_t before) const {

@@ -100,8 +100,16 @@ void plan_mask(Pool& pool, const MaskPlan& args, const I* offsets) {
 JO_CPU_KERNEL(lengths_to_offsets_v1) {
   const LengthsToOffsets args(call);
   const bool is_good = args.lengths.visit([&]<class I>(const I* lengths) {
-    return write_totals(pool, static_cast<I*>(args.out.data), args.lengths.size,
-                        [lengths](int64_t i) { return lengths[i]; });
+    I* const out = static_cast<I*>(args.out.data);
+    const int64_t count = args.out.size - 1, each = args.each;
+    if (each == 1)
+      return write_totals(pool, out, count, [lengths](int64_t i) { return lengths[i]; });
+    return write_totals(pool, out, count, [=](int64_t group) {
+      int64_t total = 0, signs = 0;
+      for (const I length : std::span(lengths + group * each, each))
+        signs |= length | (total += length);
+      return signs < 0 ? -1 : total;
+    });
   });
   for (int64_t i = 0, total = 0; !is_good && i < args.lengths.size; total += args.lengths[i++]) {
     throw_if(args.name, args.check(i, total));

@@ -45,11 +45,13 @@ Bounds validated(Stream& stream, const Bounds& bounds) {
 JO_CUDA_KERNEL(lengths_to_offsets_v1) {
   const LengthsToOffsets args(call);
   const Faults faults = stream.faults(args.name);
+  if (args.each == 0) return stream.set_bytes(args.out.data, 0, call.out.bytes());
   exclusive_scan(
       stream, args.lengths.size,
       [=] __device__(int64_t i) { return greater<int64_t>(args.lengths[i], 0); },
       [=] __device__(int64_t i, int64_t before) {
-        args.out.set(i, at_most(before, args.out.largest_value()));
+        const int64_t group = args.each == 1 ? i : i / args.each;
+        if (group * args.each == i) args.out.set(group, at_most(before, args.out.largest_value()));
         if (i < args.lengths.size) faults.record(args.check(i, before));
       });
 }
