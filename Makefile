@@ -29,6 +29,7 @@ wheel: $(VENV)/requirements
 
 demo: install
 	$(VENV)/bin/python -m examples.recommender
+	$(VENV)/bin/python -m examples.flax_recommender
 
 test: install lint
 	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal

@@ -13,7 +13,9 @@ def fbgemm() -> Any:
     return torch.ops.fbgemm
 
 
-def fused_tables(tables: Sequence[Any], rate: float, eps: float, **options: Any) -> Any:
+def fused_tables(
+    tables: Sequence[Any], rate: float, eps: float, features: Any = None, pooling: str = "SUM"
+) -> Any:
     """FBGEMM's tables with row-wise Adagrad, which start as `tables` and check no ids."""
     tbe = importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training")
     on_gpu, is_half = tables[0].is_cuda, tables[0].element_size() == 2
@@ -29,7 +31,8 @@ def fused_tables(tables: Sequence[Any], rate: float, eps: float, **options: Any)
         learning_rate=rate,
         eps=eps,
         bounds_check_mode=tbe.BoundsCheckMode.NONE,
-        **options,
+        feature_table_map=features,
+        pooling_mode=getattr(tbe.PoolingMode, pooling),
     )
     for own, x in zip(fused.split_embedding_weights(), tables):
         own.copy_(x)

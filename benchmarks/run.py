@@ -128,7 +128,7 @@ def run_growth(row: Row, workload: Workload, data: Data, peer: str | None) -> No
 
 
 def example_rows() -> Iterator[Row]:
-    for name in ("recommender", "graph_attention", "next_movie", "experts"):
+    for name in ("graph_attention", "next_movie", "experts"):
         with contextlib.redirect_stdout(None):
             runs = importlib.import_module(f"examples.{name}").main()
         for framework in STEPS:

@@ -18,11 +18,17 @@ SECTIONS = {
     "Matrix products and attention": ("matmul", "attention"),
 }
 
+_TABLES = (
+    *("lookup", "update", "sparse_gradient", "quantize", "dequantize"),
+    *("SGD", "Adagrad", "RowwiseAdagrad", "Adam", "State", "Quantized"),
+)
+
 INTRODUCTION = """\
 # Op reference
 
 `ops_jax` and `ops_torch` both have every function here, and [one set of rules](rules.md) holds for
-all of them. In the examples, `array` is `jax.numpy.array` or `torch.tensor`.
+all of them. Those for [embedding tables](embedding.md) are in their module `embedding`.
+In the examples, `array` is `jax.numpy.array` or `torch.tensor`.
 
 <!-- Written by make_reference.py from the docstrings: change those, and run it. -->
 """
@@ -50,9 +56,12 @@ def page() -> str:
         title: [f for module in modules for f in left if _origin(f)[0] == module]
         for title, modules in SECTIONS.items()
     }
+    sections["Embedding tables"] = [getattr(ops_torch.embedding, name) for name in _TABLES]
     sections["Others"] = [f for f in left if not any(f in listed for listed in sections.values())]
     contents = "".join(
-        f"- **{title}:** " + ", ".join(f"[{f.__name__}](#{f.__name__})" for f in functions) + "\n"
+        f"- **{title}:** "
+        + ", ".join(f"[{f.__name__}](#{f.__name__.lower()})" for f in functions)
+        + "\n"
         for title, functions in sections.items()
     )
     body = [

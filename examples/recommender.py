@@ -1,97 +1,67 @@
-"""A small recommender on MovieLens: `python -m examples.recommender`.
+"""A recommender in torch: `python -m examples.recommender`.
 
-It predicts how users rate their ten latest movies, from the movies that they liked and disliked
-before. Each step goes through keyed select, `index_select`, `scatter` and regroup.
+It predicts MovieLens ratings (GroupLens) from the user, the movie, and the movies that the user
+liked and disliked just before. The tables train themselves in the backward pass.
 """
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
+import time
 
-import numpy as np
+import torch
 
 from examples import movielens
-from examples.stand_ins import STAND_INS
-from examples.training import Arrays, Run, compare
+from ops_torch.embedding import RowwiseAdagrad
+from ops_torch.nn import EmbeddingTables
 
-BATCH, WIDTH, HIDDEN, TARGETS = 256, 32, 64, 10
-KEYS = ("liked", "disliked")
-
-
-def loss(capacity: int, lib: Any, ops: Any, weights: Arrays, batch: Arrays) -> Any:
-    # The histories of the batch's users, out of everyone's. `capacity` fixes shapes under jit.
-    everyone = len(batch["lengths"]) // len(KEYS)
-    histories = batch["movies"], batch["lengths"], batch["offsets"]
-    movies, lengths, strengths = ops.keyed_jagged_index_select_dim1(
-        *histories, batch["users"], everyone, batch["strengths"], capacity
-    )
-
-    # Pool each history. The slack rows at the end fall into one more group, which is dropped.
-    bags = len(KEYS) * BATCH
-    bag_of_row = lib.searchsorted(lengths.cumsum(0), lib.arange(capacity), side="right")
-    embedded = ops.index_select(weights["history"], 0, movies) * strengths[:, None]
-    sums, peaks = (
-        ops.scatter(embedded, bag_of_row, 0, bags + 1, how)[:bags] for how in ("sum", "max")
-    )
-    means = sums / lengths.clip(1)[:, None]
-
-    # One [BATCH, keys * WIDTH] array for each kind of pooling, regrouped for the two towers.
-    pooled = [lib.concatenate([x[:BATCH], x[BATCH:]], axis=1) for x in (means, peaks)]
-    names = [[f"{key} {how}" for key in KEYS] for how in ("mean", "max")]
-    groups = [["liked mean", "liked max", "disliked max"], ["liked mean", "disliked mean"]]
-    taste, mood = ops.regroup_keyed_tensor(pooled, names, [[WIDTH, WIDTH]] * 2, groups)
-
-    user = lib.tanh(taste @ weights["hidden"]) @ weights["out"]
-    target = ops.index_select(weights["target"], 0, batch["targets"].reshape(-1))
-    target = target.reshape(BATCH, TARGETS, WIDTH + 1)
-    predicted = (user[:, None] * target[..., 1:]).sum(-1) + target[..., 0] + mood @ weights["mood"]
-    return ((3.5 + predicted - batch["ratings"]) ** 2).mean()
+WIDTH, BATCH, RATE = 32, 1024, 0.05
 
 
-def make_batches(data: movielens.MovieLens, steps: int) -> tuple[list[Arrays], int]:
-    """The batches, and a capacity that holds any of them."""
-    latest = data.user_offsets[1:, None] - TARGETS + np.arange(TARGETS)
-    earlier = np.setdiff1d(np.arange(len(data.users)), latest)
-    # Key-major, as in a KeyedJaggedTensor: all users' liked movies, then all users' disliked ones.
-    bags = (data.ratings[earlier] < 3.5) * data.user_count + data.users[earlier]
-    rows = earlier[np.argsort(bags, kind="stable")]
-    lengths = np.bincount(bags, minlength=len(KEYS) * data.user_count).astype(np.int32)
-    histories = {
-        "movies": data.movies[rows],
-        "strengths": np.abs(data.ratings[rows] - 3.25),
-        "lengths": lengths,
-        "offsets": movielens.offsets_of(lengths),
-    }
-    rng = np.random.default_rng(0)
-    picks = [
-        rng.choice(data.user_count, BATCH, replace=False).astype(np.int32) for _ in range(steps)
-    ]
-    batches: list[Arrays] = [
-        histories
-        | {
-            "users": users,
-            "targets": data.movies[latest[users]],
-            "ratings": data.ratings[latest[users]],
-        }
-        for users in picks
-    ]
-    return batches, max(int(lengths.reshape(len(KEYS), -1)[:, users].sum()) for users in picks)
+class Recommender(torch.nn.Module):
+    def __init__(self, users: int, movies: int) -> None:
+        super().__init__()
+        self.tables: torch.nn.Module = EmbeddingTables(
+            {"users": (users, WIDTH), "movies": (movies, WIDTH), "history": (movies, WIDTH)},
+            RowwiseAdagrad(RATE),
+            features={
+                "user": "users",
+                "movie": "movies",
+                "liked": "history",
+                "disliked": "history",
+            },
+            reduce="mean",
+        )
+        self.top = torch.nn.Sequential(
+            torch.nn.Linear(4 * WIDTH, WIDTH), torch.nn.ReLU(), torch.nn.Linear(WIDTH, 1)
+        )
+
+    def forward(self, indices: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        return 3.5 + self.top(self.tables(indices, offsets))[:, 0]
 
 
-def main(steps: int = 60) -> dict[str, Run]:
-    data, rng = movielens.load(), np.random.default_rng(1)
-    shapes = {
-        "history": (data.movie_count, WIDTH),
-        "target": (data.movie_count, WIDTH + 1),
-        "hidden": (3 * WIDTH, HIDDEN),
-        "out": (HIDDEN, WIDTH),
-        "mood": (2 * WIDTH, 1),
-    }
-    weights = {name: 0.1 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    batches, capacity = make_batches(data, steps)
-    title = f"A recommender on {len(data.ratings):,} MovieLens ratings (GroupLens): squared error"
-    return compare(title, partial(loss, capacity), weights, batches, 0.003, STAND_INS)
+def main(epochs: int = 2) -> float:
+    torch.manual_seed(0)
+    data = movielens.load()
+    model = Recommender(data.user_count, data.movie_count)
+    optimizer = torch.optim.Adam(model.parameters(), 0.003)  # For all but the tables.
+
+    start = time.perf_counter()
+    for step, batch in enumerate(movielens.rating_batches(BATCH, False, epochs)):
+        indices, offsets, ratings = map(torch.from_numpy, batch)
+        optimizer.zero_grad()
+        loss = torch.nn.functional.mse_loss(model(indices, offsets), ratings)
+        loss.backward()
+        optimizer.step()
+        if step % 25 == 0:
+            print(f"step {step:3}: squared error {loss.item():.3f}")
+    print(f"Trained in {time.perf_counter() - start:.1f} s")
+
+    with torch.no_grad():
+        batches = (map(torch.from_numpy, x) for x in movielens.rating_batches(BATCH, True))
+        errors = torch.cat([model(indices, offsets) - y for indices, offsets, y in batches])
+    error = errors.square().mean().sqrt().item()
+    print(f"RMSE on held-out ratings: {error:.3f}; of the mean rating: {data.ratings.std():.3f}")
+    return error
 
 
 if __name__ == "__main__":

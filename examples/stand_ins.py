@@ -22,36 +22,7 @@ class _Shared(ABC):
     ) -> Any: ...
 
     @abstractmethod
-    def repeat(self, x: Any, counts: Any, total: int) -> Any: ...
-
-    @abstractmethod
     def stop_gradient(self, x: Any) -> Any: ...
-
-    def keyed_jagged_index_select_dim1(
-        self,
-        values: Any,
-        lengths: Any,
-        offsets: Any,
-        indices: Any,
-        batch_size: int,
-        weights: Any,
-        total: int,
-    ) -> list[Any]:
-        lib = self.lib
-        chosen = (lib.arange(0, len(lengths), batch_size)[:, None] + indices).reshape(-1)
-        counts, rows = lengths[chosen], lib.arange(total)
-        origins = rows + self.repeat(offsets[chosen] - (counts.cumsum(0) - counts), counts, total)
-        is_live = rows < counts.sum()
-        values, weights = (lib.where(is_live, x[origins * is_live], 0) for x in (values, weights))
-        return [values, counts, weights]
-
-    def regroup_keyed_tensor(self, pooled_embs: Any, keys: Any, lengths: Any, groups: Any) -> Any:
-        blocks = {
-            key: x[:, sum(widths[:i]) : sum(widths[: i + 1])]
-            for x, names, widths in zip(pooled_embs, keys, lengths)
-            for i, key in enumerate(names)
-        }
-        return [self.lib.concatenate([blocks[key] for key in group], axis=1) for group in groups]
 
     def segment_softmax(self, data: Any, segment_ids: Any, num_segments: int) -> Any:
         top = self.scatter(self.stop_gradient(data), segment_ids, 0, num_segments, "max")
@@ -79,9 +50,6 @@ class _Jax(_Shared):
         out = getattr(jax.ops, f"segment_{reduce}")(src, index, dim_size)
         return jnp.where(jnp.isinf(out), 0, out) if reduce == "max" else out
 
-    def repeat(self, x: Any, counts: Any, total: int) -> Any:
-        return jnp.repeat(x, counts, total_repeat_length=total)
-
     def stop_gradient(self, x: Any) -> Any:
         return jax.lax.stop_gradient(x)
 
@@ -98,10 +66,6 @@ class _Torch(_Shared):
         if reduce == "sum":
             return out.scatter_add(0, spread, src)
         return out.scatter_reduce(0, spread, src, "amax", include_self=False)
-
-    def repeat(self, x: Any, counts: Any, total: int) -> Any:
-        repeated = x.repeat_interleave(counts)
-        return torch.cat([repeated, repeated[-1].expand(total - len(repeated))])
 
     def stop_gradient(self, x: Any) -> Any:
         return x.detach()

@@ -27,7 +27,7 @@ def _give_up(*_: Any) -> NoReturn:
 
 @dataclass(frozen=True, eq=False)
 class Extent:
-    """An argument that is an int, or the first extent of one that is a tensor, scaled and shifted."""
+    """An int argument, or a tensor argument's first extent, times a constant and plus another."""
 
     argument: int
     plus: int = 0

@@ -1,12 +1,18 @@
 import numpy as np
 import pytest
 
-from examples import graph_attention, jax_ratings, movielens, pyg_ratings, recommender
+from examples import (
+    flax_recommender,
+    graph_attention,
+    jax_ratings,
+    movielens,
+    pyg_ratings,
+    recommender,
+)
 
 
-@pytest.mark.parametrize(("example", "steps"), [(recommender, 12), (graph_attention, 3)])
-def test_losses_fall_and_agree(example, steps):
-    runs = example.main(steps)
+def test_graph_attention_losses_fall_and_agree():
+    runs = graph_attention.main(3)
     assert runs["jax"].losses[-1] < runs["jax"].losses[0]
     assert len(runs) == 4
     for run in runs.values():
@@ -16,3 +22,8 @@ def test_losses_fall_and_agree(example, steps):
 @pytest.mark.parametrize("example", [pyg_ratings, jax_ratings])
 def test_graph_models_beat_the_mean_rating(example):
     assert example.main() < 0.97 * movielens.load().ratings.std()
+
+
+@pytest.mark.parametrize("example", [recommender, flax_recommender])
+def test_recommenders_beat_the_mean_rating(example):
+    assert example.main() < 0.88 * movielens.load().ratings.std()

@@ -67,7 +67,7 @@ def _step(count: int, rows: int, size: int, each: int, exponent: float, data: Da
 
         from ops_jax.nn import EmbeddingTables
 
-        embedding = ops_jax.embedding
+        embedding: Any = ops_jax.embedding
         optimizer = embedding.RowwiseAdagrad(RATE, EPS)
         # The module is only asked for its tables, which it puts on huge pages.
         module = EmbeddingTables(

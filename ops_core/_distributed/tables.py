@@ -216,7 +216,7 @@ class Sharding:
         if self._devices(group).shapes_agree:
             sizes = {"capacity": count, "pair_capacity": count if each is None else each}
         else:
-            sizes = {"pair_capacity": each}  # type: ignore[dict-item]
+            sizes = {"pair_capacity": each}
         rows = jagged_all_to_all(xp, own, routed.offsets, group=group, **sizes)[0]
         return sum_rows(xp, rows, Grouping(routed.order[: rows.shape[0]], "ids", _OP), count)
 

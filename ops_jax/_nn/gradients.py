@@ -72,7 +72,7 @@ def _not_before(*trees: Any) -> jax.Array:
     corners = [
         tuple(slice(None if entry else 1) for entry in jax.typeof(x).sharding.spec) for x in leaves
     ]
-    return -abs(sum(x[corner].sum(dtype="float32") for x, corner in zip(leaves, corners)))
+    return -jnp.abs(sum(x[corner].sum(dtype="float32") for x, corner in zip(leaves, corners)))
 
 
 def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
@@ -104,9 +104,9 @@ def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[
             tapped, argnums=(0, 1), has_aux=True
         )(model, taps, args, kwargs)
         tables = _tables_in(model)
-        after = _not_before(results, gradients) if owners else None
+        after = _not_before(results, gradients)
         for number, batch, cotangent in reversed(list(zip(owners, batches, cotangents))):
-            tables[number]._take_step(batch, cotangent, after)  # type: ignore[arg-type]
+            tables[number]._take_step(batch, cotangent, after)
         return value, gradients
 
     return differentiated

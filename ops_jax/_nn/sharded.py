@@ -110,9 +110,9 @@ class ShardedEmbeddingTables(Trained):
         return saved
 
     def restore(self, checkpoint: Mapping[str, Any]) -> None:
-        """Loads a `checkpoint()` of any devices and placement, or the state of `EmbeddingTables`."""
+        """Loads a `checkpoint()` from any mesh and placement, or the state of `EmbeddingTables`."""
         schema, count = self.sharding._schema, self.mesh.shape[self.axis]
-        kinds = {kind: list(x) for kind in _KINDS if (x := self._arrays(getattr(self, kind)))}
+        kinds: Any = {kind: list(x) for kind in _KINDS if (x := self._arrays(getattr(self, kind)))}
         for kind, stacks in kinds.items():
             for name, (rows, _), place in zip(schema.names, schema.shapes, self._places):
                 shape, row = checkpoint[kind][name].shape, stacks[place.stack].shape[1:]

@@ -54,7 +54,8 @@ class Trained(nnx.Module):
 
     def _keep(self, tables: Sequence[jax.Array], state: State) -> None:
         self.step.set_value(state.step)
-        for variables, arrays in zip((self.tables, self.means, self.squares), (tables, *state[1:])):
+        kinds: Any = (self.tables, self.means, self.squares)
+        for variables, arrays in zip(kinds, (tables, state.means, state.squares)):
             for name, x in zip(self._names, arrays):
                 variables[name].set_value(x)
 
@@ -63,7 +64,7 @@ class Trained(nnx.Module):
         return result if listener is None or self.frozen else listener(self, batch, result)
 
     def _take_step(self, batch: Any, cotangent: jax.Array, after: jax.Array) -> None:
-        """`after` is 0 or less. XLA would copy a table to let a read of it come after its update."""
+        """`after` is never over 0. It keeps the update after every read, or XLA would copy."""
         step = self.step.get_value()
         rate = jnp.asarray(
             self.optimizer.lr if self.schedule is None else self.schedule(step), float

@@ -20,8 +20,8 @@ class ShardedEmbeddingTables(Trained):
 
     `placement` and `pair_capacity` are those of `distributed.Sharding`. `init` fills a rank's part
     of a table. Every rank runs each forward and backward pass, and a step follows the sum of all
-    their losses. `state_dict` has the keys of `EmbeddingTables`, for `torch.distributed.checkpoint`:
-    a split table as a DTensor, and a whole one on its own rank.
+    their losses. `state_dict` has the keys of `EmbeddingTables`, and suits torch's distributed
+    checkpoints: a split table is a DTensor, and a whole one is on its own rank.
     """
 
     def __init__(
@@ -91,7 +91,8 @@ class ShardedEmbeddingTables(Trained):
         setattr(self, name, x)
 
     def _entries(self, kind: str) -> Iterator[tuple[str, Any]]:
-        from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.tensor import DTensor, Shard
 
         if not (arrays := self._arrays(kind)):
             return

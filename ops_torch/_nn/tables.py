@@ -17,7 +17,7 @@ Init: TypeAlias = Callable[[torch.Tensor], Any]
 
 
 class EmbeddingTables(Trained):
-    """Embedding tables that `optimizer`, one of `ops_torch.embedding`, updates in the backward pass.
+    """Tables that `optimizer`, one of `ops_torch.embedding`, updates in the backward pass.
 
     `tables` maps names to `(rows, width)`. `features` maps each feature's name to its table's, in
     the order of the batch; by default each table is one feature. `reduce` and `out_of_range` are

@@ -79,7 +79,7 @@ class Trained(torch.nn.Module):
         """`options` are those of `lookup` and `update`."""
         super().__init__()
         widths = [x.shape[1] for x in tables]
-        self._words = tuple(without_batch(TORCH, type(self).__name__, widths, **options))[3:]
+        self._params = without_batch(TORCH, type(self).__name__, widths, **options).params
         self.optimizer = checked_optimizer(type(self).__name__, optimizer)
         state, like = optimizer.init(tables), tables[0]
         # A result needs a parameter behind it, or no backward pass would come.
@@ -109,11 +109,11 @@ class Trained(torch.nn.Module):
         raise NotImplementedError
 
     def _arrays(self, kind: str) -> list[torch.Tensor]:
-        held = self._buffers or vars(self)  # `getattr` would take as long as a small lookup.
+        held: Any = self._buffers or vars(self)  # `getattr` is as slow as a small lookup.
         return [held[name] for name in self._attributes[kind]]
 
     def _bags(self, indices: Any, offsets: Any, weights: Any) -> Bags:
-        return Bags(indices, offsets, weights, *self._words)
+        return Bags(indices, offsets, weights, *self._params)
 
     def _state(self) -> embedding.State:
         return embedding.State(self.step, (*self._arrays("means"),), (*self._arrays("squares"),))
@@ -122,7 +122,7 @@ class Trained(torch.nn.Module):
         """Only the batch is checked here. The rest was made to fit, and the kernels see to it."""
         bags = with_batch(TORCH, self._bags(None, None, None), indices, offsets, weights)
         dtype = self.learning_rate.dtype
-        batch = bags.indices, bags.offsets, None if weights is None else bags.weights.to(dtype)
+        batch = bags.indices, bags.offsets, None if bags.weights is None else bags.weights.to(dtype)
         if self.training and self._carrier.requires_grad and torch.is_grad_enabled():
             return _Lookup.apply(self._carrier, *batch, self)
         tables = self._arrays("tables")

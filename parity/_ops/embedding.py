@@ -230,7 +230,7 @@ def _update(
     tables, means, squares = ([x.copy() for x in own] for own in (args["tables"], means, squares))
     for t, w in enumerate(tables):
         read = [args["indices"][at] for table, at, *_ in _reads(**args) if table == t]
-        rows = np.unique(np.concatenate(read)) if w.shape[1] else []
+        rows: Any = np.unique(np.concatenate(read)) if w.shape[1] else []
         g = direction = gradients[t][rows]
         if optimizer == "Adam":
             means[t][rows] = 0.9 * means[t][rows] + 0.1 * g

@@ -177,7 +177,7 @@ def test_sharded_tensors_are_gathered_but_not_written(mesh):
 
 
 def _mixes(op):
-    """Values and their weights are moved side by side, and never meet. What is updated keeps its dtype."""
+    """Values and their weights are only moved side by side. What is updated keeps its dtype."""
     moves = any(x in op.name for x in ("keyed_jagged", "sparse_"))
     return "bfloat16" in op.dtypes and not moves and not op.in_place
 

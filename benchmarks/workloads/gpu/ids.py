@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -49,6 +50,52 @@ def index_select(data: Data) -> Race:
         },
         read=x.nbytes,
         written=x.nbytes,
+    )
+
+
+@workload("gpu ids: lookup in 16 tables", kind="gpu", scale=8)
+def lookup(data: Data) -> Race:
+    rows, size, each = data.rows // 16, data.rows // 16 // 8, 8
+    tables = [normal(data, rows, data.width) for _ in range(16)]
+    offsets = indices(np.arange(16 * size + 1) * each)
+
+    def loop_of_bags(tables: Any, ids: Any, _: Any) -> Any:
+        parts = zip(ids.view(16, size, each), tables)
+        return torch.cat([F.embedding_bag(*part, mode="sum") for part in parts], 1)
+
+    return Race(
+        (tables, random_ids(rows, 16 * size * each), offsets),
+        torch={OURS: ops_torch.embedding.lookup, "loop of embedding_bag": loop_of_bags},
+        read=16 * size * each * tables[0][0].nbytes,
+        written=16 * size * tables[0][0].nbytes,
+    )
+
+
+@workload("gpu ids: update with SGD", kind="gpu", scale=8)
+def update(data: Data) -> Race:
+    """Half of the ids name a thousandth of the rows."""
+    size, each, sgd = data.rows // 16, 8, ops_torch.embedding.SGD(0.01)
+    ids = random_ids(data.rows, size * each)
+    ids[::2] //= 1000
+
+    def ours(table: Any, *batch: Any) -> Any:
+        tables = [table.clone()]
+        state = sgd.init(tables)
+        return lambda: ops_torch.embedding.update(sgd, tables, state, *batch)[0]
+
+    def with_index_add(table: Any, ids: Any, _: Any, g: Any) -> Any:
+        own = table.clone()
+        return lambda: own.index_add_(0, ids, g.repeat_interleave(each, 0), alpha=-sgd.lr)
+
+    return Race(
+        (
+            normal(data, data.rows, data.width),
+            ids,
+            indices(np.arange(size + 1) * each),
+            normal(data, size, data.width),
+        ),
+        torch={OURS: ours, "index_add": with_index_add},
+        keeps_state=True,
     )
 
 

@@ -94,7 +94,7 @@ def without_batch(
     tables = checked_features(op, features, len(widths))
     reductions = checked_reductions(op, reduce, len(tables))
     own = [widths[table] for table in tables]
-    if reductions[0] == "none" and not all([xp.holds(width == own[0]) for width in own]):
+    if reductions[0] == "none" and not all(xp.holds(width == own[0]) for width in own):
         raise ValueError(check.wrong(op, "tables", 'have one width, for reduce="none"', own))
     names = ""
     if feature_names is not None:
@@ -113,7 +113,7 @@ def with_batch(xp: AnyBackend, bags: Bags, indices: Any, offsets: Any, weights: 
     if weights is not None:
         weights = check.array(xp, op, "weights", weights, check.FLOATS, 1)
         check.length(xp, op, "weights", weights, ids.shape[0], "one for each of indices")
-    return Bags(ids, bounds, weights, *tuple(bags)[3:])
+    return Bags(ids, bounds, weights, *bags.params)
 
 
 def checked_features(op: str, features: Any, count: int) -> list[int]:
@@ -122,7 +122,7 @@ def checked_features(op: str, features: Any, count: int) -> list[int]:
     given = check.sequence(op, "features", list(features) if type(features) is range else features)
     # `index` has torch.compile make a constant of each.
     tables = [operator.index(check.integer(op, "features", table)) for table in given]
-    if not tables or not all([0 <= table < count for table in tables]):
+    if not tables or not all(0 <= table < count for table in tables):
         raise ValueError(check.wrong(op, "features", f"list tables in [0, {count})", tables))
     return tables
 

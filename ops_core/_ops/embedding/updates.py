@@ -66,7 +66,7 @@ def update(
     )
     g = checked_cotangent(xp, op, cotangent, bags.result_shape(widths))
     state = _checked_state(xp, op, checked_optimizer(op, optimizer), arrays, state)
-    sums = "float64" if any([x.dtype.itemsize == 8 for x in arrays]) else "float32"
+    sums = "float64" if any(x.dtype.itemsize == 8 for x in arrays) else "float32"
     if bags.weights is not None:
         bags = bags.with_(weights=xp.cast(bags.weights, sums))
     rate = _checked_rate(xp, op, learning_rate, sums, g)

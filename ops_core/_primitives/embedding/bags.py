@@ -55,6 +55,10 @@ class Bags(NamedTuple):
         return dict(zip((*OPERANDS, *PARAMS), self))
 
     @property
+    def params(self) -> tuple[Any, ...]:
+        return self.features, self.reduce, self.op, self.names, self.ignores
+
+    @property
     def tables(self) -> list[int]:
         """That of each feature."""
         return numbers_in(self.features)
@@ -94,7 +98,7 @@ class Uses:
         """Gives each position its feature's entry, and slack 0."""
         xp, like = self._xp, self.feature
         shape = [1] * (like.ndim + 1)
-        if all([xp.is_static(value) and abs(value) < 2**31 for value in values]):
+        if all(xp.is_static(value) and abs(value) < 2**31 for value in values):
             (column,) = xp.constants(_column, (tuple(values), like.ndim), like)
             return xp.cast(self._spread(column, like), "int64")
         column = xp.concat([xp.full(shape, value, "int64", like) for value in values], -2)

@@ -89,7 +89,8 @@ def _terms(
     if not bags.pools and stack[0] in bags.tables:
         places = xp.arange(uses.count, "int64", cotangent)
         return cotangent, places.reshape((*[1] * (cotangent.ndim - 2), uses.count))
-    blocks, shifts, column = [], [], 0
+    blocks: list[Tensor] = []
+    shifts, column = [], 0
     for feature, table in enumerate(bags.tables):
         shifts.append((len(blocks) - feature) * bags.batch_size)
         if table in stack:

@@ -56,7 +56,7 @@ class _Lookup(Primitive):
         return gradients
 
     def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
-        terms = []
+        terms: list[Tensor] = []
         if (moved := tangents.get("tables")) is not None:
             terms += xp.bind(self, **_with_tangent_tables(xp, call, moved) | {"summed": ()})
         if (moved := tangents.get("weights")) is not None:
@@ -91,7 +91,7 @@ class _Dots(Primitive):
         return gradients
 
     def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
-        terms = []
+        terms: list[Tensor] = []
         if (moved := tangents.get("tables")) is not None:
             terms += xp.bind(self, **_with_tangent_tables(xp, call, moved))
         if (moved := tangents.get("rows")) is not None:

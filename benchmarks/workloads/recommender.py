@@ -1,0 +1,47 @@
+"""The whole training step of the recommender example, on its own tables and on FBGEMM's."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from benchmarks.data import Data
+from benchmarks.peers import fused_tables
+from benchmarks.workload import OURS, Race, workload
+from examples import movielens, recommender
+
+
+@workload("the recommender example, whole step", sweeps=False, kind="embedding")
+def whole_step(_: Data) -> Race:
+    def prepare(is_ours: bool, batches: Any) -> Callable[[], Any]:
+        torch.manual_seed(0)
+        data, turns = movielens.load(), itertools.cycle(batches)
+        model: Any = recommender.Recommender(data.user_count, data.movie_count)
+        if not is_ours:
+            tables = [model.tables[name] for name in ("users", "movies", "history")]
+            model.tables = fused_tables(tables, recommender.RATE, 1e-8, [0, 1, 2, 2], "MEAN")
+        optimizer = torch.optim.Adam(model.top.parameters(), 0.003)
+
+        def step() -> Any:
+            indices, offsets, ratings = next(turns)
+            optimizer.zero_grad()
+            loss = torch.nn.functional.mse_loss(model(indices, offsets), ratings)
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        for _ in range(3):
+            step()
+        return step
+
+    batches = itertools.islice(movielens.rating_batches(recommender.BATCH, False), 16)
+    return Race(
+        ([(ids[: offsets[-1]], offsets, ratings) for ids, offsets, ratings in batches],),
+        torch={OURS: partial(prepare, True), "FBGEMM": partial(prepare, False)},
+        peers_compile=False,
+        keeps_state=True,
+    )
