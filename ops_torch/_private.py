@@ -136,6 +136,12 @@ def process_group_named(name: Any) -> Any:
     return c10d._resolve_process_group(name)
 
 
+def is_data_parallel() -> bool:
+    """Whether this is the forward pass of a DistributedDataParallel with several ranks."""
+    active = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    return active is not None and torch.distributed.get_world_size() > 1
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

@@ -10,23 +10,36 @@ from ops_core._primitives.embedding.bags import Bags, Uses
 from ops_core._primitives.embedding.lookup import dots
 
 
-def agreed(
-    xp: AnyBackend, devices: Group, bags: Bags, heights: Sequence[int]
-) -> tuple[Uses, Tensor, Size]:
-    """The batch's uses, whether any device has bad data as `[1]`, and the largest batch size."""
-    op, indices, offsets, count = bags.op, bags.indices, bags.offsets, bags.indices.shape[0]
+def without_raising(xp: AnyBackend, bags: Bags, heights: Sequence[int]) -> tuple[Uses, Tensor]:
+    """The batch's uses, and whether it has bad data."""
+    indices, offsets, count = bags.indices, bags.offsets, bags.indices.shape[0]
     faults = (offsets[1:] < offsets[:-1]).sum(0) + ((offsets < 0) | (offsets > count)).sum(0)
     uses = Uses(xp, bags.with_(offsets=xp.where(faults > 0, 0, offsets)), heights)
     if not bags.ignores:
         faults = faults + ((uses.bag >= 0) & ~uses.is_live & (indices != -1)).sum(0)
+    return uses, faults > 0
+
+
+def report_refusal(xp: AnyBackend, devices: Group, like: Tensor) -> None:
+    """In place of `agreed`, for a device that is about to raise for its own arguments."""
+    devices.max(xp.full((2,), devices.size + 1, "int64", like))
+
+
+def agreed(
+    xp: AnyBackend, devices: Group, bags: Bags, heights: Sequence[int]
+) -> tuple[Uses, Tensor, Size]:
+    """The batch's uses, whether any device has bad data as `[1]`, and the largest batch size."""
+    op, offsets, (uses, has_faults) = bags.op, bags.offsets, without_raising(xp, bags, heights)
     # The first device at fault has the largest mark.
     own_mark = xp.full((1,), devices.size, "int64", offsets) - devices.rank()
     size = xp.full((1,), bags.batch_size, "int64", offsets)
-    most = devices.max(xp.concat([xp.where(faults > 0, own_mark, 0), size], 0))
+    most = devices.max(xp.concat([xp.where(has_faults, own_mark, 0), size], 0))
     is_bad, is_at_fault = most[:1] > 0, most[:1] == own_mark
     if devices.shapes_agree:
         return uses, is_bad | _checked(xp, devices, bags, heights, is_at_fault), bags.batch_size
-    if xp.read_size(op, "the device at fault", most[0]) > 0:
+    if (mark := xp.read_size(op, "the device at fault", most[0])) > devices.size:
+        raise ValueError(f"{op}: another device has refused the shapes or dtypes of its batch")
+    if mark > 0:
         _checked(xp, devices, bags, heights, is_at_fault)
     return uses, is_bad, xp.read_size(op, "the batch size", most[1])
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from ops_core import _checks as check
 from ops_core._backend import Size, Tensor
-from ops_core._distributed.agreement import agreed
+from ops_core._distributed.agreement import agreed, report_refusal
 from ops_core._distributed.exchange import jagged_all_to_all
 from ops_core._distributed.group import AnyGroupBackend, Group
 from ops_core._distributed.placement import Piece, Placement, Stack
@@ -89,7 +89,14 @@ class Sharding:
     ) -> Routed:
         """Sends a device's ids to those that hold their rows. Bad data is raised on all devices."""
         xp, schema, plan, devices = self._xp, self._schema, self._placement, self._devices(group)
-        bags = checked_bags(xp, _OP, schema.widths, indices, offsets, weights, **schema.options())
+        try:
+            bags = checked_bags(
+                xp, _OP, schema.widths, indices, offsets, weights, **schema.options()
+            )
+        except (ValueError, TypeError):
+            if not devices.shapes_agree:
+                report_refusal(xp, devices, xp.array(_OP, "indices", indices))
+            raise
         if bags.weights is not None:
             bags = bags.with_(weights=xp.cast(bags.weights, self._sums))
         uses, is_bad, size = agreed(xp, devices, bags, [rows for rows, _ in schema.shapes])
@@ -104,6 +111,11 @@ class Sharding:
         bag = (slot + hops * count) * size + uses.bag - uses.feature * bags.batch_size
         bag = xp.where(uses.is_live & ~is_bad, bag, -1)
         order, sent_offsets = group_by(xp, bag, devices.size * count * size)
+        if self._pair_capacity is not None and count * size > 0:
+            ends = sent_offsets[:: count * size]
+            is_bad = is_bad | (
+                devices.max((ends[1:] - ends[:-1]).max()[None]) > self._pair_capacity
+            )
 
         def sent(x: Tensor) -> tuple[Tensor, Tensor]:
             values, bounds = self._forth(x[:, None], order, sent_offsets, group)

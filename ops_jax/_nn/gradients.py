@@ -13,6 +13,9 @@ from flax import nnx
 
 from ops_jax._nn.trained import LISTENER, Trained
 
+# It is part of the key of each of jit's caches, so that an earlier trace cannot hide a lookup.
+_IS_LISTENING = jax.make_user_context(False)
+
 
 def _tables_in(model: Any) -> list[Trained]:
     return [x for _, x in nnx.iter_graph(model) if isinstance(x, Trained)]
@@ -33,7 +36,8 @@ def _listening(model: Any, listener: Callable[[int, Any, jax.Array], jax.Array])
 
     token = LISTENER.set(told)
     try:
-        yield
+        with _IS_LISTENING(True):
+            yield
     finally:
         LISTENER.reset(token)
 
@@ -105,6 +109,11 @@ def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[
         )(model, taps, args, kwargs)
         tables = _tables_in(model)
         after = _not_before(results, gradients)
+        if len(owners) > 1:
+            # Where bad data is raised later, it has spoiled the other lookups' cotangents too.
+            pairs = [(tables[number], batch) for number, batch in zip(owners, batches)]
+            is_bad = jnp.stack([own._has_bad_data(batch) for own, batch in pairs]).any()
+            batches = [own._spoiled(batch, is_bad) for own, batch in pairs]
         for number, batch, cotangent in reversed(list(zip(owners, batches, cotangents))):
             tables[number]._take_step(batch, cotangent, after)
         return value, gradients

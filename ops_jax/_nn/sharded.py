@@ -98,39 +98,52 @@ class ShardedEmbeddingTables(Trained):
     def checkpoint(self) -> dict[str, Any]:
         """The variables of `EmbeddingTables`, as a dict of arrays that are split by rows.
 
-        Each is padded to a multiple of the number of devices.
+        Each is padded to a multiple of the number of devices, and "rows" has its true height.
         """
-        saved: dict[str, Any] = {"step": self.step.get_value()}
+        schema = self.sharding._schema
+        heights = {name: rows for name, (rows, _) in zip(schema.names, schema.shapes)}
+        saved: dict[str, Any] = {"step": self.step.get_value(), "rows": heights}
         for kind in _KINDS:
             if stacks := self._arrays(getattr(self, kind)):
                 saved[kind] = {
                     name: self._compiled(self._unstacked, place)(stacks[place.stack])
-                    for name, place in zip(self.sharding._schema.names, self._places)
+                    for name, place in zip(schema.names, self._places)
                 }
         return saved
 
     def restore(self, checkpoint: Mapping[str, Any]) -> None:
         """Loads a `checkpoint()` from any mesh and placement, or the state of `EmbeddingTables`."""
         schema, count = self.sharding._schema, self.mesh.shape[self.axis]
-        kinds: Any = {kind: list(x) for kind in _KINDS if (x := self._arrays(getattr(self, kind)))}
+        kinds = {kind: list(self._arrays(getattr(self, kind))) for kind in _KINDS}
+        tables = list(zip(schema.names, schema.shapes, self._places))
         for kind, stacks in kinds.items():
-            for name, (rows, _), place in zip(schema.names, schema.shapes, self._places):
-                shape, row = checkpoint[kind][name].shape, stacks[place.stack].shape[1:]
-                if shape[0] < rows or shape[1:] != row:
-                    raise ValueError(
-                        check.wrong(_OP, f"{kind}[{name!r}]", f"hold {(rows, *row)}", shape)
-                    )
+            expected = {
+                name: (rows, *stacks[at.stack].shape[1:])
+                for name, (rows, _), at in tables
+                if stacks
+            }
+            found = {
+                name: (int(checkpoint.get("rows", {}).get(name, len(x))), *x.shape[1:])
+                for name, x in checkpoint.get(kind, {}).items()
+            }
+            if found != expected:
+                raise ValueError(check.wrong(_OP, kind, f"have the shapes {expected}", found))
         for kind, stacks in kinds.items():
-            for name, (rows, _), place in zip(schema.names, schema.shapes, self._places):
+            for name, (rows, _), place in tables if stacks else []:
                 x, padded = checkpoint[kind][name], -(-rows // count) * count
                 if len(x) != padded:
                     x = np.pad(np.asarray(x)[:rows], [(0, padded - rows), *[(0, 0)] * (x.ndim - 1)])
                 x = jax.device_put(x, NamedSharding(self.mesh, self._split))
-                stacks[place.stack] = self._compiled(self._stacked, place, 0)(
-                    stacks[place.stack], x
-                )
+                stack = stacks[place.stack]
+                stacks[place.stack] = self._compiled(self._stacked, place, 0)(stack, x)
         step = jax.device_put(checkpoint["step"], NamedSharding(self.mesh, _WHOLE))
-        self._keep(kinds["tables"], State(step, kinds.get("means", ()), kinds.get("squares", ())))  # type: ignore[arg-type]
+        self._keep(kinds["tables"], State(step, tuple(kinds["means"]), tuple(kinds["squares"])))
+
+    def _has_bad_data(self, batch: Any) -> jax.Array:
+        return batch.is_bad.any()
+
+    def _spoiled(self, batch: Any, condition: jax.Array) -> Any:
+        return batch._replace(is_bad=batch.is_bad | condition)
 
     def _updated(self, batch: Any, cotangent: jax.Array, rate: jax.Array) -> tuple[Any, State]:
         def update(stacks: Any, state: State, routed: Any, g: jax.Array, rate: jax.Array) -> Any:

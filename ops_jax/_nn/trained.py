@@ -63,6 +63,13 @@ class Trained(nnx.Module):
         listener = LISTENER.get()
         return result if listener is None or self.frozen else listener(self, batch, result)
 
+    def _has_bad_data(self, batch: Any) -> jax.Array:
+        raise NotImplementedError
+
+    def _spoiled(self, batch: Any, condition: jax.Array) -> Any:
+        """The batch, or where `condition` holds one that an update refuses."""
+        raise NotImplementedError
+
     def _take_step(self, batch: Any, cotangent: jax.Array, after: jax.Array) -> None:
         """`after` is never over 0. It keeps the update after every read, or XLA would copy."""
         step = self.step.get_value()

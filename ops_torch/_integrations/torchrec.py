@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate, pairwise
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +23,28 @@ class _Batch(NamedTuple):
     offsets: torch.Tensor
     weights: torch.Tensor | None
     strides: list[int]  # Each key's number of bags.
+
+
+class _Holder:
+    """Stands for the original's module of one table."""
+
+    def __init__(self, table: torch.Tensor) -> None:
+        self._table = table
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self._table
+
+    @weight.setter
+    def weight(self, rows: torch.Tensor) -> None:
+        raise AttributeError("a table cannot be replaced or tied now: use weight.copy_(rows)")
+
+
+class _Holders(dict[str, _Holder]):
+    def __getattr__(self, name: str) -> _Holder:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
 
 
 def _move(weight: torch.nn.Parameter, table: torch.Tensor) -> None:
@@ -65,7 +86,7 @@ class _Collection(EmbeddingTables):
         return ((f"{self._holder}.{name}.weight", self[name]) for name in self._schema.names)
 
     def _holders(self) -> dict[str, Any]:
-        return {name: SimpleNamespace(weight=self[name]) for name in self._schema.names}
+        return _Holders({name: _Holder(self[name]) for name in self._schema.names})
 
     def _batch(self, features: Any, is_weighted: bool) -> _Batch:
         """Just our keys, in our order. FBGEMM's `permute` has no gradient for a repeated key."""

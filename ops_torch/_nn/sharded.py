@@ -107,6 +107,8 @@ class ShardedEmbeddingTables(Trained):
             yield f"{kind}.{name}", part
 
     def _restore(self, own: Any, given: Any, assign: bool) -> None:
+        if assign and own.is_meta:
+            raise ValueError("ShardedEmbeddingTables: call to_empty, and load without assign=True")
         if hasattr(own, "to_local"):
             if hasattr(given, "to_local"):
                 given = given.redistribute(own.device_mesh, own.placements).to_local()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -12,9 +13,10 @@ from ops_core._ops.embedding.optimizers import Optimizer, checked_optimizer
 from ops_core._ops.embedding.updates import take_step
 from ops_core._primitives.embedding import lookup as kernels
 from ops_core._primitives.embedding.bags import Bags
-from ops_torch import embedding
+from ops_torch import _private, embedding
 from ops_torch._backend import TORCH
 from ops_torch._launch import DTYPE_NAMES
+from ops_torch._nn.handle import Handle
 
 KINDS = ("tables", "means", "squares")
 
@@ -41,30 +43,7 @@ class _Lookup(torch.autograd.Function):
             of_weights = kernels.weights_gradient(TORCH, as_read, read[1:], "", cotangent)
         rate = owner.learning_rate
         take_step(TORCH, owner.optimizer, tables, owner._state(), bags, cotangent, rate)
-        return rate.new_empty(0), None, None, of_weights, None
-
-
-class _Handle(torch.optim.Optimizer):
-    """See `Trained.as_optimizer`."""
-
-    def __init__(self, owner: Trained) -> None:
-        super().__init__([owner._carrier], {"lr": owner.learning_rate})
-        self._owner = owner
-
-    def step(self, closure: Any = None) -> Any:
-        """The backward pass has taken the step. This takes up a rate that was set by hand."""
-        group, own = self.param_groups[0], self._owner.learning_rate
-        if group["lr"] is not own:
-            group["lr"] = own.fill_(group["lr"])
-        return None if closure is None else closure()
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self._owner._saved(of_optimizer=True))
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        missing, unexpected, errors = self._owner._load(state_dict, "", True, assign=False)
-        if problems := [*errors, *(f"{key} does not fit" for key in missing + unexpected)]:
-            raise ValueError(f"{type(self._owner).__name__}: {'; '.join(problems)}")
+        return torch.zeros_like(owner._carrier), None, None, of_weights, None
 
 
 class Trained(torch.nn.Module):
@@ -83,7 +62,7 @@ class Trained(torch.nn.Module):
         self.optimizer = checked_optimizer(type(self).__name__, optimizer)
         state, like = optimizer.init(tables), tables[0]
         # A result needs a parameter behind it, or no backward pass would come.
-        self._carrier = torch.nn.Parameter(like.new_empty(0, dtype=torch.float32))
+        self._carrier = torch.nn.Parameter(like.new_zeros(1, dtype=torch.float32))
         wide = torch.float64 if any(x.dtype == torch.float64 for x in tables) else torch.float32
         self._keep("learning_rate", like.new_tensor(optimizer.lr, dtype=wide))
         self._keep("step", state.step)
@@ -99,7 +78,15 @@ class Trained(torch.nn.Module):
         Its `state_dict` is the state of the tables' optimiser. Ask for it once the module is on its
         device.
         """
-        return _Handle(self)
+        return Handle(self)
+
+    # torch's checkpoint helpers follow each key of `state_dict` as a path of attributes.
+    tables = property(lambda self: self._by_name("tables"))
+    means = property(lambda self: self._by_name("means"))
+    squares = property(lambda self: self._by_name("squares"))
+
+    def _by_name(self, kind: str) -> SimpleNamespace:
+        return SimpleNamespace(**{key.partition(".")[2]: x for key, x in self._entries(kind)})
 
     def _keep(self, name: str, x: torch.Tensor) -> None:
         self.register_buffer(name, x)
@@ -124,21 +111,37 @@ class Trained(torch.nn.Module):
         dtype = self.learning_rate.dtype
         batch = bags.indices, bags.offsets, None if bags.weights is None else bags.weights.to(dtype)
         if self.training and self._carrier.requires_grad and torch.is_grad_enabled():
+            if self._buffers and _private.is_data_parallel():
+                raise RuntimeError(
+                    f"{type(self).__name__}: DistributedDataParallel would keep only the first "
+                    "rank's updates. Use ops_torch.nn.ShardedEmbeddingTables"
+                )
             return _Lookup.apply(self._carrier, *batch, self)
         tables = self._arrays("tables")
         return kernels.lookup(TORCH, self._bags(*batch), tables, "", DTYPE_NAMES[dtype])
 
+    def _numbers(self) -> list[str]:
+        """The attributes of the optimiser's state."""
+        return ["learning_rate", "step", *self._attributes["means"], *self._attributes["squares"]]
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """As the tables become a half type, the optimiser's numbers stay float32."""
-        for name in ("learning_rate", "step", *sum(self._attributes.values(), ())):
-            x = getattr(self, name)
-            y = fn(x)
-            is_rounded = y.element_size() == 2 and name not in self._attributes["tables"]
-            setattr(self, name, x.to(y.device, torch.float32) if is_rounded else y)
+        for name in self._attributes["tables"]:
+            setattr(self, name, fn(getattr(self, name)))
+        for name in self._numbers():
+            self._move_number(name, fn(getattr(self, name)))
         buffers, self._buffers = self._buffers, {}
         super()._apply(fn, recurse)
         self._buffers = buffers
         return self
+
+    def _move_number(self, name: str, moved: torch.Tensor) -> None:
+        """The optimiser's state is never of a half type, and on leaving the meta device starts."""
+        before = getattr(self, name)
+        if moved.element_size() == 2:
+            moved = (moved if before.is_meta else before).to(moved.device, torch.float32)
+        if before.is_meta:
+            moved.fill_(self.optimizer.lr if name == "learning_rate" else 0)
+        setattr(self, name, moved)
 
     def _saved(self, of_optimizer: bool = False) -> Iterator[tuple[str, Any]]:
         if not of_optimizer:
@@ -157,6 +160,15 @@ class Trained(torch.nn.Module):
         assign = local_metadata.get("assign_to_params_buffers", False)
         for known, found in zip(problems, self._load(state_dict, prefix, False, assign)):
             known += found
+        device = self._arrays("tables")[0].device
+        if self._carrier.device != device:
+            zero = torch.zeros_like(self._carrier, device=device)
+            self._carrier = torch.nn.Parameter(zero, self._carrier.requires_grad)
+        for name in self._numbers():
+            if (x := getattr(self, name)).device != device:
+                self._move_number(
+                    name, torch.empty_like(x, device=device) if x.is_meta else x.to(device)
+                )
 
     def _load(
         self, given: Mapping[str, Any], prefix: str, of_optimizer: bool, assign: bool
@@ -176,10 +188,9 @@ class Trained(torch.nn.Module):
         if not assign:
             own.copy_(given)
             return
-        self._buffers |= {name: given for name, x in self._buffers.items() if x is own}
-        if self._carrier.device != given.device:
-            empty = given.new_empty(0, dtype=torch.float32)
-            self._carrier = torch.nn.Parameter(empty, self._carrier.requires_grad)
+        (name,) = (name for name, x in self._buffers.items() if x is own)
+        is_rounded = given.element_size() == 2 and name in self._numbers()
+        setattr(self, name, given.float() if is_rounded else given)
 
     def _is_elsewhere(self, key: str) -> bool:
         """Whether it names what another device holds."""

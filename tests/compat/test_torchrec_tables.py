@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torchrec
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torchrec import EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor, PoolingType
 from torchrec.models.dlrm import DLRM
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
@@ -114,6 +115,21 @@ def test_the_optimizers_state_is_saved_apart():
     torch.testing.assert_close(resumed.state_dict(), ours.state_dict(), rtol=0, atol=0)
     with pytest.raises(ValueError, match=r"squares\.users does not fit"):
         accelerate(bags(), SGD(1)).as_optimizer().load_state_dict(ours.as_optimizer().state_dict())
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_model_from_the_meta_device_starts_its_optimizer(assign):
+    with torch.device("meta"):
+        lazy = accelerate(bags(), Adagrad(0.1))
+    ours, batch = accelerate(bags(), Adagrad(0.1)), features()
+    if not assign:
+        lazy.to_empty(device="cpu")
+    lazy.load_state_dict(copy.deepcopy(get_model_state_dict(ours)), assign=assign)
+    for model in (ours, lazy):
+        model(batch).values().sin().sum().backward()
+    torch.testing.assert_close(lazy.state_dict(), ours.state_dict(), rtol=0, atol=0)
+    with pytest.raises(AttributeError, match="cannot be replaced"):
+        ours.embedding_bags["users"].weight = torch.zeros(20, 8)
 
 
 def test_what_would_train_differently_is_refused():

@@ -76,6 +76,11 @@ def check_bad_data(tables, whole):
             own[spoiled][1] = 99
         with pytest.raises(ValueError, match=words):
             tables(*own)
+    ids, offsets, _ = batch(dist.get_rank(), 0)
+    with pytest.raises(ValueError, match=r"another device has refused|F \* B \+ 1"):
+        tables(ids, offsets[: -1 if dist.get_rank() == 2 else None])
+    with pytest.raises(RuntimeError, match="would keep only the first rank's"):
+        torch.nn.parallel.DistributedDataParallel(whole)(ids, offsets)
     assert_holds(tables, whole)
 
 

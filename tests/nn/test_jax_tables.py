@@ -1,5 +1,7 @@
 """`ops_jax.nn`, against dense autodiff and optax; and its sharded tables, against one device."""
 
+from contextlib import contextmanager
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,6 +49,17 @@ def step(model, dense, *batches):
     value, gradients = nn.value_and_grad(loss)(model, *batches)
     dense.update(model, gradients)
     return value
+
+
+@contextmanager
+def deferred_error(words):
+    JAX.ops.defer_errors()
+    try:
+        yield
+        with pytest.raises(jax.errors.JaxRuntimeError, match=words):
+            JAX.ops.check_errors()
+    finally:
+        JAX.ops.defer_errors(False)
 
 
 def started(tables):
@@ -112,6 +125,21 @@ def test_tables_that_it_could_not_update_are_an_error():
             nn.value_and_grad(f)(model)
 
 
+def test_an_earlier_trace_does_not_hide_a_lookup():
+    model, jitted = Model(tables_with(embedding.SGD(1))), nnx.jit(loss)
+    jitted(model, batch(0), batch(1))
+    with pytest.raises(ValueError, match="to be called outside"):
+        nn.value_and_grad(jitted)(model, batch(0), batch(1))
+
+
+def test_one_bad_lookup_stops_the_steps_of_all():
+    model, dense = started(tables_with(embedding.SGD(1)))
+    before, (ids, *rest) = arrays_of(model.tables), batch(1)
+    with deferred_error("is outside"):
+        step(model, dense, batch(0), (ids + 50, *rest))
+    assert_same(JAX, arrays_of(model.tables), before)
+
+
 def test_a_resumed_run_gives_the_same_bits(tmp_path):
     def start():
         return started(tables_with(embedding.Adam(0.1), dtype={"items": jnp.bfloat16}))
@@ -151,6 +179,7 @@ def plain_step(tables, batch):
 
 def assert_holds(tables, expected):
     saved = jax.tree.map(np.array, tables.checkpoint())
+    del saved["rows"]
     expected = {key: value for key, value in expected.items() if key in saved}
     assert_close(
         JAX, jax.tree.map(lambda x, y: x[: len(y)] if x.ndim else x, saved, expected), expected
@@ -182,6 +211,17 @@ def test_sharded_tables_train_as_one_device_and_load_on_others(
         checkpointer.wait_until_finished()
         other.restore(checkpointer.restore(tmp_path / "saved", other.checkpoint(), strict=False))
     assert_holds(other, arrays_of(whole))
+    with pytest.raises(ValueError, match="tables to have the shapes"):
+        other.restore(other.checkpoint() | {"rows": {"users": 20}})
+
+
+@pytest.mark.slow
+def test_too_small_a_capacity_changes_nothing():
+    tables = sharded(embedding.Adam(0.1), 4, MIXED, pair_capacity=2)
+    before = arrays_of(tables)
+    with deferred_error("pair_capacity = 2 is too small"):
+        plain_step(tables, stacked(range(4)))
+    assert_same(JAX, arrays_of(tables), before)
 
 
 def test_sharded_tables_are_neither_gathered_nor_copied():
@@ -198,13 +238,8 @@ def test_one_devices_bad_data_is_raised_and_changes_nothing_on_any():
     position = offsets[2, 3]
     ids[2, position] = 21
     words = rf"in feature 'user', indices\[{position}\] = 21 is outside \[0, 21\)"
-    JAX.ops.defer_errors()
-    try:
+    with deferred_error(words):
         plain_step(tables, [ids, offsets, weights])
-        with pytest.raises(jax.errors.JaxRuntimeError, match=words):
-            JAX.ops.check_errors()
-    finally:
-        JAX.ops.defer_errors(False)
     assert_same(JAX, arrays_of(tables), before)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=words):
         plain_step(tables, [ids, offsets, weights]).block_until_ready()

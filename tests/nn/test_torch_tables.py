@@ -8,6 +8,7 @@ import torch
 from embedding_batches import batch_of
 from examples_of_ops import assert_same
 from frontends import TORCH
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from ops_torch import embedding
 from ops_torch.nn import EmbeddingTables
@@ -62,12 +63,23 @@ def test_it_trains_as_a_dense_optimizer_does_with_a_schedule():
     assert model.tables.learning_rate.item() == pytest.approx(0.1 / 8)
 
 
-def test_a_rate_that_is_set_by_hand_is_taken_up():
+def test_a_rate_that_is_set_by_hand_counts_at_once():
     tables = tables_with(embedding.SGD(1))
-    handle = tables.as_optimizer()
+    tables, handle = copy.deepcopy((tables, tables.as_optimizer()))
     handle.param_groups[0]["lr"] = 0.25
-    handle.step()
     assert tables.learning_rate.item() == 0.25
+    torch.optim.lr_scheduler.StepLR(handle, 2)
+    (resumed := tables.as_optimizer()).load_state_dict(handle.state_dict())
+    assert resumed.param_groups[0]["initial_lr"] == 0.25
+
+
+def test_torchs_helpers_take_a_model_with_tables():
+    model = Model(embedding.Adam(0.1))
+    model(*batch(0)).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1, float("inf"))
+    torch.optim.Adafactor(model.parameters()).step()
+    set_model_state_dict(other := Model(embedding.Adam(0.1)), get_model_state_dict(model))
+    assert_same(TORCH, dict(other.state_dict()), dict(model.state_dict()))
 
 
 @pytest.mark.parametrize("how", ["eager", "whole", "each"])
