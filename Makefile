@@ -11,12 +11,12 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 NATIVE_SOURCES = $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_OPTIONS = --quiet --no-build-isolation --no-deps --config-settings=build-dir=build/dev
 
-.PHONY: install wheel demo test test-fast test-long test-robustness test-versions lint format fixtures bench gpu-check
+.PHONY: install emulator wheel demo test test-fast test-long test-robustness test-versions lint format fixtures bench gpu-check
 
 $(VENV)/requirements: requirements-dev.txt requirements-nodeps.txt
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet -r requirements-dev.txt
-	$(VENV)/bin/python -m pip install --quiet --no-deps -r requirements-nodeps.txt
+	$(VENV)/bin/python -m pip install --quiet --no-compile -r requirements-dev.txt
+	$(VENV)/bin/python -m pip install --quiet --no-compile --no-deps -r requirements-nodeps.txt
 	touch $@
 
 # An editable install. Run it again after changing native code: only what changed is rebuilt.
@@ -27,11 +27,16 @@ wheel: $(VENV)/requirements
 	rm -rf build/wheel
 	JAGGED_OPS_WERROR=ON $(VENV)/bin/python -m pip wheel $(BUILD_OPTIONS) --wheel-dir build/wheel .
 
+emulator:
+	tests/emulator/run true
+
 demo: install
 	$(VENV)/bin/python -m examples.recommender
 	$(VENV)/bin/python -m examples.flax_recommender
 
-test: install lint
+# pip and mypy each use one core, so the emulator is built beside them.
+test:
+	@$(MAKE) --no-print-directory -j3 install lint emulator
 	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal
 
 # For use between commits: every op's results, derivatives and errors on the CPU.

@@ -24,9 +24,10 @@ def _emulate(*python_args):
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[:8000]
 
 
-@pytest.mark.parametrize("file", ON_DEVICE, ids=lambda file: file.stem)
-def test_on_the_emulator(file):
-    _emulate("-m", "pytest", "-q", "--tb=short", file)
+@pytest.mark.parametrize("part", range(3))
+def test_on_the_emulator(part):
+    """In a few parts, as a process takes many seconds to start under the sanitizers."""
+    _emulate("-m", "pytest", "-q", "--tb=short", *ON_DEVICE[part::3])
 
 
 @pytest.mark.slow

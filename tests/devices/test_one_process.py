@@ -29,7 +29,9 @@ def test_ids_are_clipped_on_every_device():
     np.testing.assert_array_equal(found[0], [2, 2.5])
 
 
-@pytest.mark.parametrize("name", sorted(set(distributed.__all__) - {"jagged_all_to_all"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(distributed.__all__) - {"jagged_all_to_all", "Sharding"})
+)
 def test_prepared_ids_give_what_plain_ones_do(name):
     def run(prepare):
         def loss(x, ids):
@@ -46,7 +48,7 @@ def test_prepared_ids_give_what_plain_ones_do(name):
 
 def test_both_frameworks_have_the_same_functions():
     assert distributed.__all__ == ops_torch.distributed.__all__
-    for name in set(distributed.__all__) - {"jagged_all_to_all"}:
+    for name in set(distributed.__all__) - {"jagged_all_to_all", "Sharding"}:
         own = dict(inspect.signature(getattr(distributed, name)).parameters)
         alone = dict(inspect.signature(getattr(ops_jax, name)).parameters)
         if name == "gather_reduce":  # Across devices, its indices are never prepared.

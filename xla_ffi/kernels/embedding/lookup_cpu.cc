@@ -4,7 +4,7 @@
 namespace jagged::cpu {
 namespace {
 
-constexpr int64_t kIdsAhead = 48, kBagsAhead = 8, kBurst = 64;
+constexpr int64_t kIdsAhead = 40, kBagsAhead = 8;
 
 // Some bags of one feature, and the row of `out` for each, from `column` on.
 struct Task {
@@ -49,19 +49,12 @@ void pool_strip(const Task& task, int64_t column) {
   const DType dtype = task.dtype;
   char* out = task.out + column * size;
 
-  int64_t end = offsets.data ? offsets[task.first] : task.first, touched = end;
+  int64_t end = offsets.data ? offsets[task.first] : task.first;
   for (int64_t bag = task.first; bag < task.last; ++bag, out += out_stride) {
     const int64_t begin = std::exchange(end, offsets.data ? offsets[bag + 1] : bag + 1);
     if (end - begin > kPieceRows) continue;
     prefetch_lines(reinterpret_cast<uintptr_t>(out) + kBagsAhead * out_stride,
                    kVectors * kCount * size);
-    // A prefetch waits for its page's address. In a tight loop, many of those waits overlap.
-    if (column == 0 && end - begin <= kBurst && end > touched - kBurst) {
-      touched = greater(touched, begin);
-      for (const int64_t stop = lesser(ids.size, end + 2 * kBurst); touched < stop; ++touched) {
-        __builtin_prefetch(reinterpret_cast<const void*>(address_of(table, ids[touched])), 0, kFar);
-      }
-    }
     const int64_t ahead = end + kIdsAhead <= ids.size ? kIdsAhead : 0;
     Vec<A> sums[kVectors] = {};
     int64_t count = end - begin;
