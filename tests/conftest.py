@@ -2,9 +2,6 @@ import gc
 import os
 from importlib.metadata import version
 
-# The frameworks keep millions of objects alive, which each full collection would visit.
-gc.set_threshold(50_000, 20, 100)
-
 # Several devices for the sharding tests, and less time spent on code that runs once.
 os.environ["XLA_FLAGS"] = (
     "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
@@ -22,6 +19,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from xla_ffi import _loader
+
+# The frameworks keep millions of objects alive, which each full collection would visit.
+gc.set_threshold(50_000, 20, 100)
 
 settings.register_profile(
     "seeded",
