@@ -7,6 +7,8 @@ ISAS = native
 wheel test-long test-robustness test-versions: ISAS = default
 export JAGGED_OPS_CPU_ISAS = $(ISAS)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+# pip compiles no module beforehand, so each is compiled when first imported, and has to be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE_SOURCES = $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_OPTIONS = --quiet --no-build-isolation --no-deps --config-settings=build-dir=build/dev
