@@ -1,61 +1,62 @@
-// A device-wide exclusive sum of integers, in two launches and with no waiting between blocks.
+// A device-wide exclusive sum of integers, by CUB, with what comes before and after fused into it.
 #pragma once
+
+#include <cub/device/device_scan.cuh>
+#include <iterator>
 
 #include "runtime/cuda/kernel.cuh"
 
 namespace jagged::cuda {
 namespace {
 
-constexpr int kScanItems = 4, kScanTile = kScanItems * kBlockThreads;
+// As much of an iterator as CUB needs. Element `i` is `at(i)`.
+template <class At, class Reference>
+struct Computed {
+  using iterator_category = std::random_access_iterator_tag;
+  using value_type = int64_t;
+  using difference_type = int64_t;
+  using pointer = void;
+  using reference = Reference;
+
+  At at;
+  int64_t first = 0;
+
+  JO_DEVICE Reference operator[](int64_t i) const { return at(first + i); }
+  JO_DEVICE Reference operator*() const { return at(first); }
+  JO_SHARED Computed operator+(int64_t count) const { return {at, first + count}; }
+};
 
 template <class Read>
-__global__ void __launch_bounds__(kBlockThreads)
-    sum_chunks(int64_t chunk, Read read, int64_t* sums) {
-  int64_t sum = 0;
-  for (int64_t i = threadIdx.x; i < chunk; i += kBlockThreads) {
-    sum = wrapping_add<int64_t>(sum, read(blockIdx.x * chunk + i));
-  }
-  sum = block_sum(sum).total;
-  if (threadIdx.x == 0) sums[blockIdx.x] = sum;
-}
+struct Terms {
+  Read read;
+  int64_t count;
 
-template <class Read, class Write>
-__global__ void __launch_bounds__(kBlockThreads)
-    scan_chunks(int64_t count, int64_t chunk, Read read, Write write, const int64_t* sums) {
-  int64_t carried = 0;
-  for (unsigned i = threadIdx.x; i < blockIdx.x; i += kBlockThreads) {
-    carried = wrapping_add(carried, sums[i]);
-  }
-  if (blockIdx.x > 0) carried = block_sum(carried).total;
-  const int64_t begin = blockIdx.x * chunk, end = lesser(begin + chunk, count + 1);
-  for (int64_t tile = begin; tile < end; tile += kScanTile) {
-    const int64_t first = tile + threadIdx.x * kScanItems;
-    int64_t before[kScanItems], own = 0;
-    JO_UNROLL
-    for (int i = 0; i < kScanItems; ++i) {
-      before[i] = own;
-      if (first + i < count) own = wrapping_add<int64_t>(own, read(first + i));
-    }
-    const BlockSum<int64_t> sum = block_sum(own);
-    JO_UNROLL
-    for (int i = 0; i < kScanItems; ++i) {
-      if (first + i > count) break;
-      write(first + i, wrapping_add(carried, wrapping_add(sum.before, before[i])));
-    }
-    carried = wrapping_add(carried, sum.total);
-  }
-}
+  JO_DEVICE int64_t operator()(int64_t i) const { return i < count ? read(i) : 0; }
+};
+
+template <class Write>
+struct Totals {
+  Write write;
+  int64_t position = 0;
+
+  JO_DEVICE Totals operator()(int64_t i) const { return {write, i}; }
+  JO_DEVICE void operator=(int64_t total) const { write(position, total); }
+};
 
 // Calls `write(i, sum of read(j) for j < i)` for each i from 0 to `count`, that included. Sums are
-// int64 and wrap. `read(i)` may be called twice, but not after `write(i, ...)`.
+// int64 and wrap. `read(i)` is not called after `write(i, ...)`.
 template <class Read, class Write>
 void exclusive_scan(Stream& stream, int64_t count, const Read& read, const Write& write) {
-  constexpr int64_t kMostChunks = 2048;
-  const int64_t chunk = ceil_div(count + 1, kMostChunks * kScanTile) * kScanTile;
-  const int64_t chunks = ceil_div(count + 1, chunk);
-  int64_t* sums = chunks > 1 ? stream.scratch<int64_t>(chunks - 1) : nullptr;
-  stream.launch(sum_chunks<Read>, {chunks - 1}, chunk, read, sums);
-  stream.launch(scan_chunks<Read, Write>, {chunks}, count, chunk, read, write, sums);
+  expect(CUB_VERSION >= 200800 || count < INT32_MAX, "under 2^31 entries, or nvcc 12.9 or later");
+  // CUB can say what it needs only with a device at hand: a few words for each tile of hundreds.
+  size_t bytes = count / 8 + (16 << 10);
+  char* spare = stream.scratch<char>(bytes);
+  if (stream.is_dry()) return;
+  check_cuda(
+      cub::DeviceScan::ExclusiveScan(spare, bytes, Computed<Terms<Read>, int64_t>{{read, count}},
+                                     Computed<Totals<Write>, Totals<Write>>{{write}}, Plus{},
+                                     int64_t{0}, count + 1, stream.queue()),
+      "scan");
 }
 
 }  // namespace
