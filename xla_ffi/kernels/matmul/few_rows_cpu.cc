@@ -8,8 +8,8 @@ JO_SHARED void finish_block(A* out, const A* start, Vec<A> sum, int64_t count) {
   store_first(out, start ? sum + load_before(start, start + count) : sum, count);
 }
 
-// Adds `kDepth` rows of `right` to `sums`, for each row of `left`.
-template <int kDepth, class W, class A>
+// Adds `kDepth` terms of `right` to `sums`, for each row of `left`. `size.depth` is what remains.
+template <int kDepth, class Terms, class W, class A>
 JO_SHARED void add_rows(const Extents& size, Rows<const A> left, const Operand<W>& right,
                         Vec<A> (*sums)[kBlockColumns<A> / kLanes<A>]) {
   constexpr int64_t kRowsAhead = 16;
@@ -17,29 +17,37 @@ JO_SHARED void add_rows(const Extents& size, Rows<const A> left, const Operand<W
     Vec<A> factors[kDepth];
 #pragma GCC unroll 4
     for (int d = 0; d < kDepth; ++d) {
-      const W* from = right.data + d * right.step + column;
-      prefetch_element<kFar>(from, kRowsAhead * right.step, 1);
-      factors[d] = load_before(from, right.end);
+      const W* from = right.data + d * Terms::kEach * right.step + column;
+      for (int i = 0; i < Terms::kEach; ++i) {
+        prefetch_element<kFar>(from, (kRowsAhead + i) * right.step, 1);
+      }
+      factors[d] = Terms::across(from, right.step, kDepth > 1 || size.depth > 1, right.end);
     }
     for (int64_t row = 0; row < size.rows; ++row) {
       Vec<A> sum = sums[row][v];
 #pragma GCC unroll 4
-      for (int d = 0; d < kDepth; ++d) sum += splat<A>(left[row][d]) * factors[d];
+      for (int d = 0; d < kDepth; ++d)
+        sum = Terms::add(sum, Terms::spread(left[row][d]), factors[d]);
       sums[row][v] = sum;
     }
   }
 }
 
-template <class W, class A>
+template <class Terms, class W, class A>
 void multiply_by_rows(const Extents size, Rows<const A> left, const Operand<W> right, Rows<A> out,
                       Rows<const A> start) {
   const int64_t vectors = ceil_div(size.columns, kLanes<A>);
   for (int64_t d = 0; d < size.depth; start = out) {
     Vec<A> sums[kFewRows][kBlockColumns<A> / kLanes<A>];
     for (int64_t row = 0; row < size.rows; ++row) set_bytes(sums[row], 0, vectors * kVectorBytes);
-    const int64_t stop = lesser(size.depth, d + kBlockDepth);
-    for (; d + 4 <= stop; d += 4) add_rows<4>(size, left.from(0, d), right.from(d, 0), sums);
-    for (; d < stop; ++d) add_rows<1>(size, left.from(0, d), right.from(d, 0), sums);
+    const int64_t stop = lesser(size.depth, d + kBlockDepth * Terms::kEach);
+    const auto add = [&]<int kDepth>() JO_INLINE {
+      add_rows<kDepth, Terms>({size.rows, size.columns, stop - d}, left.from(0, d / Terms::kEach),
+                              right.from(d, 0), sums);
+      d += kDepth * Terms::kEach;
+    };
+    while (d + 4 * Terms::kEach <= stop) add.template operator()<4>();
+    while (d < stop) add.template operator()<1>();
     for (int64_t row = 0; row < size.rows; ++row) {
       for (int64_t column = 0; column < size.columns; column += kLanes<A>) {
         finish_block(out[row] + column, start.data ? start[row] + column : nullptr,
@@ -50,7 +58,7 @@ void multiply_by_rows(const Extents size, Rows<const A> left, const Operand<W> r
 }
 
 // One vector of columns, whose squares are transposed in registers.
-template <class W, class A>
+template <class Terms, class W, class A>
 void multiply_by_columns(const Extents size, Rows<const A> left, const Operand<W> right,
                          Rows<A> out, Rows<const A> start) {
   constexpr int kSide = kLanes<A>;
@@ -70,7 +78,7 @@ void multiply_by_columns(const Extents size, Rows<const A> left, const Operand<W
 #pragma GCC unroll 16
         for (int i = 0; i < kSide; ++i) {
           if (__builtin_expect(d + i >= stop, 0)) break;
-          sum += splat<A>(left[row][d + i]) * square[i];
+          sum = Terms::add(sum, Terms::spread(left[row][d + i]), square[i]);
         }
         sums[row] = sum;
       }
@@ -83,22 +91,33 @@ void multiply_by_columns(const Extents size, Rows<const A> left, const Operand<W
 
 }  // namespace
 
-template <class W>
+template <class Terms, class W>
 void multiply_few_rows(const Extents& size, Rows<const Accum<W>> left, const Operand<W>& right,
                        Rows<Accum<W>> out, Rows<const Accum<W>> start) {
-  if (!right.transposed) return multiply_by_rows(size, left, right, out, start);
+  if (!right.transposed) return multiply_by_rows<Terms>(size, left, right, out, start);
   for (int64_t column = 0; column < size.columns; column += kLanes<W>) {
-    multiply_by_columns({size.rows, size.columns - column, size.depth}, left, right.from(0, column),
-                        out.from(0, column), start.data ? start.from(0, column) : start);
+    const auto lines = [&] {
+      if constexpr (Terms::kEach == 2) {
+        return right.from(0, column).as_pairs();
+      } else {
+        return right.from(0, column);
+      }
+    }();
+    multiply_by_columns<Terms>(
+        {size.rows, size.columns - column, ceil_div(size.depth, Terms::kEach)}, left, lines,
+        out.from(0, column), start.data ? start.from(0, column) : start);
   }
 }
 
-#define JO_INSTANTIATE(W)                                                                  \
-  template void multiply_few_rows(const Extents&, Rows<const Accum<W>>, const Operand<W>&, \
-                                  Rows<Accum<W>>, Rows<const Accum<W>>)
-JO_INSTANTIATE(Float16);
-JO_INSTANTIATE(BFloat16);
-JO_INSTANTIATE(float);
-JO_INSTANTIATE(double);
+#define JO_INSTANTIATE(Terms, W)                                                                  \
+  template void multiply_few_rows<Terms>(const Extents&, Rows<const Accum<W>>, const Operand<W>&, \
+                                         Rows<Accum<W>>, Rows<const Accum<W>>)
+JO_INSTANTIATE(SingleTerms, Float16);
+JO_INSTANTIATE(SingleTerms, BFloat16);
+JO_INSTANTIATE(SingleTerms, float);
+JO_INSTANTIATE(SingleTerms, double);
+#if JO_VECTOR_BYTES == 64
+JO_INSTANTIATE(PairedTerms, BFloat16);
+#endif
 
 }  // namespace jagged::cpu

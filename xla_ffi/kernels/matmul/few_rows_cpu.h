@@ -8,8 +8,8 @@ namespace jagged::cpu {
 inline constexpr int64_t kFewRows = 4;
 
 // out = left * right + start, with the bits that `multiply_tiles` gives block by block. `right`
-// is read once, where it lies. `start` may be `out`, or empty.
-template <class W>
+// is read once, where it lies. `start` may be `out`, or empty. `left` is packed for `Terms`.
+template <class Terms, class W>
 void multiply_few_rows(const Extents& size, Rows<const Accum<W>> left, const Operand<W>& right,
                        Rows<Accum<W>> out, Rows<const Accum<W>> start);
 

@@ -11,11 +11,16 @@ constexpr int64_t kGroupRows = 96;
 // Blocks are summed apart and then added up. This many keep a float32 sum within 1e-4.
 constexpr int64_t kLongestDepth = 256 * kBlockDepth;
 
-template <class T, class A>
+// `depth` counts numbers, of which `Terms` may put two in one.
+template <class Terms, class T, class A>
 __attribute__((noinline)) Right<A> pack_right(const Operand<T>& right, int64_t depth,
                                               int64_t columns, Buffer<A>& buffer) {
+  if constexpr (Terms::kEach == 2) {
+    if (right.transposed)
+      return pack_right<SingleTerms>(right.as_pairs(), ceil_div(depth, 2), columns, buffer);
+  }
   // The extra row keeps panels from sharing their cache sets.
-  const int64_t panel_step = (whole_vectors<T>(depth) + 1) * kPanel<T>;
+  const int64_t panel_step = (whole_vectors<T>(ceil_div(depth, Terms::kEach)) + 1) * kPanel<T>;
   A* packed = buffer.reserve(ceil_div(columns, kPanel<T>) * panel_step);
   if (right.transposed) {
     A* panel = packed;
@@ -23,20 +28,35 @@ __attribute__((noinline)) Right<A> pack_right(const Operand<T>& right, int64_t d
       transpose<T>({panel, kPanel<T>}, {right.from(0, column).data, right.step},
                    lesser(kPanel<T>, columns - column), depth, right.end);
     }
-  } else {
-    for (int64_t d = 0; d < depth; ++d) {
-      const T* from = right.from(d, 0).data;
-      prefetch_element(from, 4 * right.step, columns * sizeof(T));
-      A* to = packed + d * kPanel<T>;
-      int64_t column = 0;
-      for (; column + kPanel<T> <= columns; column += kPanel<T>, to += panel_step) {
+    return {packed, kPanel<T>, panel_step};
+  }
+  const Operand<T> own = right;
+  for (int64_t d = 0; d < depth; d += Terms::kEach) {
+    const T* from = own.from(d, 0).data;
+    for (int i = 0; i < Terms::kEach; ++i) {
+      prefetch_element(from, (4 + i) * own.step, columns * sizeof(T));
+    }
+    A* to = packed + d / Terms::kEach * kPanel<T>;
+    for (int64_t column = 0; column < columns; column += kPanel<T>, to += panel_step) {
 #pragma GCC unroll 4
-        for (int i = 0; i < kPanel<T>; i += kLanes<T>) store(to + i, load(from + column + i));
+      for (int i = 0; i < kPanel<T>; i += kLanes<T>) {
+        if (column + i >= columns) break;
+        store(to + i, Terms::across(from + column + i, own.step, d + 1 < depth, own.end));
       }
-      widen_row(to, from + column, columns - column, right.end);
     }
   }
   return {packed, kPanel<T>, panel_step};
+}
+
+// The block of `right` that has these extents, to be fetched during `product`.
+Lookahead lookahead_of(const Stored& right, int64_t depth, int64_t columns, const Extents& product,
+                       int64_t panel) {
+  const int64_t bytes = stored_bytes(right.dtype);
+  const int64_t steps =
+      product.rows / kTileRows * (product.columns / panel) * (product.depth / Lookahead::kDepth);
+  return {right.data, right.transposed ? columns : depth,
+          (right.transposed ? depth : columns) * bytes, right.step * bytes,
+          greater<int64_t>(steps, 1)};
 }
 
 // Calls `body` with `right` as an operand of T or, if T is float, of a half type.
@@ -52,7 +72,22 @@ JO_SHARED decltype(auto) with_type(const Stored& right, const Body& body) {
 }  // namespace
 
 template <class T>
+template <class Terms>
 Left<Accum<T>> Gemm<T>::pack_left(const Operand<T>& left, int64_t rows, int64_t depth) {
+  const int64_t terms = ceil_div(depth, Terms::kEach);
+  if constexpr (Terms::kEach == 2) {
+    if (!left.transposed && is_paired(left.data, left.step, depth)) {
+      return {left.as_pairs().data, left.step / 2, 1};
+    }
+    if (!left.transposed) {
+      const Rows<A> packed{left_.reserve(rows * terms), terms};
+      for (int64_t row = 0; row < rows; ++row) {
+        packed[row][terms - 1] = 0;
+        copy_bytes(packed[row], left.from(row, 0).data, depth * sizeof(T));
+      }
+      return {packed.data, packed.step, 1};
+    }
+  }
   if constexpr (!kIsHalf<T>) {
     if (!left.transposed) return {left.data, left.step, 1};
     if (left.step * int64_t{sizeof(T)} <= kWidestInPlace) return {left.data, 1, left.step};
@@ -65,15 +100,18 @@ Left<Accum<T>> Gemm<T>::pack_left(const Operand<T>& left, int64_t rows, int64_t 
     return {packed.data, packed.step, 1};
   }
   // A strip takes whole vectors at each depth, and the next depth writes over the excess.
-  const int64_t strip_step = depth * kTileRows + kLanes<T>, strips = ceil_div(rows, kTileRows);
+  const int64_t strip_step = terms * kTileRows + kLanes<T>, strips = ceil_div(rows, kTileRows);
   A* packed = left_.reserve(strips * strip_step);
-  for (int64_t d = 0; d < depth; ++d) {
+  for (int64_t d = 0; d < depth; d += Terms::kEach) {
     const T* from = left.from(0, d).data;
-    prefetch_element(from, 8 * left.step, rows * sizeof(T));
+    for (int i = 0; i < Terms::kEach; ++i) {
+      prefetch_element(from, (8 + i) * left.step, rows * sizeof(T));
+    }
     for (int64_t strip = 0; strip < strips; ++strip) {
-      A* to = packed + strip * strip_step + d * kTileRows;
+      A* to = packed + strip * strip_step + d / Terms::kEach * kTileRows;
       for (int i = 0; i < kTileRows && strip * kTileRows + i < rows; i += kLanes<T>) {
-        store(to + i, load_before(from + strip * kTileRows + i, left.end));
+        store(to + i,
+              Terms::across(from + strip * kTileRows + i, left.step, d + 1 < depth, left.end));
       }
     }
   }
@@ -86,7 +124,7 @@ Stored Gemm<T>::cast_right(const Stored& right, int64_t depth, int64_t columns) 
   const int64_t length = right.transposed ? depth : columns;
   const int64_t step = whole_vectors<T>(length) + kLanes<T>;
   T* cast = cast_.reserve(lines * step);
-  dispatch_other<T>(right.dtype, [&]<class W>(W) {
+  const auto copy = [&]<class W>(W) {
     const W* from = right.as<W>().data;
     for (int64_t line = 0; line < lines; ++line, from += right.step) {
       prefetch_element<kFar>(from, 8 * right.step, length * sizeof(W));
@@ -94,7 +132,8 @@ Stored Gemm<T>::cast_right(const Stored& right, int64_t depth, int64_t columns) 
       // Whole vectors are multiplied, and subnormal leftovers would be slow.
       set_bytes(cast + line * step + length, 0, (step - kLanes<T> - length) * sizeof(T));
     }
-  });
+  };
+  right.dtype == kStoredAs<T> ? copy(T{}) : dispatch_other<T>(right.dtype, copy);
   return Stored::of(cast, step, right.transposed, lines * step);
 }
 
@@ -126,8 +165,24 @@ void Gemm<T>::multiply_by_halves(const Extents& size, const Operand<T>& left, co
 }
 
 template <class T>
+void Gemm<T>::multiply_wide(const Extents& size, const Operand<T>& left, const Stored& right,
+                            const Stored& out, const Stored& bias) {
+  auto run = &Gemm::multiply_by_blocks<SingleTerms>;
+  if constexpr (kMayHavePairs && std::is_same_v<T, BFloat16>) {
+    if (has_pairs()) run = &Gemm::multiply_by_blocks<PairedTerms>;
+  }
+  for (int64_t column = 0; column < size.columns; column += kBlockColumns<T>) {
+    const int64_t columns = lesser(kBlockColumns<T>, size.columns - column);
+    (this->*run)({size.rows, columns, size.depth}, left, right.from(0, column), out.from(0, column),
+                 bias.data ? bias.from(0, column) : bias, size.columns - column - columns);
+  }
+}
+
+template <class T>
+template <class Terms>
 void Gemm<T>::multiply_by_blocks(const Extents& size, const Operand<T>& left, const Stored& right,
-                                 const Stored& out, const Stored& bias) {
+                                 const Stored& out, const Stored& bias, int64_t more) {
+  constexpr int64_t kDepth = kBlockDepth * Terms::kEach;
   const auto [rows, columns, depth] = size;
   if (depth > kLongestDepth) return multiply_by_halves(size, left, right, out, bias);
   const int64_t out_bytes = stored_bytes(out.dtype);
@@ -141,36 +196,51 @@ void Gemm<T>::multiply_by_blocks(const Extents& size, const Operand<T>& left, co
     return;
   }
   // Narrower results wait in A: a group at a time, or all of them if there are several blocks.
-  const bool rounds = out.dtype != kStoredAs<A>, keeps_all = !rounds || depth > kBlockDepth;
+  const bool rounds = out.dtype != kStoredAs<A>, keeps_all = !rounds || depth > kDepth;
   Rows<A> all_sums{reinterpret_cast<A*>(out.data), out.step};
   if (rounds) {
     const int64_t step = whole_vectors<T>(columns);
     all_sums = {sums_.reserve((keeps_all ? rows : lesser(rows, kGroupRows)) * step), step};
   }
-  const bool casts = right.dtype != kStoredAs<T> && !std::is_same_v<T, float>;
+  const bool casts =
+      (right.dtype != kStoredAs<T> && !std::is_same_v<T, float>) ||
+      (Terms::kEach == 2 && right.transposed && !is_paired(right.data, right.step, depth));
   const bool in_place = !casts && is_read_in_place<A>(right, depth, columns);
   const bool streams = rows <= kFewRows && !left.transposed && !in_place;
   for (int64_t d = 0, block; d < depth; d += block) {
-    block = streams && !casts ? depth : lesser(kBlockDepth, depth - d);
+    block = streams && !casts ? depth : lesser(kDepth, depth - d);
     const Stored own = casts ? cast_right(right.from(d, 0), block, columns) : right.from(d, 0);
     Right<A> panels{own.as<A>().data, own.step};
     if (!in_place && !streams) {
-      panels = with_type<T>(
-          own, [&](const auto& typed) { return pack_right(typed, block, size.columns, right_); });
+      panels = with_type<T>(own, [&](const auto& typed) {
+        return pack_right<Terms>(typed, block, size.columns, right_);
+      });
+    }
+    const bool is_last = d + block == depth;
+    const bool looks_ahead = !in_place && !streams && (!is_last || more > 0);
+    Lookahead ahead;
+    if (looks_ahead) {
+      // Late, so that the block does not crowd out the one in use.
+      ahead = lookahead_of(is_last ? right.from(0, columns) : right.from(d + block, 0),
+                           lesser(kDepth, is_last ? depth : depth - d - block),
+                           is_last ? lesser(more, columns) : columns,
+                           {lesser(rows, kGroupRows), columns, block / Terms::kEach}, kPanel<T>);
     }
     for (int64_t row = 0; row < rows; row += kGroupRows) {
       const Extents part{lesser(kGroupRows, rows - row), columns, block};
-      const Left<A> strips = pack_left(left.from(row, d), part.rows, block);
+      const Left<A> strips = pack_left<Terms>(left.from(row, d), part.rows, block);
       const Rows<A> sums = all_sums.from(keeps_all ? row : 0, 0);
       const Rows<const A> start = d == 0 ? bias_rows : sums;
       if (streams) {
         with_type<T>(own, [&](const auto& typed) {
-          multiply_few_rows(part, {strips.data, strips.row_step}, typed, sums, start);
+          multiply_few_rows<Terms>(part, {strips.data, strips.row_step}, typed, sums, start);
         });
       } else {
-        multiply_tiles(part, strips, panels, sums, start);
+        const bool is_late = looks_ahead && row + 2 * kGroupRows > rows;
+        multiply_tiles<A, Terms>({part.rows, columns, ceil_div(block, Terms::kEach)}, strips,
+                                 panels, sums, start, is_late ? &ahead : nullptr);
       }
-      if (!rounds || d + block < depth) continue;
+      if (!rounds || !is_last) continue;
       for (int64_t i = 0; i < part.rows; ++i) {
         write_row(out_rows[row + i], out.dtype, sums[i], columns);
       }

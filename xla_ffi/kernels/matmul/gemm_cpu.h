@@ -1,7 +1,7 @@
 // One thread's dense matrix product, blocked for the caches.
 #pragma once
 
-#include "kernels/matmul/packing_cpu.h"
+#include "kernels/matmul/pairs_cpu.h"
 #include "runtime/fault.h"
 
 namespace jagged::cpu {
@@ -22,6 +22,12 @@ struct Operand {
 
   Operand from(int64_t row, int64_t column) const {
     return {data + (transposed ? column * step + row : row * step + column), step, transposed, end};
+  }
+
+  // If `is_paired`.
+  Operand<float> as_pairs() const {
+    const auto* first = reinterpret_cast<const float*>(data);
+    return {first, step / 2, transposed, first + (end - data) / 2};
   }
 };
 
@@ -66,7 +72,7 @@ class Gemm {
  public:
   using A = Accum<T>;
 
-  // out = left * right + bias, for at most kBlockColumns columns. `bias` is one row, or empty.
+  // out = left * right + bias. `bias` is one row, or empty.
   // An element's bits depend on its row and column alone, not on the extents or the layout.
   JO_SHARED void multiply(const Extents& size, const Operand<T>& left, const Stored& right,
                           const Stored& out, const Stored& bias = {}) {
@@ -83,14 +89,19 @@ class Gemm {
                                  {bias.as<T>().data, 0});
       }
     }
-    multiply_by_blocks(size, left, right, out, bias);
+    multiply_wide(size, left, right, out, bias);
   }
 
  private:
+  void multiply_wide(const Extents& size, const Operand<T>& left, const Stored& right,
+                     const Stored& out, const Stored& bias);
+  // For at most kBlockColumns columns. So many `more` follow them in `right`.
+  template <class Terms>
   void multiply_by_blocks(const Extents& size, const Operand<T>& left, const Stored& right,
-                          const Stored& out, const Stored& bias);
+                          const Stored& out, const Stored& bias, int64_t more);
   void multiply_by_halves(const Extents& size, const Operand<T>& left, const Stored& right,
                           const Stored& out, const Stored& bias);
+  template <class Terms>
   Left<A> pack_left(const Operand<T>& left, int64_t rows, int64_t depth);
   Stored cast_right(const Stored& right, int64_t depth, int64_t columns);
   const A* widen_bias(const Stored& bias, int64_t columns);

@@ -94,11 +94,16 @@ void multiply_segments(const JaggedMatmul& args, int64_t rows, Pool& pool) {
   const Stored biases{args.bias.as<char>(), args.bias.stride, args.bias.dtype};
   const Stack& stack = args.weights;
   const char* weights_end = stack.address(0) + stack.span() * stored_bytes(stack.dtype);
-  parallel_tasks(pool, std::ssize(spans) * blocks, [&](int64_t task) {
-    const int64_t column = task % blocks * kBlockColumns<T>;
-    const int64_t columns = lesser(kBlockColumns<T>, width - column);
+  // With tasks to spare, each takes several blocks, and fetches one while it works on another.
+  const int64_t each =
+      std::clamp<int64_t>(std::ssize(spans) * blocks / (16 * pool.threads()), 1, blocks);
+  const int64_t across = ceil_div(blocks, each),
+                task_columns = ceil_div(blocks, across) * kBlockColumns<T>;
+  parallel_tasks(pool, std::ssize(spans) * across, [&](int64_t task) {
+    const int64_t column = task % across * task_columns;
+    const int64_t columns = lesser(task_columns, width - column);
     Gemm<T> gemm;
-    for_each_segment(spans[task / blocks], args.offsets, false,
+    for_each_segment(spans[task / across], args.offsets, false,
                      [&](int64_t s, int64_t begin, int64_t end) {
                        const Stored weights{stack.address(s), args.line_step, stack.dtype,
                                             args.by_columns, weights_end};

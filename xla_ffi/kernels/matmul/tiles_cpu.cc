@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "kernels/matmul/pairs_cpu.h"
+
 namespace jagged::cpu {
 namespace {
 
@@ -29,9 +31,10 @@ __attribute__((noinline)) void finish_ragged_tile(const A* sums, int rows, int64
   }
 }
 
-template <int kRows, int kVectors, class A>
+template <int kRows, int kVectors, class Terms, bool kLooksAhead, class A>
 JO_SHARED void multiply_tile(int64_t columns, int64_t depth, const Left<A>& left, const A* right,
-                             int64_t right_step, Rows<A> out, Rows<const A> start) {
+                             int64_t right_step, Rows<A> out, Rows<const A> start,
+                             Lookahead* ahead) {
   Vec<A> sums[kRows * kVectors];
 #pragma GCC unroll 24
   for (Vec<A>& sum : sums) sum = Vec<A>{};
@@ -39,6 +42,7 @@ JO_SHARED void multiply_tile(int64_t columns, int64_t depth, const Left<A>& left
   // Two bases put every row within reach of an addressing mode.
   const A *upper = left.data, *lower = upper + (kRows > 3 ? 3 * row_step : 0);
   for (; depth > 0; --depth, upper += depth_step, lower += depth_step, right += right_step) {
+    if (kLooksAhead && depth % Lookahead::kDepth == 0) ahead->step();
     Vec<A> factors[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) factors[v] = load(right + v * kLanes<A>);
@@ -46,9 +50,11 @@ JO_SHARED void multiply_tile(int64_t columns, int64_t depth, const Left<A>& left
     for (int row = 0; row < kRows; ++row) {
       // GCC 12 under UBSan miscompiles this if the conditional is indexed directly.
       const A* base = row < 3 ? upper : lower;
-      const Vec<A> factor = splat<A>(base[row % 3 * row_step]);
+      const Vec<A> factor = Terms::spread(base[row % 3 * row_step]);
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[row * kVectors + v] += factor * factors[v];
+      for (int v = 0; v < kVectors; ++v) {
+        sums[row * kVectors + v] = Terms::add(sums[row * kVectors + v], factor, factors[v]);
+      }
     }
   }
   if (columns < kVectors * kLanes<A>) {
@@ -81,49 +87,58 @@ struct Product {
   const Right<A>& right;
   const Rows<A>& out;
   const Rows<const A>& start;
+  Lookahead* ahead;
 };
 
 // Strips first:last, from `panel` on. Tiles have `kVectors`, but a strip's last may have fewer.
-template <int kRows, int kVectors, class A>
+template <int kRows, int kVectors, class Terms, bool kLooksAhead = false, class A>
 __attribute__((noinline)) void multiply_strips(const Product<A>& product, int64_t first,
                                                int64_t last, int64_t panel) {
-  const auto& [size, left, right, out, start] = product;
+  const auto& [size, left, right, out, start, ahead] = product;
   for (int64_t strip = first; strip < last; ++strip) {
     const int64_t row = strip * kTileRows;
     int64_t at = panel, column = panel * kPanel<A>;
     for (; size.columns - column > (kVectors - 1) * kLanes<A>; ++at, column += kPanel<A>) {
-      multiply_tile<kRows, kVectors, A>(
+      multiply_tile<kRows, kVectors, Terms, kLooksAhead, A>(
           size.columns - column, size.depth,
           {left.data + strip * left.strip_step, left.row_step, left.depth_step},
           right.data + at * right.panel_step, right.depth_step, out.from(row, column),
-          start.data == nullptr ? start : start.from(row, column));
+          start.data == nullptr ? start : start.from(row, column), ahead);
     }
     if constexpr (kVectors > 1) {
       if (column >= size.columns) continue;
       // A product of one narrow panel passes on all of its strips at once.
-      if (at == panel) return multiply_strips<kRows, kVectors - 1>(product, strip, last, at);
-      multiply_strips<kRows, kVectors - 1>(product, strip, strip + 1, at);
+      if (at == panel) return multiply_strips<kRows, kVectors - 1, Terms>(product, strip, last, at);
+      multiply_strips<kRows, kVectors - 1, Terms>(product, strip, strip + 1, at);
     }
   }
 }
 
 }  // namespace
 
-template <class A>
+template <class A, class Terms>
 void multiply_tiles(const Extents& size, const Left<A>& left, const Right<A>& right,
-                    const Rows<A>& out, const Rows<const std::type_identity_t<A>>& start) {
+                    const Rows<A>& out, const Rows<const std::type_identity_t<A>>& start,
+                    Lookahead* ahead) {
   static constexpr auto kShortStrips = []<size_t... kRow>(std::index_sequence<kRow...>) {
-    return std::array{&multiply_strips<kRow + 1, kTileVectors, A>...};
+    return std::array{&multiply_strips<kRow + 1, kTileVectors, Terms, false, A>...};
   }(std::make_index_sequence<kTileRows - 1>());
-  const Product<A> product{size, left, right, out, start};
+  const Product<A> product{size, left, right, out, start, ahead};
   const int64_t whole = size.rows / kTileRows, rest = size.rows % kTileRows;
-  if (whole > 0) multiply_strips<kTileRows, kTileVectors>(product, 0, whole, 0);
+  if (whole > 0 && ahead)
+    multiply_strips<kTileRows, kTileVectors, Terms, true>(product, 0, whole, 0);
+  if (whole > 0 && !ahead) multiply_strips<kTileRows, kTileVectors, Terms>(product, 0, whole, 0);
   if (rest > 0) kShortStrips[rest - 1](product, whole, whole + 1, 0);
 }
 
 template void multiply_tiles(const Extents&, const Left<float>&, const Right<float>&,
-                             const Rows<float>&, const Rows<const float>&);
+                             const Rows<float>&, const Rows<const float>&, Lookahead*);
 template void multiply_tiles(const Extents&, const Left<double>&, const Right<double>&,
-                             const Rows<double>&, const Rows<const double>&);
+                             const Rows<double>&, const Rows<const double>&, Lookahead*);
+#if JO_VECTOR_BYTES == 64
+template void multiply_tiles<float, PairedTerms>(const Extents&, const Left<float>&,
+                                                 const Right<float>&, const Rows<float>&,
+                                                 const Rows<const float>&, Lookahead*);
+#endif
 
 }  // namespace jagged::cpu

@@ -50,10 +50,60 @@ struct Extents {
   int64_t rows, columns, depth;
 };
 
+// How a product takes its terms: one at a time, or else as in pairs_cpu.h.
+struct SingleTerms {
+  static constexpr int kEach = 1;
+
+  template <class A>
+  static JO_SHARED Vec<A> spread(A term) {
+    return splat<A>(term);
+  }
+  template <class V>
+  static JO_SHARED V add(V sum, V left, V right) {
+    return sum + left * right;
+  }
+  template <class T>
+  static JO_SHARED Vec<T> across(const T* from, int64_t, bool, const T* end) {
+    return load_before(from, end);
+  }
+};
+
+// Lines of memory that are needed next, and are fetched a little at a time during a product.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  // All of it is to be fetched in `steps` calls of `step`.
+  Lookahead(const char* first, int64_t lines, int64_t line_bytes, int64_t line_step, int64_t steps)
+      : line_(reinterpret_cast<uintptr_t>(first)),
+        lines_(lines),
+        line_bytes_(line_bytes),
+        line_step_(line_step),
+        each_(lesser<int64_t>(kMostEach,
+                              ceil_div(lines * ceil_div(line_bytes, kCacheLine), steps))) {}
+
+  // A tile takes a step for every so much depth.
+  static constexpr int64_t kDepth = 8;
+
+  JO_SHARED void step() {
+    for (int64_t left = each_; left > 0 && lines_ > 0; --left) {
+      __builtin_prefetch(reinterpret_cast<const void*>(line_ + at_), 0, kFar);
+      if ((at_ += kCacheLine) >= line_bytes_) at_ = 0, line_ += line_step_, --lines_;
+    }
+  }
+
+ private:
+  // More would wait for memory.
+  static constexpr int64_t kMostEach = 16;
+
+  uintptr_t line_ = 0;
+  int64_t at_ = 0, lines_ = 0, line_bytes_ = 0, line_step_ = 0, each_ = 0;
+};
+
 // out = left * right + start, for float or double. `start` may be `out`, or empty. Each element's
 // terms are added in order of depth and `start` last, wherever in a tile the element falls.
-template <class A>
+template <class A, class Terms = SingleTerms>
 void multiply_tiles(const Extents& size, const Left<A>& left, const Right<A>& right,
-                    const Rows<A>& out, const Rows<const std::type_identity_t<A>>& start = {});
+                    const Rows<A>& out, const Rows<const std::type_identity_t<A>>& start = {},
+                    Lookahead* ahead = nullptr);
 
 }  // namespace jagged::cpu
