@@ -63,9 +63,16 @@ _PARAMETERS = {
     "unpad_rows": f"{_PADDING}, SymInt rows",
 }
 
+
+def _without_options(kernel: str) -> tuple[str, Callable[[int, dict[str, Any]], dict[str, Any]]]:
+    return kernel, lambda count, _: dict.fromkeys(PRIMITIVES[kernel].count_names.values(), False)
+
+
 # For each replaced kernel: its successor, and the parameters that a call gains on the way there.
 _REPLACED: dict[str, tuple[str, Callable[[int, dict[str, Any]], dict[str, Any]]]] = {
     "gather_reduce_v1": ("gather_reduce_v2", lambda count, _: {"has_weights": count > 3}),
+    "jagged_attention_v1": _without_options("jagged_attention_v2"),
+    "jagged_attention_backward_v1": _without_options("jagged_attention_backward_v2"),
     "join_segments_v1": (
         "join_segments_v2",
         lambda count, params: {"offsets_count": count - 2 if params["transposed"] else count // 2},

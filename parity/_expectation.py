@@ -76,6 +76,8 @@ class Expectation:
         for i, (actual, expected) in enumerate(zip(outcome.results, self.results)):
             # Quantised tables, which are no floats, give float32.
             of_floats = [x.dtype for _, x in self._inputs] or [np.dtype(np.float32)]
+            if i in self.case.op.wide_results:
+                of_floats = [np.dtype(np.float32) if x.itemsize == 2 else x for x in of_floats]
             dtypes = of_floats if is_float(expected.dtype) else [expected.dtype]
             if actual.dtype not in dtypes:
                 yield f"result {i} has dtype {actual.dtype}, but should have {dtypes[0]}"

@@ -61,6 +61,8 @@ class Op:
     gradient_scale: Gradient | None = None
     # Whether the gradient reads a result, or adds terms, already rounded to a half type.
     gradient_rounds_twice: bool = False
+    # The numbers of the results that stay in float32 for half types.
+    wide_results: Sequence[int] = ()
     # Whether a result of a half type is either of the two nearest, by chance.
     rounds_at_random: bool = False
     # Whether it changes arrays, which a batch therefore cannot share.

@@ -162,9 +162,10 @@ def assert_the_mask_hides(attend, name, bad, rows, row):
         np.testing.assert_allclose(actual[spared], expected[spared], rtol=1e-6, atol=1e-6)
 
 
-def attend_in_torch(q, k, v, d_out, device="cpu", dtype=torch.float32, **options):
+def attend_in_torch(q, k, v, d_out, device="cpu", dtype=torch.float32, empty=0, **options):
+    """One segment, and then so many `empty` ones."""
     *moving, d_out = (to_tensor(x, device).to(dtype).requires_grad_() for x in (q, k, v, d_out))
-    out = _attention([len(q)], [len(k)], device, **options)(*moving)
+    out = _attention([len(q), *[0] * empty], [len(k), *[0] * empty], device, **options)(*moving)
     return [to_numpy(x.float()) for x in (out, *torch.autograd.grad(out, moving, d_out))]
 
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ops_core import _checks as check
-from ops_core._backend import Array, ArrayLike, Backend
+from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
 from ops_core._ops.matmul import check_extent, factors
 from ops_core._primitives.attention import JAGGED_ATTENTION
+
+_OP = "jagged_attention"
 
 
 def jagged_attention(
@@ -19,54 +23,207 @@ def jagged_attention(
     causal: bool = False,
     scale: float | None = None,
     activation: str = "softmax",
-) -> Array:
+    window: tuple[int | None, int | None] | None = None,
+    kv_lengths: ArrayLike | None = None,
+    softcap: float | None = None,
+    position_bias: ArrayLike | None = None,
+    time_bias: ArrayLike | None = None,
+    time_boundaries: ArrayLike | None = None,
+    timestamps: ArrayLike | None = None,
+    kv_timestamps: ArrayLike | None = None,
+    num_targets: ArrayLike | None = None,
+    context: int = 0,
+    dropout: float = 0.0,
+    seed: ArrayLike | int | None = None,
+    return_lse: bool = False,
+) -> Any:
     """Attention within each segment, in memory that is linear in the number of rows.
 
     `q` is `[N, H, D]`, `k` is `[M, G, D]`, `v` is `[M, G, E]` and the result is `[N, H, E]`. `G`
     divides `H`, and head `h` uses head `h // (H // G)` of `k` and `v`. Their rows are cut by
-    `kv_offsets`, or else by `offsets` like those of `q`. Scores are `scale * dot(q, k)`, and
-    `scale` defaults to `D ** -0.5`.
+    `kv_offsets`, or else by `offsets` like those of `q`. With `kv_lengths [S]`, only the first so
+    many rows of each key segment count. Slack and a query that sees no key give 0.
 
-    `causal` aligns the ends of a segment's queries and keys: the last query sees every key, and
-    each one before it sees one fewer. `activation="silu"` weighs by `silu(score)` and does not
-    normalise, as in HSTU. Slack and a query that sees no key give 0.
+    A key's position `j` counts from its segment's start. A query's position `p` aligns the ends:
+    the last query stands at the last key. These choose the keys that a query sees:
+
+    - `causal`: those with `j <= p`.
+    - `window=(left, right)`: those with `p - left <= j <= p + right`. `None` is no bound.
+    - `num_targets [S]`: a segment's last so many positions are candidates. Each is seen only by
+      itself, and for the two masks above all stand at the first one's position.
+    - `context`: the first so many positions see every key but the candidates, and for the two masks
+      above all stand at the last one's position.
+
+    A score is `scale * dot(q, k)`, where `scale` defaults to `D ** -0.5`. Then, in this order:
+
+    - `softcap` makes it `softcap * tanh(score / softcap)`.
+    - `position_bias [H, 2R + 1]` adds its column `clip(j - p, -R, R) + R`.
+    - `time_bias [H, T + 1]` adds the column that counts the sorted `time_boundaries [T]` that are
+      at most the absolute difference of the integers `timestamps [N]` and `kv_timestamps [M]`. The
+      second defaults to the first. Both tables get gradients, and may have one row for all heads.
+    - `activation` is "softmax", or "silu", which weighs by `silu(score)` as in HSTU.
+    - `dropout` drops that share of the weights and scales up the rest. Which ones depends only on
+      `seed`, an integer or an array without axes, on the head, and on the two row numbers.
+
+    `return_lse` also returns the softmax's log-sum-exp `[N, H]`, in float32 or float64. It is
+    differentiable, -inf for a query that sees no key, and 0 in slack.
 
     Only first derivatives in reverse mode are offered. torch's autocast lowers this op.
 
     >>> q, v = array([[[0.0]], [[0.0]], [[0.0]]]), array([[[2.0]], [[4.0]], [[8.0]]])
     >>> jagged_attention(q, q, v, array([0, 2, 3]), causal=True).tolist()
     [[[2.0]], [[3.0]], [[8.0]]]
+    >>> jagged_attention(q, q, v, array([0, 3]), window=(1, 0)).tolist()
+    [[[2.0]], [[3.0]], [[6.0]]]
     """
-    op = "jagged_attention"
-    queries = check.array(xp, op, "q", q, check.FLOATS, 3)
-    keys = check.array(xp, op, "k", k, check.FLOATS, 3)
-    values = check.array(xp, op, "v", v, check.FLOATS, 3)
-    bounds = check.offsets(xp, op, "offsets", offsets)
+    queries = check.array(xp, _OP, "q", q, check.FLOATS, 3)
+    keys = check.array(xp, _OP, "k", k, check.FLOATS, 3)
+    values = check.array(xp, _OP, "v", v, check.FLOATS, 3)
+    bounds = check.offsets(xp, _OP, "offsets", offsets)
     if kv_offsets is None:
         kv_bounds, kv_name = bounds, "jagged_attention: offsets"
-        check.length(xp, op, "k", keys, queries.shape[0], "like q, as there are no kv_offsets")
+        check.length(xp, _OP, "k", keys, queries.shape[0], "like q, as there are no kv_offsets")
     else:
-        kv_bounds = check.index(xp, op, "kv_offsets", kv_offsets)
+        kv_bounds = _vector(xp, "kv_offsets", kv_offsets, bounds.shape[0], "like offsets")
         kv_name = "jagged_attention: kv_offsets"
-        check.length(xp, op, "kv_offsets", kv_bounds, bounds.shape[0], "like offsets")
-    heads, kv_heads = queries.shape[1], keys.shape[1]
-    if not xp.holds(kv_heads != 0) or not xp.holds(heads % kv_heads == 0):
-        expected = f"have a number of heads that divides the {heads} of q"
-        raise ValueError(check.wrong(op, "k", expected, f"shape {tuple(keys.shape)}"))
-    check_extent(xp, op, "k", keys, 2, queries.shape[2], "like q")
-    check.length(xp, op, "v", values, keys.shape[0], "one for each row of k")
-    check_extent(xp, op, "v", values, 1, kv_heads, "one for each head of k")
-    (queries,) = factors(xp, [queries], [keys, values])
-    return xp.bind(
+    heads = queries.shape[1]
+    _check_heads(xp, queries, keys, values)
+    silu = check.choice(_OP, "activation", activation, ("softmax", "silu")) == "silu"
+    return_lse = check.flag(_OP, "return_lse", return_lse)
+    if silu and return_lse:
+        raise ValueError(check.wrong(_OP, "return_lse", "be False with activation='silu'", True))
+    counts = {
+        name: _vector(xp, name, x, bounds.shape[0] - 1, "one for each segment")
+        for name, x in (("kv_lengths", kv_lengths), ("num_targets", num_targets))
+        if x is not None
+    }
+    tables = {
+        name: _table(xp, name, x, heads)
+        for name, x in (("position_bias", position_bias), ("time_bias", time_bias))
+        if x is not None
+    }
+    if position_bias is not None and not xp.holds(tables["position_bias"].shape[1] % 2 == 1):
+        got = f"shape {tuple(tables['position_bias'].shape)}"
+        raise ValueError(check.wrong(_OP, "position_bias", "have an odd number of columns", got))
+    times = _times(
+        xp, queries, keys, tables.get("time_bias"), time_boundaries, timestamps, kv_timestamps
+    )
+    (queries,) = factors(xp, [queries], [keys, values, *tables.values()])
+    wide = "float64" if xp.dtype(queries) == "float64" else "float32"
+    results = xp.bind(
         JAGGED_ATTENTION,
         q=queries,
         k=keys,
         v=values,
         offsets=bounds,
         kv_offsets=kv_bounds,
-        causal=check.flag(op, "causal", causal),
-        silu=check.choice(op, "activation", activation, ("softmax", "silu")) == "silu",
-        scale=None if scale is None else check.real(op, "scale", scale),
+        causal=check.flag(_OP, "causal", causal),
+        silu=silu,
+        scale=None if scale is None else check.real(_OP, "scale", scale),
+        context=check.size(xp, _OP, "context", context),
+        softcap=_softcap(xp, softcap),
+        return_lse=return_lse,
         name="jagged_attention: offsets",
         kv_name=kv_name,
-    )[0]
+        **counts,
+        **{name: xp.cast(x, wide) for name, x in tables.items()},
+        **times,
+        **_window(xp, window),
+        **_dropout(xp, dropout, seed, queries),
+    )
+    return (results[0], results[2]) if return_lse else results[0]
+
+
+def _check_heads(xp: AnyBackend, q: Tensor, k: Tensor, v: Tensor) -> None:
+    heads, kv_heads = q.shape[1], k.shape[1]
+    if not xp.holds(kv_heads != 0) or not xp.holds(heads % kv_heads == 0):
+        expected = f"have a number of heads that divides the {heads} of q"
+        raise ValueError(check.wrong(_OP, "k", expected, f"shape {tuple(k.shape)}"))
+    check_extent(xp, _OP, "k", k, 2, q.shape[2], "like q")
+    check.length(xp, _OP, "v", v, k.shape[0], "one for each row of k")
+    check_extent(xp, _OP, "v", v, 1, kv_heads, "one for each head of k")
+
+
+def _vector(xp: AnyBackend, name: str, value: Any, entries: Size, reason: str) -> Tensor:
+    x = check.index(xp, _OP, name, value)
+    check.length(xp, _OP, name, x, entries, reason)
+    return x
+
+
+def _table(xp: AnyBackend, name: str, value: Any, heads: Size) -> Tensor:
+    x = check.array(xp, _OP, name, value, check.FLOATS, 2)
+    is_shared = xp.is_static(x.shape[0]) and x.shape[0] == 1
+    if not (is_shared or xp.holds(x.shape[0] == heads)) or not xp.holds(x.shape[1] != 0):
+        expected = f"have some columns, and one row or one for each of the {heads} heads"
+        raise ValueError(check.wrong(_OP, name, expected, f"shape {tuple(x.shape)}"))
+    return x
+
+
+def _times(
+    xp: AnyBackend, q: Tensor, k: Tensor, table: Any, boundaries: Any, of_q: Any, of_k: Any
+) -> dict[str, Tensor]:
+    given = {"time_boundaries": boundaries, "timestamps": of_q, "kv_timestamps": of_k}
+    if table is None:
+        for name, x in given.items():
+            if x is not None:
+                raise ValueError(check.wrong(_OP, name, "come with time_bias", "no time_bias"))
+        return {}
+    for name in ("time_boundaries", "timestamps"):
+        if given[name] is None:
+            raise ValueError(check.wrong(_OP, name, "be given with time_bias", None))
+    if of_k is None:
+        if not xp.holds(k.shape[0] == q.shape[0]):
+            expected = "be given, as q and k differ in their rows"
+            raise ValueError(check.wrong(_OP, "kv_timestamps", expected, None))
+        given["kv_timestamps"] = of_q
+    entries = {
+        "time_boundaries": (table.shape[1] - 1, "one fewer than time_bias has columns"),
+        "timestamps": (q.shape[0], "one for each row of q"),
+        "kv_timestamps": (k.shape[0], "one for each row of k"),
+    }
+    return {name: _vector(xp, name, x, *entries[name]) for name, x in given.items()}
+
+
+def _window(xp: AnyBackend, window: Any) -> dict[str, Size]:
+    if window is None:
+        return {}
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise ValueError(check.wrong(_OP, "window", "be a pair (left, right)", repr(window)))
+    return {
+        side: check.size(xp, _OP, "window", bound)
+        for side, bound in zip(("left", "right"), window)
+        if bound is not None
+    }
+
+
+def _softcap(xp: AnyBackend, value: Any) -> float:
+    if value is None:
+        return 0
+    cap = check.real(_OP, "softcap", value)
+    # It and its inverse have to be normal numbers of float32.
+    if not (xp.holds(cap >= 1e-30) and xp.holds(cap <= 1e30)):
+        raise ValueError(check.wrong(_OP, "softcap", "be positive, in [1e-30, 1e30]", cap))
+    return cap
+
+
+def _dropout(xp: AnyBackend, value: Any, seed: Any, like: Tensor) -> dict[str, Any]:
+    rate = check.real(_OP, "dropout", value)
+    if not (xp.holds(rate >= 0) and xp.holds(rate < 1)):
+        raise ValueError(check.wrong(_OP, "dropout", "be in [0, 1)", rate))
+    if seed is not None:
+        return {"dropout": rate, "seed": _seed(xp, check.python_scalar(seed), like)}
+    if not xp.holds(rate == 0):
+        raise ValueError(check.wrong(_OP, "seed", "be given with dropout", None))
+    return {}
+
+
+def _seed(xp: AnyBackend, seed: Any, like: Tensor) -> Tensor:
+    """Its 64 bits, as one signed number or as two of 32 bits."""
+    if not isinstance(seed, int) and hasattr(seed, "dtype"):
+        x = check.array(xp, _OP, "seed", seed, check.INTEGERS, 0).reshape((1,))
+        low = xp.cast(x, "int64" if x.dtype.itemsize == 8 else "int32")
+        is_unsigned = xp.dtype(x) == "uint32"
+        return xp.concat([low, xp.full((1,), 0, "int32", like)], 0) if is_unsigned else low
+    whole = xp.size(_OP, "seed", seed)
+    halves = [(bits + 2**31) % 2**32 - 2**31 for bits in (whole, whole // 2**32)]
+    return xp.concat([xp.full((1,), half, "int32", like) for half in halves], 0)

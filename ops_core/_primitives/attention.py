@@ -7,20 +7,50 @@ from typing import Any, NoReturn
 
 from ops_core._backend import AnyBackend
 from ops_core._declaration import OFF, TEXT, VECTOR, Call, Layout, Operand, Param, Spec, Type
-from ops_core._primitive import ByOperand, Derivatives, Primitive, Reads, Wanted
+from ops_core._primitive import (
+    ByOperand,
+    Derivatives,
+    Primitive,
+    Reads,
+    Wanted,
+    first_given,
+)
 
 _HEADS = Operand(3, Layout.ROWS)
 _PACKED = Operand(3)
+_OPTION, _TABLE = Operand(1, optional=True), Operand(2, optional=True)
 
 
 class _FirstOrderOnly(Primitive):
-    operands = {"q": _HEADS, "k": _HEADS, "v": _HEADS, "offsets": VECTOR, "kv_offsets": VECTOR}
+    """Bias tables have the dtype of the sums. A `seed` is one number, or its two halves."""
+
+    version = 2
+    operands = {
+        "q": _HEADS,
+        "k": _HEADS,
+        "v": _HEADS,
+        "offsets": VECTOR,
+        "kv_offsets": VECTOR,
+        "kv_lengths": _OPTION,
+        "num_targets": _OPTION,
+        "position_bias": _TABLE,
+        "time_bias": _TABLE,
+        "time_boundaries": _OPTION,
+        "timestamps": _OPTION,
+        "kv_timestamps": _OPTION,
+        "seed": _OPTION,
+    }
     params = {
         "causal": OFF,
         "silu": OFF,
         "scale": Param(Type.SCALAR, None),
         "name": TEXT,
         "kv_name": TEXT,
+        "left": Param(Type.LIMIT, -1),
+        "right": Param(Type.LIMIT, -1),
+        "context": Param(Type.SIZE, 0),
+        "softcap": Param(Type.SCALAR, 0),
+        "dropout": Param(Type.SCALAR, 0),
     }
 
     def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
@@ -41,34 +71,58 @@ class _JaggedAttention(_FirstOrderOnly):
     the dtype of `q`."""
 
     name = "jagged_attention"
-    outputs = {"out": _PACKED, "norms": _PACKED}
+    outputs = {"out": _PACKED, "norms": _PACKED, "lse": Operand(2, many=True)}
+    params = {**_FirstOrderOnly.params, "return_lse": OFF}
 
     def results(self, call: Call) -> list[Spec]:
         q = call.q
         rows, heads = q.shape[-3], q.shape[-2]
         wide = q.dtype if q.dtype.itemsize > 2 else "float32"
-        return [Spec((rows, heads, call.v.shape[-1]), q.dtype), Spec((rows, heads, 2), wide)]
+        specs = [Spec((rows, heads, call.v.shape[-1]), q.dtype), Spec((rows, heads, 2), wide)]
+        return [*specs, Spec((rows, heads), wide)] if call.return_lse else specs
 
     def reads(self, params: Mapping[str, Any]) -> Reads:
         return Reads(results=True)
 
     def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
-        out, norms = call.results
-        summed = tuple(sum(wanted.get(name, ())) for name in "qkv")
+        out, norms = call.results[:2]
+        d_lse = cotangents[2] if len(cotangents) > 2 else None
+        d_out = cotangents[0]
+        if d_out is None:
+            like = first_given(cotangents)
+            d_out = xp.full((*like.shape, out.shape[-1]), 0, out.dtype, like)
+        names = [*"qkv", *(name for name in ("position_bias", "time_bias") if name in wanted)]
+        summed = tuple(sum(wanted.get(name, ())) for name in names)
         arguments = call.with_(
-            out=out, norms=norms, d_out=cotangents[0], summed=summed if any(summed) else ()
+            out=out,
+            norms=norms,
+            d_out=d_out,
+            d_lse=d_lse,
+            by_position="position_bias" in wanted,
+            by_time="time_bias" in wanted,
+            summed=summed if any(summed) else (),
         )
-        return dict(zip("qkv", xp.bind(JAGGED_ATTENTION_BACKWARD, **arguments)))
+        del arguments["return_lse"]
+        return dict(zip(names, xp.bind(JAGGED_ATTENTION_BACKWARD, **arguments)))
 
 
 class _JaggedAttentionBackward(_FirstOrderOnly):
     name = "jagged_attention_backward"
-    operands = {**_FirstOrderOnly.operands, "out": _PACKED, "norms": _PACKED, "d_out": _HEADS}
-    linear_in = ("d_out",)  # So that its transpose is refused in the op's own words.
-    outputs = {"d_q": _PACKED, "d_k": _PACKED, "d_v": _PACKED}
+    operands = {
+        **_FirstOrderOnly.operands,
+        "out": _PACKED,
+        "norms": _PACKED,
+        "d_out": _HEADS,
+        "d_lse": _TABLE,
+    }
+    linear_in = ("d_out", "d_lse")  # So that its transpose is refused in the op's own words.
+    outputs = {"d_q": _PACKED, "d_k": _PACKED, "d_v": _PACKED, "d_biases": Operand(2, many=True)}
+    params = {**_FirstOrderOnly.params, "by_position": OFF, "by_time": OFF}
 
     def results(self, call: Call) -> list[Spec]:
-        return [Spec(x.shape[-3:], x.dtype) for x in (call.q, call.k, call.v)]
+        tables = [call.position_bias] * call.by_position + [call.time_bias] * call.by_time
+        specs = [Spec(x.shape[-3:], x.dtype) for x in (call.q, call.k, call.v)]
+        return specs + [Spec(x.shape[-2:], x.dtype) for x in tables]
 
 
 JAGGED_ATTENTION, JAGGED_ATTENTION_BACKWARD = _JaggedAttention(), _JaggedAttentionBackward()

@@ -20,6 +20,7 @@ from ops_jax._portable.shared.arrays import (
     widened,
 )
 from ops_jax._portable.shared.groups import Groups, GroupsById
+from ops_jax._portable.shared.hash import mixed
 from ops_jax._portable.shared.lowering import lowers
 
 
@@ -161,18 +162,12 @@ def _quantize(table: Array, *, bits: int, **_: Any) -> list[Array]:
     return [jnp.concatenate([codes, ends.reshape(count, bits)], 1)]
 
 
-def _mixed(x: Array) -> Array:
-    x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
-    return x ^ x >> 16
-
-
 def _rounded(x: Array, dtype: Any, step: Array, table: int, rows: Array) -> Array:
     """To a half type at random, as `randomly_rounded` in update.h does."""
     if dtype.itemsize > 2:
         return x.astype(dtype)
-    seeds = _mixed(_mixed(_mixed(step.astype(jnp.uint32)) + table) + rows.astype(jnp.uint32))
-    noise = _mixed(lax.iota(jnp.uint32, x.shape[1]) * jnp.uint32(0x9E3779B9) + seeds[:, None])
+    seeds = mixed(mixed(mixed(step.astype(jnp.uint32)) + table) + rows.astype(jnp.uint32))
+    noise = mixed(lax.iota(jnp.uint32, x.shape[1]) * jnp.uint32(0x9E3779B9) + seeds[:, None])
     lost = 16 if dtype == jnp.bfloat16 else 13
     shift = jnp.where((abs(x) < 2.0**-14) & (lost == 13), 2.0**-14, 0).astype(x.dtype)
     bits = lax.bitcast_convert_type(abs(x) + shift, jnp.uint32) + (noise >> (32 - lost))

@@ -20,9 +20,9 @@ def _not_too_long(scenario: Scenario) -> Scenario:
     return replace(scenario, giant=min(scenario.giant, 600), segments=min(scenario.segments, 500))
 
 
-def _build_attention(draw: Draw, causal: bool, activation: str, cross: bool) -> Args:
-    """Cross-attention has grouped heads and a scale too, and segments without queries or keys."""
-    kv = draw
+def _build_attention(draw: Draw, kind: str) -> Args:
+    """All but the plain kind have grouped heads, a scale, and segments without queries or keys."""
+    kv, cross = draw, kind != "plain"
     if cross:
         kv = Draw(draw.scenario, draw.rng)
         kv.lengths = np.roll(draw.lengths, 1) if draw.longest < 100 else draw.lengths * 9 // 10
@@ -30,28 +30,92 @@ def _build_attention(draw: Draw, causal: bool, activation: str, cross: bool) -> 
         kv.rows = draw.rows - int(draw.offsets[-1] - kv.offsets[-1])
     depth = min(width_of(draw), 40)
 
+    # Where infinities turn to NaN depends on the order of the sums, so the special values are whole
+    # segments of NaN, which must stay in their segments.
+    special = draw.scenario.values == "special"
+    source = Draw(replace(draw.scenario, values="normal"), draw.rng) if special else draw
+
     def heads(of: Draw, count: int, width: int) -> NDArray:
-        # Where infinities turn to NaN depends on the order of the sums, so the special values are
-        # whole segments of NaN, which must stay in their segments.
-        special, segments = draw.scenario.values == "special", of.row_segments()
-        source = Draw(replace(draw.scenario, values="normal"), draw.rng) if special else draw
+        segments = of.row_segments()
         spoiled = (segments < 0) | (special & (segments % 3 == 0))
         return of.spoil(source.values(of.rows, count, width), spoiled)
 
-    return {
+    args = {
         "q": heads(draw, 4 if cross else 2, depth),
         "k": heads(kv, 2, depth),
         "v": heads(kv, 2, depth + 1 if cross else depth),
         "offsets": draw.index(draw.offsets),
         "kv_offsets": draw.index(kv.offsets) if cross else None,
-        "causal": causal,
+        "causal": kind != "cache",
         "scale": 0.25 if cross else None,
-        "activation": activation,
     }
+    if kind == "hstu":
+        args |= {
+            "activation": "silu",
+            "position_bias": source.values(4, 9),
+            "time_bias": source.values(1, 5),
+            "time_boundaries": draw.index([1, 4, 4, 30]),
+            "timestamps": draw.index(draw.rng.integers(0, 50, draw.rows)),
+            "kv_timestamps": draw.index(draw.rng.integers(0, 50, kv.rows)),
+            "num_targets": draw.index(draw.rng.integers(0, kv.lengths // 2 + 1)),
+            "context": 1,
+        }
+    if kind == "cache":
+        args |= {
+            "kv_lengths": draw.index(draw.rng.integers(kv.lengths * 3 // 4, kv.lengths + 1)),
+            "window": (70, 1),
+            "softcap": 3.0,
+            "dropout": 0.25,
+            "seed": 2**40 + 5,
+            "return_lse": True,
+        }
+    return args
+
+
+def _sees(p: NDArray, j: NDArray, keys: NDArray, targets: NDArray, args: Args) -> NDArray:
+    """Whether the query at position `p` sees key `j`, in a segment that has so many `keys`."""
+    context, history = args.get("context", 0), keys - targets
+    left, right = (np.inf if x is None else x for x in args.get("window") or (None, None))
+    own, other = (
+        np.where(x < 0, x, np.minimum(np.maximum(x, context - 1), history)) for x in (p, j)
+    )
+    is_near = (own - left <= other) & (other <= own + (0 if args.get("causal") else right))
+    return np.where(j < history, is_near | ((p >= 0) & (p < context)), j == p)
+
+
+def _scrambled(x: Any) -> NDArray:
+    bits = np.atleast_1d(x).astype(np.uint32)
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ bits >> shift) * np.uint32(factor)
+    return (bits ^ bits >> 16).astype(np.int64)
+
+
+def _kept(heads: NDArray, rows: NDArray, kv_rows: NDArray, args: Args) -> Any:
+    """What dropout multiplies each weight by."""
+    if not (rate := args.get("dropout", 0)):
+        return 1
+    high, low = divmod(int(args["seed"]) % 2**64, 2**32)
+    of_heads = _scrambled(_scrambled(_scrambled(low + 0x9E3779B9) + high) + heads)
+    of_keys = _scrambled(_scrambled(_scrambled(high + 0x7F4A7C15) + low) ^ kv_rows)
+    return (_scrambled(_scrambled(of_heads + rows) ^ of_keys) >= int(rate * 2**32)) / (1 - rate)
+
+
+def _bias_columns(distances: NDArray, rows: NDArray, kv_rows: NDArray, args: Args) -> Args:
+    columns = {}
+    if (table := args.get("position_bias")) is not None:
+        reach = table.shape[1] // 2
+        columns["position_bias"] = np.clip(distances, -reach, reach) + reach
+    if args.get("time_bias") is not None:
+        times, kv_times = args["timestamps"], args.get("kv_timestamps")
+        own, other = times[rows], (times if kv_times is None else kv_times)[kv_rows]
+        gaps = np.maximum(own, other).astype(np.uint64) - np.minimum(own, other).astype(np.uint64)
+        boundaries = np.maximum(args["time_boundaries"], 0).astype(np.uint64)
+        columns["time_bias"] = np.searchsorted(boundaries, gaps, "right")
+    return columns
 
 
 class _Block(NamedTuple):
-    """Segments of equal lengths, as [segments, heads, rows, columns], less queries without keys."""
+    """Segments of equal lengths, as [segments, heads, rows, columns]."""
 
     rows: NDArray
     kv_rows: NDArray
@@ -59,74 +123,124 @@ class _Block(NamedTuple):
     k: NDArray
     v: NDArray
     scale: float
+    sees: NDArray
+    kept: Any
+    entries: dict[str, tuple[NDArray, NDArray]]  # Of each bias table.
     weights: NDArray
-    # The derivative of an unnormalised weight by its score; 1 + the magnitudes in that score.
+    lse: NDArray
+    # The derivative of an unnormalised weight by its score; that of the cap; and 1 + the magnitudes
+    # in a score.
     slopes: NDArray
+    cap_slopes: Any
     spreads: NDArray
 
+    def seen(self, x: NDArray, axis: int) -> NDArray:
+        """Rows of queries (axis 3) or keys (axis 2), with 0 for those that meet no other."""
+        return np.where(self.sees.any(axis)[..., None], x, 0)
 
-def _blocks(
-    q: NDArray,
-    k: NDArray,
-    v: NDArray,
-    offsets: NDArray,
-    kv_offsets: NDArray | None,
-    causal: bool,
-    scale: float | None,
-    activation: str,
-) -> Iterator[_Block]:
+
+def _blocks(q: NDArray, k: NDArray, v: NDArray, **args: Any) -> Iterator[_Block]:
+    offsets, kv_offsets, scale = args["offsets"], args.get("kv_offsets"), args.get("scale")
     scale = max(q.shape[2], 1) ** -0.5 if scale is None else scale
-    shared = np.arange(q.shape[1]) // (q.shape[1] // k.shape[1])
-    for _, rows, kv_rows in alike(offsets, offsets if kv_offsets is None else kv_offsets):
-        queries, keys = rows.shape[1], kv_rows.shape[1]
-        sees = np.tri(queries, keys, keys - queries if causal else keys, bool)
-        rows, sees = rows[:, sees.any(1)], sees[sees.any(1)]
-        if rows.size == 0:
+    heads = np.arange(q.shape[1])[:, None, None]
+    shared = heads.ravel() // (q.shape[1] // k.shape[1])
+    for chosen, rows, kv_rows in alike(offsets, offsets if kv_offsets is None else kv_offsets):
+        if rows.size == 0 or kv_rows.size == 0:
             continue
-        own_q = q[rows].swapaxes(1, 2)
-        own_k, own_v = (x[kv_rows].swapaxes(1, 2)[:, shared] for x in (k, v))
-        scores = scale * own_q @ own_k.swapaxes(2, 3)
-        if activation == "silu":
+        keys, targets = (
+            np.array(otherwise) if x is None else x[chosen, None, None, None]
+            for x, otherwise in (
+                (args.get("kv_lengths"), [[[[kv_rows.shape[1]]]]]),
+                (args.get("num_targets"), 0),
+            )
+        )
+        p, j = np.arange(-rows.shape[1], 0)[:, None] + keys, np.arange(kv_rows.shape[1])
+        sees, pairs = (
+            _sees(p, j, keys, targets, args),
+            (rows[:, None, :, None], kv_rows[:, None, None]),
+        )
+        own_q = np.where(sees.any(3)[..., None], q[rows].swapaxes(1, 2), 0)
+        own_k, own_v = (
+            np.where(sees.any(2)[..., None], x[kv_rows].swapaxes(1, 2)[:, shared], 0)
+            for x in (k, v)
+        )
+        scores, cap_slopes = scale * own_q @ own_k.swapaxes(2, 3), 1
+        spreads = 1 + abs(scale * own_q) @ abs(own_k.swapaxes(2, 3))
+        if cap := args.get("softcap"):
+            scores, cap_slopes = cap * np.tanh(scores / cap), np.cosh(scores / cap) ** -2
+        entries = {
+            name: (heads % len(args[name]), columns)
+            for name, columns in _bias_columns(j - p, *pairs, args).items()
+        }
+        for name, entry in entries.items():
+            scores, spreads = scores + args[name][entry], spreads + abs(args[name][entry])
+        peaks = np.where(sees, scores, -np.inf).max(3, keepdims=True)
+        weights = np.where(sees, np.exp(scores - peaks), 0)
+        totals = weights.sum(3, keepdims=True)
+        weights = slopes = weights / totals
+        if args.get("activation") == "silu":
             gates = 1 / (1 + np.exp(-scores))
-            weights = np.where(sees, scores * gates, 0)
-            slopes = np.where(sees, gates * (1 + scores * (1 - gates)), 0)
-        else:
-            scores = np.where(sees, scores, -np.inf)
-            weights = np.exp(scores - scores.max(3, keepdims=True))
-            weights = slopes = weights / weights.sum(3, keepdims=True)
-        spreads = sees * (1 + abs(scale * own_q) @ abs(own_k.swapaxes(2, 3)))
-        yield _Block(rows, kv_rows, own_q, own_k, own_v, scale, weights, slopes, spreads)
+            weights, slopes = scores * gates, gates * (1 + scores * (1 - gates))
+        weights, slopes, spreads, cap_slopes = (
+            np.where(sees, x, 0) for x in (weights, slopes, spreads, cap_slopes)
+        )
+        lse, kept = (peaks + np.log(totals))[..., 0], _kept(heads, *pairs, args)
+        yield _Block(
+            rows, kv_rows, own_q, own_k, own_v, scale, sees, kept, entries, weights, lse, slopes,
+            cap_slopes, spreads,
+        )  # fmt: skip
 
 
-def _as_magnitudes(block: _Block, activation: str) -> _Block:
+def _as_magnitudes(block: _Block, args: Args) -> _Block:
     """Bounds on every term, with the error that a weight inherits from its score."""
-    weights = block.spreads if activation == "silu" else block.weights * block.spreads
-    q, k, v = abs(block.q), abs(block.k), abs(block.v)
-    return block._replace(q=q, k=k, v=v, scale=abs(block.scale), weights=weights, slopes=weights)
+    weights = block.spreads if args.get("activation") == "silu" else block.weights * block.spreads
+    return block._replace(
+        q=abs(block.q),
+        k=abs(block.k),
+        v=abs(block.v),
+        scale=abs(block.scale),
+        weights=weights,
+        lse=weights.sum(3),
+        slopes=weights,
+        cap_slopes=1,
+    )
 
 
-def _attention(magnitudes: bool = False, **args: Any) -> NDArray:
+def _attention(magnitudes: bool = False, **args: Any) -> Any:
     out = np.zeros((*args["q"].shape[:2], args["v"].shape[2]))
+    lse = np.zeros(out.shape[:2])
+    lse[args["offsets"][0] : args["offsets"][-1]] = -np.inf
     for exact in _blocks(**args):
-        block = _as_magnitudes(exact, args["activation"]) if magnitudes else exact
-        out[block.rows] = (block.weights @ block.v).swapaxes(1, 2)
-    return out
+        block = _as_magnitudes(exact, args) if magnitudes else exact
+        out[block.rows] = block.seen((block.weights * block.kept) @ block.v, 3).swapaxes(1, 2)
+        lse[block.rows] = block.lse.swapaxes(1, 2)
+    return (out, lse) if args.get("return_lse") else out
 
 
 def _attention_gradient(g: Sequence[NDArray], magnitudes: bool = False, **args: Any) -> Args:
-    gradients = {name: np.zeros_like(args[name]) for name in "qkv"}
-    groups = args["k"].shape[1]
+    names = [name for name in (*"qkv", "position_bias", "time_bias") if args.get(name) is not None]
+    gradients, groups = {name: np.zeros_like(args[name]) for name in names}, args["k"].shape[1]
     for exact in _blocks(**args):
-        block = _as_magnitudes(exact, args["activation"]) if magnitudes else exact
+        block = _as_magnitudes(exact, args) if magnitudes else exact
         d_out = g[0][block.rows].swapaxes(1, 2)
-        d_weights = d_out @ block.v.swapaxes(2, 3)
-        if args["activation"] == "softmax":
+        d_weights = d_out @ block.v.swapaxes(2, 3) * block.kept
+        if args.get("activation") != "silu":
             mean = (exact.weights * d_weights).sum(3, keepdims=True)
             d_weights = d_weights + mean if magnitudes else d_weights - mean
-        d_scores = block.scale * block.slopes * d_weights
-        gradients["q"][block.rows] = (d_scores @ block.k).swapaxes(1, 2)
-        for name, left, right in (("k", d_scores, block.q), ("v", block.weights, d_out)):
-            by_head = left.swapaxes(2, 3) @ right
+        if args.get("return_lse"):
+            d_weights = d_weights + g[1][block.rows].swapaxes(1, 2)[..., None]
+        d_scores = np.where(block.sees, block.slopes * d_weights, 0)
+        for name, (row, column) in block.entries.items():
+            table = gradients[name]
+            places = np.broadcast_to(row * table.shape[1] + column, d_scores.shape)
+            table += np.bincount(places.ravel(), d_scores.ravel(), table.size).reshape(table.shape)
+        d_scores *= block.scale * block.cap_slopes
+        gradients["q"][block.rows] = block.seen(d_scores @ block.k, 3).swapaxes(1, 2)
+        for name, left, right in (
+            ("k", d_scores, block.q),
+            ("v", block.weights * block.kept, d_out),
+        ):
+            by_head = block.seen(left.swapaxes(2, 3) @ right, 2)
             gradients[name][block.kv_rows] = np.stack(
                 [part.sum(1) for part in np.split(by_head, groups, 1)], 2
             )
@@ -147,8 +261,8 @@ def _torch_attention(q: Any, k: Any, v: Any, offsets: Any, causal: bool, **_: An
 
 
 def _is_plain_attention(args: Args) -> bool:
-    plain = args["activation"] == "softmax" and args["kv_offsets"] is None
-    return plain and args["q"].size > 0 and is_affordable(args)
+    is_plain = {name for name, x in args.items() if x is not None} == {*"qkv", "offsets", "causal"}
+    return is_plain and args["q"].size > 0 and is_affordable(args)
 
 
 OPS = [
@@ -157,12 +271,9 @@ OPS = [
         _build_attention,
         _attention,
         _attention_gradient,
-        [
-            {"causal": True, "activation": "softmax", "cross": False},
-            {"causal": True, "activation": "silu", "cross": True},
-            {"causal": False, "activation": "softmax", "cross": True},
-        ],
-        checked=["offsets", "kv_offsets"],
+        [{"kind": "plain"}, {"kind": "hstu"}, {"kind": "cache"}],
+        checked=["offsets", "kv_offsets", "kv_lengths", "num_targets", "time_boundaries"],
+        wide_results=[1],
         result_scale=lambda **args: _attention(True, **args),
         gradient_scale=lambda g, **args: _attention_gradient(g, True, **args),
         gradient_rounds_twice=True,

@@ -66,6 +66,10 @@ def _other_cuda_calls(object_file):
     return set(re.findall(r" (cu(?:da)?[A-Z]\w+)", symbols)) - ASYNCHRONOUS
 
 
+def _uses_cub(source):
+    return re.search("cub/|scan_cuda.cuh", Path(_commands()[source]["file"]).read_text())
+
+
 @pytest.mark.skipif(
     not shutil.which("nvcc") or os.environ.get("JAGGED_OPS_CUDA") == "OFF", reason="needs nvcc"
 )
@@ -88,7 +92,9 @@ def test_only_raising_a_fault_may_wait():
         if entry["file"].endswith(".cu")
     }
     calls = {Path(file).name: names for file, names in calls.items()}
-    calls["radix_sort_cuda.cu"] -= CALLS_OF_CUB
+    calls = {
+        file: names - CALLS_OF_CUB if _uses_cub(file) else names for file, names in calls.items()
+    }
     assert [file for file, names in calls.items() if names] == ["faults.cu"]
 
 
@@ -138,7 +144,8 @@ def test_memory_bound_kernels_are_light():
         "(look_up_bags|update_rows)IfE",
     ):
         assert _heavy(resources, pattern) == []
-    assert not any(resources[name][1] for name in _named(resources, "HalfTileProduct"))
+    for pattern in ("HalfTileProduct", "attend", "differentiate_"):
+        assert [name for name in _named(resources, pattern) if resources[name][1]] == []
 
 
 @needs_build_folder

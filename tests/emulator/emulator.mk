@@ -31,7 +31,7 @@ $(OUT)/libxla_host.so: tests/emulator/attach/xla_host.cc
 $(OUT)/%.cu.o: %.cu tests/emulator/emulator.mk
 	@mkdir -p $(@D)
 	$(COMPILE) -O1 -g1 -fno-strict-aliasing -Wno-maybe-uninitialized $(SANITIZE) \
-		-DJO_CUDA_ARCHS='""' -DJO_SWEEP_BLOCKS=12 -x c++ -c $< -o $@
+		-DJO_CUDA_ARCHS='""' -DJO_SWEEP_BLOCKS=12 -DJO_ATTENTION_BLOCKS=8 -x c++ -c $< -o $@
 
 $(OUT)/%.cc.o: %.cc tests/emulator/emulator.mk
 	@mkdir -p $(@D)

@@ -1,5 +1,7 @@
 """Launches, sectors of global memory and bank conflicts, as the emulator counts them."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -130,3 +132,13 @@ def test_matrix_kernels_have_no_bank_conflicts(width):
         _train(lambda x: ops_torch.jagged_attention(x, x, x, offsets, causal=True), x[:, None])
 
     Counts.of(step).assert_within(bank_conflicts=0)
+
+
+def test_attention_skips_the_tiles_that_a_window_hides():
+    def sectors(rows):
+        x, targets = torch.ones(rows, 1, 8).bfloat16(), torch.tensor([rows // 2])
+        offsets, options = torch.tensor([0, rows]), {"window": (3, 0), "num_targets": targets}
+        attend = partial(ops_torch.jagged_attention, offsets=offsets, **options)
+        return Counts.of(lambda: _train(lambda x: attend(x, x, x), x)).sectors
+
+    assert sectors(512) < 2.3 * sectors(256)

@@ -5,7 +5,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from attention_checks import assert_agrees, random_case
 from cuda_device import DEVICE, cpu_kernels
+from emulator import EMULATED
 from matrix_checks import (
     MIXED,
     assert_attention,
@@ -21,6 +23,10 @@ from matrix_checks import (
 )
 
 import ops_torch
+from parity._frameworks import load
+
+# With so many more segments, the forward pass does not cut the keys into parts.
+UNCUT = 8 if EMULATED else 512
 
 
 @pytest.mark.parametrize(
@@ -91,7 +97,7 @@ def test_the_mask_hides_nan_and_infinity(dtype, name, bad):
 
 
 def test_sums_of_several_runs():
-    assert_long_sums_do_not_drift(partial(attend_in_torch, device=DEVICE), 8300, 1e-5)
+    assert_long_sums_do_not_drift(partial(attend_in_torch, device=DEVICE, empty=UNCUT), 8300, 1e-5)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -106,11 +112,40 @@ def test_halves_over_several_runs(counts):
     rng = np.random.default_rng(0)
     q, k, v, d_out = (rng.integers(-8, 9, (counts[i], 1, 8)) / 8 for i in (0, 1, 1, 0))
     k[-100:] *= 3
-    halves = attend_in_torch(q, k, v, d_out, DEVICE, torch.float16)
+    halves = attend_in_torch(q, k, v, d_out, DEVICE, torch.float16, UNCUT)
     with cpu_kernels():
         expected = attend_in_torch(q, k, v, d_out)
     for found, wanted in zip(halves, expected):
         np.testing.assert_allclose(found, wanted, atol=4e-3 * np.abs(wanted).max())
+
+
+MASKS = ("causal", "window", "kv_lengths", "num_targets", "context", "return_lse", "activation")
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(3), pytest.param(range(3, 40), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+@pytest.mark.parametrize("only", [MASKS, None], ids=["masks", "any"])
+@pytest.mark.parametrize("lengths", [([70, 0, 9], [140, 2, 5]), ([2], [600])], ids=str)
+def test_random_options_of_attention(lengths, only, seeds):
+    """Halves with masks alone keep their scores in registers. Few queries have their keys cut."""
+    for seed in seeds:
+        dtype = "bfloat16" if only else ("float32", "float16", "float64")[seed % 3]
+        assert_agrees(random_case(seed, *lengths, dtype, only), [load("torch", DEVICE)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_gradient_of_a_bias_is_summed_exactly(dtype):
+    """Each segment adds one term to each column, and at a score of 0 silu's slope is a half."""
+    tiny = torch.finfo(dtype).smallest_normal / 4
+    terms = [[2.0**100, tiny, np.inf, np.inf], [3, tiny, 1, -np.inf], [-(2.0**100), 0, 1, 1]]
+    v = 2 * torch.tensor(terms, dtype=dtype, device=DEVICE)[..., None]
+    bias, x = torch.zeros(4, 1, dtype=dtype, device=DEVICE, requires_grad=True), torch.zeros_like(v)
+    offsets = torch.arange(4, device=DEVICE)
+    ops_torch.jagged_attention(
+        x, x, v, offsets, activation="silu", position_bias=bias
+    ).sum().backward()
+    np.testing.assert_array_equal(bias.grad[:, 0].cpu(), [3, 2 * tiny, np.inf, np.nan])
 
 
 def test_shared_weights():

@@ -1,12 +1,14 @@
 // A long segment's queries and keys are cut into parts, and each pair of parts is a task. Tasks run
 // in rounds in which no two share a part, so all threads add into the gradients, in a fixed order.
-#include "kernels/attention/blocks_cpu.h"
+#include "kernels/attention/changes_cpu.h"
+#include "kernels/attention/few_queries_cpu.h"
+#include "kernels/attention/tasks_cpu.h"
 #include "runtime/cpu/kernel.h"
 
 namespace jagged::cpu {
 namespace {
 
-constexpr int64_t kPartRows = 512, kQueryBlock = 64, kKeyBlock = 96;
+constexpr int64_t kPartRows = 512, kQueryBlock = 64;
 
 // Rows whose parts can be added up in float32 and stay within 1e-5.
 constexpr int64_t kLongestSum = 256 * kPartRows;
@@ -19,38 +21,70 @@ struct Gradients {
   Stack q, k, v;
 };
 
+Interval queries_of_part(const AttentionSegment& segment, int64_t part) {
+  const int64_t each = kPartRows * segment.group;
+  return {part * each, lesser((part + 1) * each, segment.queries())};
+}
+
+Interval keys_of_part(const AttentionSegment& segment, int64_t part) {
+  return {part * kPartRows, lesser((part + 1) * kPartRows, segment.keys)};
+}
+
+// Zeros for the entries of the tables that a task can reach.
+BiasGradients bias_gradients_of(const AttentionBackward& args, const AttentionTask& task) {
+  const Interval heads{task.heads.begin * args.group, task.heads.end * args.group};
+  Interval columns;
+  for (int64_t s = task.segments.begin; args.d_position && s < task.segments.end; ++s) {
+    const AttentionSegment segment = args.segment(s);
+    const Interval keys = keys_of_part(segment, task.key_part);
+    const int64_t first = segment.position_of_row(task.query_part * kPartRows);
+    const PositionBias& table = args.changes.position;
+    columns = columns | Interval{table.column(keys.begin - first - lesser(segment.rows, kPartRows)),
+                                 table.column(keys.end - first) + 1};
+  }
+  return {{args.d_position, heads, columns}, {args.d_time, heads, {0, args.d_time.width}}};
+}
+
 template <class A>
 class Differentiator {
  public:
   // Long segments add to `totals`, and the others write the results.
-  Differentiator(const AttentionBackward& args, const Gradients& totals)
-      : args_(args), totals_(totals), scale_(static_cast<A>(args.scale)) {}
+  Differentiator(const AttentionBackward& args, const Gradients& totals, BiasGradients& biases)
+      : args_(args),
+        totals_(totals),
+        biases_(biases),
+        changes_(args),
+        scale_(static_cast<A>(args.scale)) {}
 
   void differentiate(const AttentionSegment& segment, int64_t head, const AttentionTask& task) {
     if (segment.queries() == 0) return;
     segment_ = segment;
     head_ = head;
-    first_key_ = task.key_part * kPartRows;
-    const int64_t keys = lesser(kPartRows, segment.keys - first_key_);
-    const int64_t part = kPartRows * segment.group, begin = task.query_part * part;
-    const int64_t end = lesser(begin + part, segment.queries());
-    d_keys_.zero(keys, args_.k.width);
-    d_values_.zero(keys, args_.v.width);
-    keys_.read_as(args_.q.dtype, key_heads(args_.k, segment, head), first_key_, keys);
-    values_.read_as(args_.q.dtype, key_heads(args_.v, segment, head), first_key_, keys);
-    for (int64_t first = greater(begin, segment.first_query_to_see(first_key_)); first < end;
-         first += kQueryBlock) {
-      const int64_t count = lesser(kQueryBlock, end - first);
-      const int64_t seen = lesser(keys, segment.keys_seen_by(first + count - 1) - first_key_);
-      read_queries(first, count);
-      for (int64_t key = 0; key < seen; key += kKeyBlock) {
-        add_block(first, count, key, lesser(kKeyBlock, seen - key));
-      }
-      d_query_panels_.unpack(staged_, count);
-      deliver(staged_, query_heads, args_.d_q, totals_.q, first, count, scale_);
+    Interval queries = queries_of_part(segment, task.query_part);
+    Interval keys = keys_of_part(segment, task.key_part);
+    if (is_long(segment)) {
+      keys = segment.keys_seen_by_any(queries).hull_within(keys);
+      queries = segment.queries_that_see_any(keys).hull_within(queries);
     }
-    deliver(d_keys_, key_heads, args_.d_k, totals_.k, first_key_, keys, 1);
-    deliver(d_values_, key_heads, args_.d_v, totals_.v, first_key_, keys, 1);
+    first_key_ = keys.begin;
+    d_keys_.zero(keys.size(), args_.k.width);
+    d_values_.zero(keys.size(), args_.v.width);
+    keys_.read_as(args_.q.dtype, key_heads(args_.k, segment, head), first_key_, keys.size());
+    values_.read_as(args_.q.dtype, key_heads(args_.v, segment, head), first_key_, keys.size());
+    for (int64_t first = queries.begin; first < queries.end; first += kQueryBlock) {
+      const Interval block = queries & Interval{first, first + kQueryBlock};
+      const Intervals seen = segment.keys_seen_by_any(block);
+      read_queries(first, block.size());
+      for (const Interval part : {seen.first & keys, seen.second & keys}) {
+        for (int64_t key = part.begin; key < part.end; key += kKeyBlock) {
+          add_block(block, part & Interval{key, key + kKeyBlock});
+        }
+      }
+      d_query_panels_.unpack(staged_, block.size());
+      deliver(staged_, query_heads, args_.d_q, totals_.q, first, block.size(), scale_);
+    }
+    deliver(d_keys_, key_heads, args_.d_k, totals_.k, first_key_, keys.size(), 1);
+    deliver(d_values_, key_heads, args_.d_v, totals_.v, first_key_, keys.size(), 1);
   }
 
  private:
@@ -77,41 +111,59 @@ class Differentiator {
       }
       means_[query] = sum_of_lanes(products);
     }
-  }
-
-  template <int kDistance = kLanes<A> / 2>
-  static A sum_of_lanes(V value) {
-    if constexpr (kDistance == 0) {
-      return value[0];
-    } else {
-      return sum_of_lanes<kDistance / 2>(value + swap_lanes<kDistance>(value));
+    for (int64_t query = 0; args_.d_lse.rows > 0 && query < count; ++query) {
+      const int64_t row = segment_.row_of(first + query);
+      means_[query] -= args_.d_lse_at<A>(segment_.first_row + row,
+                                         (head_ - row) * segment_.group + first + query);
     }
   }
 
-  void add_block(int64_t first, int64_t count, int64_t key, int64_t keys) {
+  void add_block(Interval queries, Interval keys) {
     const Rows<A> weights{weights_, kScoreStep}, d_scores{d_scores_, kScoreStep};
-    for (int64_t query = 0; query < count; query += kPanel<A>) {
-      const Sight<A> sight(segment_, first + query, lesser(kPanel<A>, count - query),
-                           first_key_ + key, keys);
-      if (sight.seen_by_some > 0) add_panel(query, key, sight);
-      // Strips of keys below reach this far past what the panel sees.
-      for (int64_t i = sight.seen_by_some; i < lesser(keys, sight.seen_by_some + kTileRows); ++i) {
+    for (int64_t query = 0; query < queries.size(); query += kPanel<A>) {
+      const int64_t first = queries.begin + query;
+      const Sight<A> sight(segment_, queries & Interval{first, first + kPanel<A>}, keys);
+      const int64_t skipped = sight.keys.begin - keys.begin;
+      if (!sight.keys.is_empty()) {
+        add_panel(query, sight, weights.from(skipped, query), d_scores.from(skipped, query));
+      }
+      for (int64_t i = 0; sight.keys.size() < keys.size() && i < keys.size(); ++i) {
+        if (sight.keys.has(keys.begin + i)) continue;
         std::fill_n(weights[i] + query, kPanel<A>, A{});
         std::fill_n(d_scores[i] + query, kPanel<A>, A{});
       }
     }
-    add_to_keys(d_values_, weights, d_outs_, first, count, key, keys);
-    add_to_keys(d_keys_, d_scores, queries_, first, count, key, keys);
+    add_to_keys(d_values_, weights, d_outs_, queries, keys);
+    add_to_keys(d_keys_, d_scores, queries_, queries, keys);
+  }
+
+  // With the bits that the forward pass had.
+  void score(int64_t query, int64_t key, const Sight<A>& sight, Rows<A> scores) const {
+    const int64_t keys = sight.keys.size();
+    if (!has_few_queries<A>(segment_)) {
+      return multiply_tiles<A>({keys, sight.columns, args_.q.width}, {keys_[key], keys_.step, 1},
+                               query_panels_.as_right(query), scores);
+    }
+    for (int64_t i = 0; i < keys; ++i) store(scores[i], V{});
+    for (int64_t column = 0; column < sight.queries.size(); ++column) {
+      A dots[kKeyBlock];
+      dot_with_keys<A>(dots, queries_[column], keys_.from(key, 0), keys, keys_.step);
+      for (int64_t i = 0; i < keys; ++i) scores[i][column] = dots[i];
+    }
   }
 
   // Leaves a panel's weights and score gradients, and adds to the gradient of its queries.
-  void add_panel(int64_t query, int64_t key, const Sight<A>& sight) {
-    const Rows<A> weights{weights_ + query, kScoreStep}, d_scores{d_scores_ + query, kScoreStep};
-    const int64_t keys = sight.seen_by_some, width = args_.q.width;
-    multiply_tiles<A>({keys, sight.columns, width}, {keys_[key], keys_.step, 1},
-                      query_panels_.as_right(query), weights);
+  void add_panel(int64_t query, const Sight<A>& sight, Rows<A> weights, Rows<A> d_scores) {
+    const int64_t key = sight.keys.begin - first_key_, keys = sight.keys.size();
+    const ScoreChanges& changes = args_.changes;
+    score(query, key, sight, weights);
     multiply_tiles<A>({keys, sight.columns, args_.v.width}, {values_[key], values_.step, 1},
                       d_out_panels_.as_right(query), d_scores);
+    if (changes.has_any()) {
+      changes_.meet(segment_, head_, sight);
+      changes_.change(weights);
+      changes_.drop(d_scores);
+    }
     for (int64_t column = 0; column < sight.columns; column += kLanes<A>) {
       const auto apply = [&](const auto& weigh) {
         for (int64_t i = 0; i < keys; ++i) {
@@ -130,24 +182,36 @@ class Differentiator {
         });
       }
     }
+    if (changes.dropout) changes_.drop(weights);
     sight.mask(weights, 0);
     sight.mask(d_scores, 0);
-    sight.add_seen(d_query_panels_.at(query), keys_, key, width, d_scores);
+    if (changes.has_bias()) changes_.add_to_tables(d_scores, biases_);
+    if (changes.softcap != 0) {
+      changes_.undo_cap(d_scores);
+      sight.mask(d_scores, 0);
+    }
+    sight.add_seen(d_query_panels_.at(query), keys_, key, args_.q.width, d_scores);
   }
 
   // sums += factors * rows, where each strip of keys skips the queries that see none of it.
-  void add_to_keys(const Block<A>& sums, Rows<A> factors, const Block<A>& rows, int64_t first,
-                   int64_t count, int64_t key, int64_t keys) const {
-    const auto blind_to = [&](int64_t i) {
-      return greater<int64_t>(0, segment_.first_query_to_see(first_key_ + key + i) - first);
-    };
+  void add_to_keys(const Block<A>& all_sums, Rows<A> factors, const Block<A>& rows,
+                   Interval queries, Interval keys) const {
+    const bool sees_all = segment_.queries_that_see_all(keys).covers(queries);
     // A factor of 0 does not hide NaN or infinity, but a strip of one key needs no mask.
-    const int64_t strip = rows.is_finite(blind_to(0), blind_to(keys - 1)) ? kTileRows : 1;
-    for (int64_t i = 0; i < keys; i += strip) {
-      const int64_t blind = blind_to(i);
-      multiply_tiles<A>({lesser(strip, keys - i), rows.step, count - blind},
-                        {factors[i] + blind, factors.step, 1}, {rows[blind], rows.step},
-                        sums.from(key + i, 0), sums.from(key + i, 0));
+    const int64_t strip = sees_all                            ? keys.size()
+                          : rows.is_finite(0, queries.size()) ? kTileRows
+                                                              : 1;
+    for (int64_t key = keys.begin; key < keys.end; key += strip) {
+      const Interval own = keys & Interval{key, key + strip};
+      const Intervals seeing = segment_.queries_that_see_any(own);
+      const Rows<A> sums = all_sums.from(key - first_key_, 0);
+      for (const Interval part : {seeing.first & queries, seeing.second & queries}) {
+        if (part.is_empty()) continue;
+        const int64_t first = part.begin - queries.begin;
+        multiply_tiles<A>({own.size(), rows.step, part.size()},
+                          {factors[key - keys.begin] + first, factors.step, 1},
+                          {rows[first], rows.step}, sums, sums);
+      }
     }
   }
 
@@ -165,6 +229,8 @@ class Differentiator {
 
   const AttentionBackward& args_;
   const Gradients& totals_;
+  BiasGradients& biases_;
+  PanelChanges<A> changes_;
   const A scale_;
   AttentionSegment segment_;
   int64_t head_, first_key_;
@@ -177,34 +243,42 @@ class Differentiator {
 
 template <class A>
 void run_round(Pool& pool, const AttentionBackward& args, const Gradients& totals,
-               const TaskList& list) {
+               BiasGradients& biases, const TaskList& list) {
+  const bool has_tables = args.d_position || args.d_time;
+  std::vector<BiasGradients> shares(has_tables ? list.tasks().size() : 1);
   parallel_tasks(pool, std::ssize(list.tasks()), [&](int64_t number) {
     const AttentionTask& task = list.tasks()[number];
-    Differentiator<A> differentiator(args, totals);
-    for (int64_t s = task.first_segment; s <= task.last_segment; ++s) {
+    if (has_tables) shares[number] = bias_gradients_of(args, task);
+    Differentiator<A> differentiator(args, totals, shares[has_tables ? number : 0]);
+    for (int64_t s = task.segments.begin; s < task.segments.end; ++s) {
       const AttentionSegment segment = args.segment(s);
-      for (int64_t head = task.first_head; head <= task.last_head; ++head) {
+      for (int64_t head = task.heads.begin; head < task.heads.end; ++head) {
         differentiator.differentiate(segment, head, task);
       }
     }
   });
+  for (const BiasGradients& share : shares) {
+    share.position.add_to(biases.position);
+    share.time.add_to(biases.time);
+  }
 }
 
-// Adds a long segment's tasks of one round, and tells whether another round follows.
-bool add_round(TaskList& list, int64_t number, const AttentionSegment& segment, int64_t round) {
+// Adds a task for each pair of a long segment's parts that the mask does not hide.
+void add_pairs(std::map<int64_t, TaskList>& rounds, const AttentionInputs& args, int64_t number) {
+  const AttentionSegment segment = args.segment(number);
   const int64_t query_parts = ceil_div(segment.rows, kPartRows);
-  const int64_t key_parts = ceil_div(segment.keys, kPartRows);
-  const int64_t rounds = greater(query_parts, key_parts);
-  for (int64_t part = 0; part < lesser(query_parts, key_parts); ++part) {
-    const int64_t other = (part + round) % rounds;
-    const int64_t query_part = query_parts < rounds ? part : other;
-    const int64_t key_part = query_parts < rounds ? other : part;
-    const int64_t last_query = (query_part + 1) * kPartRows * segment.group - 1;
-    if (segment.keys_seen_by(last_query) > key_part * kPartRows) {
-      list.add_part(number, query_part, key_part);
+  const int64_t count = greater(query_parts, ceil_div(segment.keys, kPartRows));
+  for (int64_t query_part = 0; query_part < query_parts; ++query_part) {
+    const Intervals seen = segment.keys_seen_by_any(queries_of_part(segment, query_part));
+    int64_t part = 0;
+    for (const Interval keys : {seen.first, seen.second}) {
+      for (part = greater(part, keys.begin / kPartRows);
+           !keys.is_empty() && part * kPartRows < keys.end; ++part) {
+        rounds.try_emplace((query_part - part + count) % count, args)
+            .first->second.add_part(number, query_part, part);
+      }
     }
   }
-  return round + 1 < rounds;
 }
 
 // Calls `body(result, total, begin, end)` on short runs of each long segment's rows, in all three.
@@ -242,7 +316,7 @@ void round_rows(const Stack& result, const Stack& total, int64_t begin, int64_t 
 
 }  // namespace
 
-JO_CPU_KERNEL(jagged_attention_backward_v1) {
+JO_CPU_KERNEL(jagged_attention_backward_v2) {
   const AttentionBackward args(call);
   validate_and_clear(pool, args, {args.d_q});
   clear_slack(pool, args.d_k, args.kv_offsets);
@@ -253,12 +327,12 @@ JO_CPU_KERNEL(jagged_attention_backward_v1) {
   int64_t most_rows = 0, most_keys = 0;
   for (int64_t s = 0; s < args.segments(); ++s) {
     const AttentionSegment segment = args.segment(s);
-    if (segment.queries() == 0) {
-      for (const Stack& unused : {args.d_k, args.d_v}) {
-        clear_rows(unused, segment.first_key, segment.first_key + segment.keys);
-      }
+    const int64_t used = segment.queries() > 0 ? segment.keys : 0;
+    for (const Stack& unused : {args.d_k, args.d_v}) {
+      clear_rows(unused, segment.first_key + used, args.kv_offsets[s + 1]);
     }
-    is_long(segment) ? long_segments.push_back(s) : short_segments.add_whole(s, segment);
+    is_long(segment) ? long_segments.push_back(s)
+                     : short_segments.add_whole(s, segment.queries(), used);
     if (!is_long(segment)) continue;
     most_rows = greater(most_rows, segment.rows);
     most_keys = greater(most_keys, segment.keys);
@@ -278,14 +352,15 @@ JO_CPU_KERNEL(jagged_attention_backward_v1) {
       [](auto&, const Stack& total, int64_t begin, int64_t end) { clear_rows(total, begin, end); });
 
   const auto run = dispatch_float(args.q.dtype, []<class T>(T) { return &run_round<Accum<T>>; });
-  run(pool, args, totals, short_segments);
-  std::vector<int64_t> unfinished = long_segments;
-  for (int64_t round = 0; !unfinished.empty(); ++round) {
-    TaskList list(args);
-    std::erase_if(unfinished,
-                  [&](int64_t s) { return !add_round(list, s, args.segment(s), round); });
-    run(pool, args, totals, list);
-  }
+  const Interval heads{0, args.q.rows};
+  BiasGradients biases{{args.d_position, heads, {0, args.d_position.width}},
+                       {args.d_time, heads, {0, args.d_time.width}}};
+  run(pool, args, totals, biases, short_segments);
+  std::map<int64_t, TaskList> rounds;
+  for (const int64_t s : long_segments) add_pairs(rounds, args, s);
+  for (const auto& round : rounds) run(pool, args, totals, biases, round.second);
+  biases.position.write(args.d_position);
+  biases.time.write(args.d_time);
   if (!wide_totals.empty()) for_long_rows(pool, args, totals, long_segments, round_rows);
 }
 

@@ -1,6 +1,5 @@
 #include "kernels/attention/blocks_cpu.h"
 
-#include "kernels/shared/checks_cpu.h"
 #include "runtime/cpu/kernel.h"
 
 namespace jagged::cpu {
@@ -153,101 +152,9 @@ void Panels<A>::unpack(Block<A>& to, int64_t count) const {
   }
 }
 
-template <class A>
-Sight<A>::Sight(const AttentionSegment& segment, int64_t query, int64_t queries, int64_t key,
-                int64_t keys)
-    : columns(whole_vectors<A>(queries)) {
-  const int64_t first = segment.keys_seen_by(query) - key;
-  seen_by_all = seen_by_some = std::clamp<int64_t>(first, 0, keys);
-  if (first >= keys) return;
-  seen_by_some = std::clamp<int64_t>(segment.keys_seen_by(query + queries - 1) - key, 0, keys);
-  if (seen_by_some == seen_by_all) return;
-  for (int64_t i = 0, count = first, member = query % segment.group; i < columns; ++i) {
-    seen[i] = static_cast<A>(count);
-    if (++member == segment.group) {
-      member = 0;
-      ++count;
-    }
-  }
-}
-
-template <class A>
-void Sight<A>::mask(Rows<A> scores, A value) const {
-  for (int64_t column = 0; column < columns; column += kLanes<A>) {
-    for (int64_t key = seen_by_all; key < seen_by_some; ++key) {
-      A* at = scores[key] + column;
-      store(at, static_cast<A>(key) < load(seen + column) ? load(at) : splat<A>(value));
-    }
-  }
-}
-
-template <class A>
-void Sight<A>::add_seen(Rows<A> sums, const Block<A>& heads, int64_t first, int64_t width,
-                        Rows<const A> factors) const {
-  if (seen_by_all == seen_by_some || heads.is_finite(first + seen_by_all, first + seen_by_some)) {
-    return multiply_tiles<A>({width, columns, seen_by_some}, {heads[first], 1, heads.step},
-                             {factors.data, factors.step}, sums, sums);
-  }
-  // A factor of 0 does not hide NaN or infinity.
-  for (int64_t row = 0; row < width; ++row) {
-    for (int64_t column = 0; column < columns; column += kLanes<A>) {
-      Vec<A> sum{};
-      for (int64_t key = 0; key < seen_by_some; ++key) {
-        const auto sees = static_cast<A>(key) < load(seen + column);
-        sum += (sees ? splat<A>(heads[first + key][row]) : Vec<A>{}) * load(factors[key] + column);
-      }
-      store(sums[row] + column, sum + load(sums[row] + column));
-    }
-  }
-}
-
 template class Block<float>;
 template class Block<double>;
 template class Panels<float>;
 template class Panels<double>;
-template struct Sight<float>;
-template struct Sight<double>;
-
-void TaskList::add_whole(int64_t number, const AttentionSegment& segment) {
-  constexpr int64_t kOverhead = 8;
-  const int64_t pairs = (segment.queries() + kOverhead) * (segment.keys + kOverhead) * heads_;
-  if (pairs > kPairs) return add_part(number, 0, 0);
-  pairs_ += pairs;
-  if (pairs_ > kPairs || tasks_.back().last_segment + 1 != number) {
-    tasks_.push_back({number, number, 0, heads_ - 1});
-    pairs_ = pairs;
-  }
-  tasks_.back().last_segment = number;
-}
-
-void TaskList::add_part(int64_t number, int64_t query_part, int64_t key_part) {
-  for (int64_t head = 0; head < heads_; ++head) {
-    tasks_.push_back({number, number, head, head, query_part, key_part});
-  }
-  pairs_ = kPairs;
-}
-
-void clear_rows(const Stack& array, int64_t begin, int64_t end) {
-  const int64_t bytes = array.flat().row_bytes();
-  set_bytes(static_cast<char*>(array.data) + begin * bytes, 0, (end - begin) * bytes);
-}
-
-void clear_slack(Pool& pool, const Stack& array, const Index& offsets) {
-  fill_rows(pool, array.flat(), 0, offsets[0], {});
-  fill_rows(pool, array.flat(), offsets[offsets.size - 1], array.count, {});
-}
-
-void validate_and_clear(Pool& pool, const AttentionInputs& args,
-                        std::initializer_list<Stack> arrays) {
-  validate_offsets(pool, args.offsets, args.q.count, args.name);
-  validate_offsets(pool, args.kv_offsets, args.k.count, args.kv_name);
-  for (const Stack& array : arrays) clear_slack(pool, array, args.offsets);
-  parallel_for(pool, args.segments(), grain_for(kCacheLine), [&](int64_t begin, int64_t end) {
-    for (int64_t s = begin; s < end; ++s) {
-      for (const Stack& array : arrays)
-        clear_rows(array, args.offsets[s], args.segment(s).first_row);
-    }
-  });
-}
 
 }  // namespace jagged::cpu

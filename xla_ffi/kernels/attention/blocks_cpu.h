@@ -2,13 +2,13 @@
 // so a softmax never reduces across lanes, and k and v are only read an element at a time.
 #pragma once
 
-#include <vector>
-
 #include "kernels/attention/signatures.h"
 #include "kernels/matmul/packing_cpu.h"
-#include "runtime/pool.h"
 
 namespace jagged::cpu {
+
+// The keys that a panel of queries meets at a time.
+inline constexpr int64_t kKeyBlock = 96;
 
 // Some heads of consecutive rows of an array, numbered as a segment's queries are.
 struct Heads {
@@ -61,53 +61,5 @@ class Panels {
   A* data_ = nullptr;
   int64_t height_ = 0;
 };
-
-// Which of a block of keys the queries of a panel see.
-template <class A>
-struct Sight {
-  int64_t columns;       // The panel's queries, rounded up to whole vectors.
-  int64_t seen_by_all;   // Keys from here on need the mask,
-  int64_t seen_by_some;  // and those from here on can be skipped.
-  alignas(kCacheLine) A seen[kPanel<A>];
-
-  Sight(const AttentionSegment& segment, int64_t query, int64_t queries, int64_t key, int64_t keys);
-
-  // Gives `value` to the entries of keys that their query does not see.
-  void mask(Rows<A> scores, A value) const;
-
-  // sums += the transpose of `heads`, from `first` on, times masked `factors`, over what is seen.
-  void add_seen(Rows<A> sums, const Block<A>& heads, int64_t first, int64_t width,
-                Rows<const A> factors) const;
-};
-
-// A task: every head of a run of short segments, or a part of one head of a long one.
-struct AttentionTask {
-  int64_t first_segment, last_segment, first_head, last_head;
-  int64_t query_part = 0, key_part = 0;
-};
-
-class TaskList {
- public:
-  explicit TaskList(const AttentionInputs& args) : heads_(args.k.rows) {}
-
-  void add_whole(int64_t number, const AttentionSegment& segment);
-  void add_part(int64_t number, int64_t query_part, int64_t key_part);
-
-  const std::vector<AttentionTask>& tasks() const { return tasks_; }
-
- private:
-  // Pairs of a query and a key that are worth a task.
-  static constexpr int64_t kPairs = 1 << 15;
-
-  std::vector<AttentionTask> tasks_;
-  int64_t heads_, pairs_ = kPairs;
-};
-
-// Checks both offsets, and gives 0 to the rows of `arrays`, shaped like q, that see no key.
-void validate_and_clear(Pool& pool, const AttentionInputs& args,
-                        std::initializer_list<Stack> arrays);
-
-void clear_rows(const Stack& array, int64_t begin, int64_t end);
-void clear_slack(Pool& pool, const Stack& array, const Index& offsets);
 
 }  // namespace jagged::cpu

@@ -8,7 +8,6 @@ namespace {
 // What the first pass tells the second of each query.
 struct alignas(16) Query {
   float peak, log2_inverse_total, mean;
-  int seen;
 };
 
 struct Backward : AttentionBackward {
@@ -35,17 +34,19 @@ struct Shared {
     HalfTile<T, kWidth> scored, weighed;
   } own, others[2];
   Query about[2][kSide];
-  // Kept here to spare registers.
+  // Kept here to spare registers. The windows of the block's own side are of its gradients.
   Queries queries;
-  int first_to_see_all;
+  Route route;
+  int first_key;
+  RunTotals<T> totals[2];
   Window<HeadRows> q, d_out;
-  Window<EvenRows> d_k, d_v;
+  Window<EvenRows> k, v;
 };
 
 // Turns products into weights, and the weights' gradients into those of the scores.
 template <class T, class About>
-JO_DEVICE void weigh(const Backward& args, Scores<T>& scores, Scores<T>& d_scores, bool is_masked,
-                     const About& about_and_key) {
+JO_DEVICE void weigh(const Backward& args, Scores<T>& scores, Scores<T>& d_scores,
+                     const About& about_of) {
   const auto scale = static_cast<float>(args.scale);
   if (args.silu) {
     JO_UNROLL
@@ -57,17 +58,11 @@ JO_DEVICE void weigh(const Backward& args, Scores<T>& scores, Scores<T>& d_score
   } else {
     JO_UNROLL
     for (int i = 0; i < scores.kCount; ++i) {
-      const Query about = about_and_key(i).first;
+      const Query about = about_of(i);
       scores[i] = power_of_two((scaled_score(scores[i], scale) - about.peak) * kLog2E +
                                about.log2_inverse_total);
       d_scores[i] = scores[i] * (d_scores[i] - about.mean);
     }
-  }
-  if (!is_masked) return;
-  JO_UNROLL
-  for (int i = 0; i < scores.kCount; ++i) {
-    const auto [about, key] = about_and_key(i);
-    if (key >= about.seen) scores[i] = d_scores[i] = 0;
   }
 }
 
@@ -100,10 +95,20 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
   if (job.first >= job.segment.queries()) return;
   auto& shared = *dynamic_shared<Shared<T, kWidth>>();
   const int first = static_cast<int>(job.first);
-  const auto keys = all_keys<T>(job, args.k), values = all_keys<T>(job, args.v);
-  const auto fill = [&](int key) {
-    shared.others[key / kSide % 2].scored.template fill<kThreads>(keys, key);
-    shared.others[key / kSide % 2].weighed.template fill<kThreads>(values, key);
+  const OwnLines<true> own(job);
+  const Sight sight(own);
+  if (threadIdx.x == 0) {
+    shared.route = Route::of(own);
+    shared.totals[0] = job.totals<T, kWidth>(grid.totals[0], args.d_q, true, own.count());
+    shared.k = all_keys<T>(job, args.k);
+    shared.v = all_keys<T>(job, args.v);
+    shared.q = all_queries<T>(job, args.d_q);
+  }
+  __syncthreads();
+  const auto& walk = shared.route.walk;
+  const auto fill = [&](int tile) {
+    shared.others[tile % 2].scored.template fill<kThreads>(shared.k, walk[tile]);
+    shared.others[tile % 2].weighed.template fill<kThreads>(shared.v, walk[tile]);
     commit_copies();
   };
   auto& outs = shared.others[1].weighed;
@@ -112,7 +117,6 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
   if (!args.silu) outs.template fill<kThreads>(all_queries<T>(job, args.out), first);
   fill(0);
 
-  const SeenKeys seen(job);
   WarpSums<T, kWidth> d_queries;
   Query about[2] = {};
   JO_UNROLL
@@ -120,46 +124,43 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
     const int query = first + d_queries.row(2 * side);
     if (query >= job.segment.queries()) continue;
     const float* norms = job.queries<float>(args.norms)(query);
-    about[side] = {norms[0], log2f(norms[1]), 0, seen.by_own[side]};
+    const int row = query / static_cast<int>(args.group);
+    const float d_lse =
+        args.d_lse_at<float>(job.segment.first_row + row, (job.head - row) * args.group + query);
+    about[side] = {norms[0], log2f(norms[1]), -d_lse};
   }
   wait_for_copies();
   __syncthreads();
   JO_UNROLL
   for (int side = 0; side < 2; ++side) {
     const int line = d_queries.row(2 * side);
-    if (!args.silu) about[side].mean = dot_of_lines(outs, shared.own.weighed, line);
+    if (!args.silu) about[side].mean += dot_of_lines(outs, shared.own.weighed, line);
     if (lane_index() % 4 == 0 && first + line < job.segment.queries()) {
       Queries::of(args, job)[first + line] = about[side];
     }
   }
 
-  LongTotals<T, decltype(d_queries)> totals;
   JO_NO_UNROLL
-  for (int key = 0; key < seen.by_any; key += kSide) {
-    auto& other = shared.others[key / kSide % 2];
-    const bool is_masked = key + kSide > seen.by_all;
+  for (int tile = 0; tile < walk.count; ++tile) {
+    auto& other = shared.others[tile % 2];
+    const bool is_masked = shared.route.is_masked(walk[tile]);
     wait_for_copies();
     const bool leaks = __syncthreads_or(is_masked && has_own_non_finite(other.scored));
     Scores<T> scores, d_scores;
     scores.add_dots(shared.own.scored, other.scored);
     d_scores.add_dots(shared.own.weighed, other.weighed);
-    if (key + kSide < seen.by_any) fill(key + kSide);
+    if (tile + 1 < walk.count) fill(tile + 1);
 
-    weigh(args, scores, d_scores, is_masked,
-          [&](int i) { return std::pair(about[scores.side(i)], key + scores.column(i)); });
+    weigh(args, scores, d_scores, [&](int i) { return about[scores.side(i)]; });
+    if (is_masked) sight.mask(walk[tile], [&](int i) { d_scores[i] = 0; });
     Held<T> factors = rounded(d_scores);
-    if (leaks) {
-      take_out_non_finite(d_queries, factors, other.scored,
-                          [&](int side, int line) { return key + line < about[side].seen; });
-    }
+    if (leaks) take_out_non_finite(d_queries, factors, other.scored, sight.of_tile(walk[tile]));
     d_queries.add_lines(other.scored, factors);
-    if (const Progress progress{key + kSide, seen.by_any}; progress.ends_run()) {
-      totals.take(d_queries, progress.is_first(), progress.is_last());
-    }
+    if (walk.ends_run(tile)) RunTotals<T>(shared.totals[0]).take(d_queries, walk, tile);
   }
   JO_UNROLL
   for (int i = 0; i < d_queries.kCount; ++i) d_queries[i] *= static_cast<float>(args.scale);
-  shared.own.scored.template write<kThreads>(d_queries, all_queries<T>(job, args.d_q), first);
+  shared.own.scored.template write<kThreads>(d_queries, shared.q, first);
 }
 
 // Here the scores have a row for each key.
@@ -169,78 +170,83 @@ __global__ void __launch_bounds__(kThreads, 2)
   const AttentionJob job(args, grid, false);
   if (job.first >= job.segment.keys) return;
   auto& shared = *dynamic_shared<Shared<T, kWidth>>();
-  const int first = static_cast<int>(job.first), end = static_cast<int>(job.segment.queries());
-  const int begin = static_cast<int>(job.segment.first_query_to_see(first));
-  const auto fill = [&](int query, int turn) {
+  const int first = static_cast<int>(job.first);
+  const OwnLines<false> own(job);
+  const Sight sight(own);
+  const auto& walk = shared.route.walk;
+  const auto fill = [&](int tile) {
+    const int query = walk[tile], turn = tile % 2;
     shared.others[turn].scored.template fill<kThreads>(shared.q, query);
     shared.others[turn].weighed.template fill<kThreads>(shared.d_out, query);
-    if (const int own = threadIdx.x; own < kSide) {
-      copy_async<16>(&shared.about[turn][own], &shared.queries[query + own], query + own < end);
+    if (const int line = threadIdx.x; line < kSide) {
+      copy_async<16>(&shared.about[turn][line], &shared.queries[query + line],
+                     query + line < shared.q.rows);
     }
     commit_copies();
   };
   if (threadIdx.x == 0) {
     shared.queries = Queries::of(args, job);
-    shared.first_to_see_all = static_cast<int>(
-        job.segment.first_query_to_see(lesser(job.first + kSide, job.segment.keys) - 1));
+    shared.first_key = first;
+    shared.route = Route::of(own);
+    shared.totals[0] = job.totals<T, kWidth>(grid.totals[0], args.d_k, false, own.count());
+    shared.totals[1] = job.totals<T, kWidth>(grid.totals[1], args.d_v, false, own.count());
     shared.q = all_queries<T>(job, args.q);
     shared.d_out = all_queries<T>(job, args.d_out);
-    shared.d_k = all_keys<T>(job, args.d_k);
-    shared.d_v = all_keys<T>(job, args.d_v);
+    shared.k = all_keys<T>(job, args.d_k);
+    shared.v = all_keys<T>(job, args.d_v);
   }
   __syncthreads();
-  if (begin < end) {
+  if (walk.count > 0) {
     shared.own.scored.template fill<kThreads>(all_keys<T>(job, args.k), first);
     shared.own.weighed.template fill<kThreads>(all_keys<T>(job, args.v), first);
-    fill(begin, 0);
+    fill(0);
   }
 
   WarpSums<T, kWidth> d_keys, d_values;
-  LongTotals<T, decltype(d_keys)> key_totals, value_totals;
   JO_NO_UNROLL
-  for (int query = begin, turn = 0; query < end; query += kSide, turn ^= 1) {
-    auto& other = shared.others[turn];
-    const Query* about = shared.about[turn];
-    const bool is_masked = query < shared.first_to_see_all || query + kSide > end;
+  for (int tile = 0; tile < walk.count; ++tile) {
+    auto& other = shared.others[tile % 2];
+    const Query* about = shared.about[tile % 2];
+    const bool is_masked = shared.route.is_masked(walk[tile]);
     wait_for_copies();
-    const bool leaks =
-        __syncthreads_or(query < shared.first_to_see_all &&
-                         (has_own_non_finite(other.scored) || has_own_non_finite(other.weighed)));
+    const bool leaks = __syncthreads_or(
+        is_masked && (has_own_non_finite(other.scored) || has_own_non_finite(other.weighed)));
     Scores<T> scores, d_scores;
     scores.add_dots(shared.own.scored, other.scored);
     d_scores.add_dots(shared.own.weighed, other.weighed);
-    if (query + kSide < end) fill(query + kSide, turn ^ 1);
+    if (tile + 1 < walk.count) fill(tile + 1);
 
-    weigh(args, scores, d_scores, is_masked,
-          [&](int i) { return std::pair(about[scores.column(i)], first + scores.row(i)); });
+    weigh(args, scores, d_scores, [&](int i) { return about[scores.column(i)]; });
+    if (is_masked) sight.mask(walk[tile], [&](int i) { scores[i] = d_scores[i] = 0; });
     Held<T> weights = rounded(scores), factors = rounded(d_scores);
     if (leaks) {
-      const auto sees = [&](int side, int line) {
-        return first + scores.row(2 * side) < about[line].seen;
-      };
+      const Sight::Bits sees = sight.of_tile(walk[tile]);
       take_out_non_finite(d_values, weights, other.weighed, sees);
       take_out_non_finite(d_keys, factors, other.scored, sees);
     }
     d_values.add_lines(other.weighed, weights);
     d_keys.add_lines(other.scored, factors);
-    if (const Progress progress{query + kSide - begin, end - begin}; progress.ends_run()) {
-      key_totals.take(d_keys, progress.is_first(), progress.is_last());
-      value_totals.take(d_values, progress.is_first(), progress.is_last());
+    if (walk.ends_run(tile)) {
+      RunTotals<T>(shared.totals[0]).take(d_keys, walk, tile);
+      RunTotals<T>(shared.totals[1]).take(d_values, walk, tile);
     }
   }
   JO_UNROLL
   for (int i = 0; i < d_keys.kCount; ++i) d_keys[i] *= static_cast<float>(args.scale);
-  shared.own.scored.template write<kThreads>(d_keys, shared.d_k, first);
-  shared.own.weighed.template write<kThreads>(d_values, shared.d_v, first);
+  shared.own.scored.template write<kThreads>(d_keys, shared.k, shared.first_key);
+  shared.own.weighed.template write<kThreads>(d_values, shared.v, shared.first_key);
 }
 
 }  // namespace
 
-void differentiate_in_warps(Stream& stream, const AttentionBackward& given) {
+void differentiate_in_warps(Stream& stream, const AttentionBackward& given, const Pass& by_queries,
+                            const Pass& by_keys) {
   const Backward args{given, stream.scratch<Query>(given.q.count * given.q.rows)};
   dispatch_halves(args, [&]<class T, int kWidth>(T, std::integral_constant<int, kWidth>) {
-    launch_warps<Shared<T, kWidth>>(stream, differentiate_half_queries<T, kWidth>, args, true);
-    launch_warps<Shared<T, kWidth>>(stream, differentiate_half_keys<T, kWidth>, args, false);
+    by_queries.launch<T, Shared<T, kWidth>>(stream, differentiate_half_queries<T, kWidth>, args,
+                                            kSide, kWidth, kThreads);
+    by_keys.launch<T, Shared<T, kWidth>>(stream, differentiate_half_keys<T, kWidth>, args, kSide,
+                                         kWidth, kThreads);
   });
 }
 

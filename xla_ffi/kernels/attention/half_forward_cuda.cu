@@ -7,6 +7,8 @@ namespace {
 template <class T, int kWidth>
 struct Shared {
   HalfTile<T, kWidth> queries, ring[3];
+  Route route;
+  RunTotals<T> totals;
 };
 
 // The online softmax of a thread's two queries.
@@ -48,26 +50,32 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
   auto& shared = *dynamic_shared<Shared<T, kWidth>>();
   const int first = static_cast<int>(job.first);
   const auto keys = all_keys<T>(job, args.k), values = all_keys<T>(job, args.v);
+  const OwnLines<true> own(job);
+  const Sight sight(own);
+  if (threadIdx.x == 0) {
+    shared.route = Route::of(own);
+    shared.totals = job.totals<T, kWidth>(grid.totals[0], args.out, true, own.count());
+  }
+  __syncthreads();
+  const auto& walk = shared.route.walk;
+  if (walk.count == 0) return;
   shared.queries.template fill<kThreads>(all_queries<T>(job, args.q), first);
-  shared.ring[0].template fill<kThreads>(keys);
+  shared.ring[0].template fill<kThreads>(keys, walk[0]);
   commit_copies();
-  shared.ring[1].template fill<kThreads>(values);
+  shared.ring[1].template fill<kThreads>(values, walk[0]);
   commit_copies();
 
-  const SeenKeys seen(job);
   const auto scale = static_cast<float>(args.scale);
   WarpSums<T, kWidth> sums;
-  LongTotals<T, decltype(sums)> totals;
   RunningSoftmax softmax;
   float peaks_of_totals[2] = {};
   JO_NO_UNROLL
-  for (int key = 0, turn = 0; key < seen.by_any; key += kSide, turn = (turn + 2) % 3) {
+  for (int tile = 0, turn = 0; tile < walk.count; ++tile, turn = (turn + 2) % 3) {
     auto &key_tile = shared.ring[turn], &value_tile = shared.ring[(turn + 1) % 3];
-    const bool has_next = key + kSide<seen.by_any, is_masked = key + kSide> seen.by_all;
-    const auto sees = [&](int side, int line) { return line < seen.by_own[side] - key; };
+    const bool has_next = tile + 1 < walk.count, is_masked = shared.route.is_masked(walk[tile]);
     wait_for_copies<1>();
     __syncthreads();
-    if (has_next) shared.ring[(turn + 2) % 3].template fill<kThreads>(keys, key + kSide);
+    if (has_next) shared.ring[(turn + 2) % 3].template fill<kThreads>(keys, walk[tile + 1]);
     commit_copies();
     Scores<T> scores;
     scores.add_dots(shared.queries, key_tile);
@@ -80,10 +88,7 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
     }
     if (is_masked) {
       const float hidden = args.silu ? 0 : lowest<float>();
-      JO_UNROLL
-      for (int i = 0; i < scores.kCount; ++i) {
-        if (!sees(scores.side(i), scores.column(i))) scores[i] = hidden;
-      }
+      sight.mask(walk[tile], [&](int i) { scores[i] = hidden; });
     }
     if (!args.silu) softmax.weigh(scores, sums);
     // What rounding takes from the weights follows apart, so the result is still rounded only once.
@@ -96,23 +101,24 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
 
     wait_for_copies<1>();
     if (__syncthreads_or(is_masked && has_own_non_finite(value_tile))) {
-      take_out_non_finite(sums, weights, value_tile, sees);
+      take_out_non_finite(sums, weights, value_tile, sight.of_tile(walk[tile]));
     }
-    if (has_next) key_tile.template fill<kThreads>(values, key + kSide);
+    if (has_next) key_tile.template fill<kThreads>(values, walk[tile + 1]);
     commit_copies();
     sums.add_lines(value_tile, weights, rests);
 
-    if (const Progress progress{key + kSide, seen.by_any}; progress.ends_run()) {
+    if (walk.ends_run(tile)) {
       const float shrinks[] = {power_of_two((peaks_of_totals[0] - softmax.peaks[0]) * kLog2E),
                                power_of_two((peaks_of_totals[1] - softmax.peaks[1]) * kLog2E)};
-      if (!progress.is_first()) totals.scale([&](int i) { return shrinks[sums.side(i)]; });
-      totals.take(sums, progress.is_first(), progress.is_last());
+      RunTotals<T>(shared.totals).take(sums, walk, tile, [&](int i) {
+        return shrinks[sums.side(i)];
+      });
       peaks_of_totals[0] = softmax.peaks[0];
       peaks_of_totals[1] = softmax.peaks[1];
     }
   }
 
-  const Heads<float> norms = job.queries<float>(args.norms);
+  const Heads<float> norms = job.results<float>(args.norms);
   float factors[2];
   JO_UNROLL
   for (int side = 0; side < 2; ++side) {
@@ -127,14 +133,15 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
   }
   JO_UNROLL
   for (int i = 0; i < sums.kCount; ++i) sums[i] *= factors[sums.side(i)];
-  shared.queries.template write<kThreads>(sums, all_queries<T>(job, args.out), first);
+  shared.queries.template write<kThreads>(sums, all_queries(job, job.results<T>(args.out)), first);
 }
 
 }  // namespace
 
-void attend_in_warps(Stream& stream, const Attention& args) {
+void attend_in_warps(Stream& stream, const Attention& args, const Pass& pass) {
   dispatch_halves(args, [&]<class T, int kWidth>(T, std::integral_constant<int, kWidth>) {
-    launch_warps<Shared<T, kWidth>>(stream, attend_halves<T, kWidth>, args, true);
+    pass.launch<T, Shared<T, kWidth>>(stream, attend_halves<T, kWidth>, args, kSide, kWidth,
+                                      kThreads);
   });
 }
 

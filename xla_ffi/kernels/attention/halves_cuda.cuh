@@ -1,5 +1,6 @@
-// Attention in half types, for heads of up to 128 numbers. A block of four warps owns 64 queries or
-// keys and passes over tiles of the others, and scores never leave its registers.
+// Attention in half types, for heads of up to 128 numbers, any mask and unchanged scores. A block
+// of four warps owns 64 queries or keys and passes over tiles of the others, and scores never leave
+// its registers.
 #pragma once
 
 #include "kernels/attention/tiles_cuda.cuh"
@@ -18,12 +19,14 @@ using Scores = WarpSums<T, kSide>;
 // These kernels number queries and keys in 32 bits.
 inline bool suits_warps(const AttentionInputs& args) {
   return bytes_of(args.q.dtype) == 2 && greater(args.q.width, args.v.width) <= 128 &&
+         !args.changes.has_any() &&
          greater(args.q.count * args.group, args.k.count) < INT32_MAX - 4 * kSide;
 }
 
 // Both are for valid offsets, and leave alone the rows that `clear_unused_rows` clears.
-void attend_in_warps(Stream& stream, const Attention& args);
-void differentiate_in_warps(Stream& stream, const AttentionBackward& args);
+void attend_in_warps(Stream& stream, const Attention& args, const Pass& pass);
+void differentiate_in_warps(Stream& stream, const AttentionBackward& args, const Pass& by_queries,
+                            const Pass& by_keys);
 
 // Calls `body(T{}, width)` with the width of the tiles as a compile-time constant.
 template <class Body>
@@ -36,23 +39,16 @@ void dispatch_halves(const AttentionInputs& args, const Body& body) {
   args.q.dtype == DType::kFloat16 ? with_width(Float16{}) : with_width(BFloat16{});
 }
 
-template <class Shared, class Args>
-void launch_warps(Stream& stream, void (*kernel)(Args, AttentionGrid), const Args& args,
-                  bool of_queries) {
-  static_assert(sizeof(Shared) <= kMaxSharedBytes);
-  const Schedule schedule{of_queries ? args.offsets : args.kv_offsets, kSide,
-                          of_queries ? args.group : 1};
-  const int64_t slots = schedule.slots(of_queries ? args.q.count : args.k.count);
-  stream.launch(kernel, {slots * args.k.rows, kThreads, sizeof(Shared)}, args,
-                AttentionGrid{schedule, 1});
-}
-
 // All of a segment's queries for the job's head of k, and all of its keys.
 template <class T>
-JO_DEVICE Window<HeadRows> all_queries(const AttentionJob& job, const Stack& array) {
-  const Heads<T> heads = job.queries<T>(array);
+JO_DEVICE Window<HeadRows> all_queries(const AttentionJob& job, const Heads<T>& heads) {
   return window_of<T>(heads.first, heads.dtype, heads.rows, static_cast<int>(job.segment.queries()),
-                      static_cast<int>(array.width));
+                      static_cast<int>(heads.width));
+}
+
+template <class T>
+JO_DEVICE Window<HeadRows> all_queries(const AttentionJob& job, const Stack& array) {
+  return all_queries(job, job.queries<T>(array));
 }
 
 template <class T>
@@ -62,20 +58,81 @@ JO_DEVICE Window<EvenRows> all_keys(const AttentionJob& job, const Stack& array)
                       static_cast<int>(array.width));
 }
 
-// Which keys the queries of a block see.
-struct SeenKeys {
-  int by_all, by_any, by_own[2];
+// The block's own lines, which are queries or else keys.
+template <bool kOfQueries>
+struct OwnLines {
+  const AttentionSegment& segment;
+  Interval lines;
 
-  JO_DEVICE explicit SeenKeys(const AttentionJob& job) {
-    const int64_t last = lesser(job.first + kSide, job.segment.queries()) - 1;
-    const auto seen_by = [&](int query) {
-      return static_cast<int>(job.segment.keys_seen_by(lesser(job.first + query, last)));
-    };
-    by_all = seen_by(0);
-    by_any = seen_by(kSide - 1);
-    JO_UNROLL
-    for (int side = 0; side < 2; ++side) by_own[side] = seen_by(Scores<Float16>::row(2 * side));
+  JO_DEVICE explicit OwnLines(const AttentionJob& job)
+      : segment(job.segment),
+        lines{job.first, lesser(job.first + kSide, kOfQueries ? segment.queries() : segment.keys)} {
   }
+
+  JO_DEVICE int count() const { return static_cast<int>(lines.size()); }
+  JO_DEVICE Intervals met_by_any(Interval some) const {
+    return kOfQueries ? segment.keys_seen_by_any(some) : segment.queries_that_see_any(some);
+  }
+  JO_DEVICE Interval met_by_all() const {
+    return kOfQueries ? segment.keys_seen_by_all(lines) : segment.queries_that_see_all(lines);
+  }
+};
+
+// The other side's tiles. This is kept in shared memory, to spare registers.
+struct Route {
+  Walk<int, kSide> walk;
+  int first_whole, last_whole;  // Tiles that begin between these need no mask.
+
+  template <bool kOfQueries>
+  static JO_DEVICE Route of(const OwnLines<kOfQueries>& own) {
+    const Interval by_all = own.met_by_all();
+    return {Walk<int, kSide>::over(own.met_by_any(own.lines)), static_cast<int>(by_all.begin),
+            static_cast<int>(by_all.end - kSide)};
+  }
+
+  JO_DEVICE bool is_masked(int first) const { return first < first_whole || first > last_whole; }
+};
+
+// What a thread's two lines meet. Four threads share those, and each keeps one of their intervals.
+class Sight {
+ public:
+  struct Bits {
+    uint64_t upper, lower;
+
+    JO_DEVICE bool operator()(int side, int line) const {
+      return (side ? lower : upper) >> line & 1;
+    }
+  };
+
+  template <bool kOfQueries>
+  JO_DEVICE explicit Sight(const OwnLines<kOfQueries>& own) {
+    const int64_t line = own.lines.begin + Scores<Float16>::row(lane_index() & 2);
+    if (line >= own.lines.end) return;
+    const Intervals met = own.met_by_any({line, line + 1});
+    begin_ = static_cast<int>(lane_index() % 2 ? met.second.begin : met.first.begin);
+    end_ = static_cast<int>(lane_index() % 2 ? met.second.end : met.first.end);
+  }
+
+  // A whole warp calls this.
+  JO_DEVICE Bits of_tile(int first) const {
+    uint64_t bits = lines_between(begin_, end_, first);
+    bits |= __shfl_xor_sync(kWholeWarp, bits, 1);
+    return {__shfl_sync(kWholeWarp, bits, 0, 4), __shfl_sync(kWholeWarp, bits, 2, 4)};
+  }
+
+  // Calls `hide(i)` for the thread's scores that are masked.
+  template <class Hide>
+  JO_DEVICE void mask(int first, const Hide& hide) const {
+    const Bits all = of_tile(first);
+    const Bits own{all.upper >> fragment_column(0), all.lower >> fragment_column(0)};
+    JO_UNROLL
+    for (int i = 0; i < Scores<Float16>::kCount; ++i) {
+      if (!own(Scores<Float16>::side(i), i / 4 * 8 + i % 2)) hide(i);
+    }
+  }
+
+ private:
+  int begin_ = 0, end_ = 0;
 };
 
 // Never fused with what follows, so that a score minus itself is 0 however large it is.
@@ -109,16 +166,18 @@ JO_DEVICE bool has_own_non_finite(Tile& tile) {
 
 // A factor of 0 would not hide NaN or infinity in a masked line of `tile`. So this adds the terms
 // of those numbers where `sees(side, line)`, and leaves 0 in their place. It is a barrier.
-template <class T, int kWidth, class Sees>
+template <class T, int kWidth>
 JO_DEVICE void take_out_non_finite(WarpSums<T, kWidth>& sums, const Held<T>& factors,
-                                   HalfTile<T, kWidth>& tile, const Sees& sees) {
+                                   HalfTile<T, kWidth>& tile, const Sight::Bits& sees) {
   JO_NO_UNROLL
   for (int line = 0; line < kSide; ++line) {
     JO_UNROLL
     for (int side = 0; side < 2; ++side) {
+      // As arithmetic: nvcc makes a choice into an index, and moves the factors to the stack.
       uint32_t pair = 0;
       JO_UNROLL
-      for (int i = 0; i < kSide / 8; ++i) pair |= i == line / 8 ? factors.pairs[2 * i + side] : 0;
+      for (int i = 0; i < kSide / 8; ++i)
+        pair |= factors.pairs[2 * i + side] * (1u << line / 8 >> i & 1);
       pair = __shfl_sync(kWholeWarp, pair, line % 8 / 2, 4);
       const float factor = widen(T{static_cast<uint16_t>(pair >> line % 2 * 16)});
       if (!sees(side, line)) continue;

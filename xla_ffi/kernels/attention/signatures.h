@@ -1,10 +1,11 @@
-// The operands, results and parameters of attention, checked, and its rules, for every back end.
+// The operands, results and parameters of attention, checked, for every back end.
 #pragma once
 
-#include "declared/jagged_attention_backward_v1.h"
-#include "declared/jagged_attention_v1.h"
+#include "declared/jagged_attention_backward_v2.h"
+#include "declared/jagged_attention_v2.h"
+#include "kernels/attention/mask.h"
+#include "kernels/attention/scores.h"
 #include "kernels/matmul/signatures.h"
-#include "runtime/math.h"
 
 namespace jagged {
 
@@ -12,27 +13,47 @@ namespace jagged {
 // of q that share it are laid end to end: a "query" is number `row * group + head in the group`.
 struct AttentionSegment {
   int64_t first_row, rows, first_key, keys, group;
-  bool causal;
+  Mask mask;
 
   JO_SHARED int64_t queries() const { return rows * group; }
+  JO_SHARED int64_t row_of(int64_t query) const { return group == 1 ? query : query / group; }
+  JO_SHARED int64_t position_of_row(int64_t row) const { return row + keys - rows; }
 
-  // A query sees this many keys, from the segment's first on.
-  JO_SHARED int64_t keys_seen_by(int64_t query) const {
-    return causal ? lesser(keys, query / group + 1 + keys - rows) : keys;
+  // The mask's methods, for some of the segment's queries or keys.
+  JO_SHARED Intervals keys_seen_by_any(Interval some) const {
+    return mask.keys_seen_by_any(positions_of(some));
+  }
+  JO_SHARED Interval keys_seen_by_all(Interval some) const {
+    return mask.keys_seen_by_all(positions_of(some));
+  }
+  JO_SHARED Intervals queries_that_see_any(Interval some) const {
+    const Intervals found = mask.queries_that_see_any(some);
+    return Intervals::of(queries_at(found.first), queries_at(found.second));
+  }
+  JO_SHARED Interval queries_that_see_all(Interval some) const {
+    return queries_at(mask.queries_that_see_all(some));
   }
 
-  JO_SHARED int64_t first_query_to_see(int64_t key) const {
-    return causal ? greater<int64_t>(0, key - (keys - rows)) * group : 0;
+ private:
+  JO_SHARED Interval positions_of(Interval some) const {
+    return {position_of_row(row_of(some.begin)), position_of_row(row_of(some.end - 1)) + 1};
+  }
+  JO_SHARED Interval queries_at(Interval positions) const {
+    const Interval own = positions & Interval{keys - rows, keys};
+    if (own.is_empty()) return {};
+    return {(own.begin - keys + rows) * group, (own.end - keys + rows) * group};
   }
 };
 
-// What both directions take: q [N, H, D], k [M, G, D], v [M, G, E], offsets and kv_offsets.
+// What both directions take: q [N, H, D], k [M, G, D], v [M, G, E], offsets, and the options.
 struct AttentionInputs {
   Stack q, k, v;
   Index offsets, kv_offsets;
-  int64_t group;
+  Index kv_lengths, num_targets;  // Empty if they were not given.
+  int64_t group, left, right, context;
   double scale;
-  bool causal, silu;
+  bool silu;
+  ScoreChanges changes;
   std::string_view name, kv_name;
 
   explicit AttentionInputs(const auto& call)
@@ -41,10 +62,16 @@ struct AttentionInputs {
         v(Stack::of(call.v)),
         offsets(call.offsets.index()),
         kv_offsets(call.kv_offsets.index()),
+        kv_lengths(vector_of(call.kv_lengths, segments())),
+        num_targets(vector_of(call.num_targets, segments())),
         group(k.rows > 0 ? q.rows / k.rows : 0),
+        left(call.left < 0 ? kBoundless : call.left),
+        right(call.causal      ? 0
+              : call.right < 0 ? kBoundless
+                               : call.right),
+        context(call.context),
         scale(call.scale ? call.scale->real()
                          : 1 / std::sqrt(static_cast<double>(greater<int64_t>(q.width, 1)))),
-        causal(call.causal),
         silu(call.silu),
         name(call.name),
         kv_name(call.kv_name) {
@@ -53,48 +80,140 @@ struct AttentionInputs {
     expect(k.width == q.width && v.count == k.count && v.rows == k.rows && group * k.rows == q.rows,
            "q, k and v of matching shapes");
     expect(offsets.size > 0 && kv_offsets.size == offsets.size, "as many kv_offsets as offsets");
+    read_changes(call);
   }
 
   JO_SHARED int64_t segments() const { return offsets.size - 1; }
+  DType sum_dtype() const { return q.dtype == DType::kFloat64 ? q.dtype : DType::kFloat32; }
 
-  // The segment that has rows begin:end of q, and rows first_key:last_key of k and v.
-  JO_SHARED AttentionSegment segment(int64_t begin, int64_t end, int64_t first_key,
-                                     int64_t last_key) const {
-    const int64_t keys = last_key - first_key;
-    const int64_t rows = causal || keys == 0 ? lesser(end - begin, keys) : end - begin;
-    return {end - rows, rows, first_key, keys, group, causal};
+  // For valid offsets. Bad lengths and counts are clamped.
+  JO_SHARED AttentionSegment segment(int64_t s) const {
+    const int64_t keys = keys_of(s), end = offsets[s + 1];
+    const int64_t targets = num_targets.size > 0 ? clamped(num_targets[s], keys) : 0;
+    const Mask mask{keys, keys - targets, context, left, right};
+    const int64_t rows = lesser(end - offsets[s], keys - mask.first_query_to_see());
+    return {end - rows, rows, kv_offsets[s], keys, group, mask};
   }
 
-  // For valid offsets.
-  JO_SHARED AttentionSegment segment(int64_t s) const {
-    return segment(offsets[s], offsets[s + 1], kv_offsets[s], kv_offsets[s + 1]);
+  JO_SHARED QueryFacts facts_of(const AttentionSegment& own, int64_t kv_head, int64_t query) const {
+    const int64_t row = own.row_of(query);
+    return changes.of_query((kv_head - row) * group + query, own.first_row + row,
+                            own.position_of_row(row));
+  }
+
+  // Calls `check(subject, entries, option)` for each option that can hold bad data, in the order in
+  // which those are raised.
+  enum class Option { kKvLengths, kNumTargets, kTimeBoundaries };
+  void for_each_option(const auto& check) const {
+    check("jagged_attention: kv_lengths", kv_lengths.size, Option::kKvLengths);
+    check("jagged_attention: num_targets", num_targets.size, Option::kNumTargets);
+    check("jagged_attention: time_boundaries", changes.time.boundaries.size,
+          Option::kTimeBoundaries);
+  }
+
+  JO_SHARED Fault fault_at(Option option, int64_t i) const {
+    if (option == Option::kTimeBoundaries) {
+      const Index& all = changes.time.boundaries;
+      if (i == 0 || all[i] >= all[i - 1]) return {};
+      return {Fault::kDecreasing, i, all[i], all[i - 1]};
+    }
+    const bool is_length = option == Option::kKvLengths;
+    const int64_t value = is_length ? kv_lengths[i] : num_targets[i];
+    const int64_t most = is_length ? kv_offsets[i + 1] - kv_offsets[i] : keys_of(i);
+    return is_within(value, most + 1) ? Fault{} : Fault{Fault::kOffsetOutside, i, value, most};
   }
 
  protected:
   void expect_results(const Stack& out, const Stack& norms) const {
-    const DType wide = q.dtype == DType::kFloat64 ? q.dtype : DType::kFloat32;
     expect(out.is_like({nullptr, q.count, q.rows, v.width, q.dtype}) &&
-               norms.is_like({nullptr, q.count, q.rows, 2, wide}),
+               norms.is_like({nullptr, q.count, q.rows, 2, sum_dtype()}),
            "a result and two norms for each head of each row");
   }
-};
 
-// -> (out [N, H, E], norms [N, H, 2]). A softmax weight is exp(score - norms[0]) * norms[1]: kept
-// apart, the two lose no digits to a large score. Slack gets 0 in both.
-struct Attention : AttentionInputs {
-  Stack out, norms;
+  Matrix one_for_each_head(const Array& array) const {
+    expect(!silu && array.matrix().is_like({nullptr, q.count, q.rows, sum_dtype()}),
+           "a softmax's log-sum-exp for each head of each row");
+    return array.matrix();
+  }
 
-  explicit Attention(const declared::jagged_attention_v1& call)
-      : AttentionInputs(call), out(Stack::of(call.out)), norms(Stack::of(call.norms)) {
-    expect_results(out, norms);
+ private:
+  // Further than any two rows lie apart.
+  static constexpr int64_t kBoundless = int64_t{1} << 60;
+
+  static JO_SHARED int64_t clamped(int64_t value, int64_t most) {
+    return lesser(greater<int64_t>(value, 0), most);
+  }
+
+  JO_SHARED int64_t keys_of(int64_t s) const {
+    const int64_t room = kv_offsets[s + 1] - kv_offsets[s];
+    return kv_lengths.size > 0 ? clamped(kv_lengths[s], room) : room;
+  }
+
+  static Index vector_of(const Array* array, int64_t size) {
+    expect(!array || array->index().size == size, "options of matching lengths");
+    return array ? array->index() : Index{};
+  }
+
+  BiasTable table_of(const Array& array) const {
+    const Matrix table = array.matrix();
+    expect(table.dtype == sum_dtype() && (table.rows == 1 || table.rows == q.rows) &&
+               table.width > 0 && table.width < INT32_MAX / 2,
+           "a row of bias for each head, or one");
+    return {table};
+  }
+
+  void read_changes(const auto& call) {
+    changes.softcap = call.softcap.real();
+    expect(changes.softcap >= 0 && std::isfinite(changes.softcap), "a positive softcap, or 0");
+    if (call.position_bias) {
+      changes.position = {table_of(*call.position_bias)};
+      expect(changes.position.width % 2 == 1, "an odd number of positions");
+    }
+    if (call.time_bias) {
+      expect(call.time_boundaries && call.timestamps && call.kv_timestamps, "times for time_bias");
+      const BiasTable table = table_of(*call.time_bias);
+      changes.time = {table, vector_of(call.time_boundaries, table.width - 1),
+                      vector_of(call.timestamps, q.count), vector_of(call.kv_timestamps, k.count)};
+    }
+    const double rate = call.dropout.real();
+    expect(rate >= 0 && rate < 1, "a dropout in [0, 1)");
+    if (rate == 0) return;
+    expect(call.seed && is_within(call.seed->index().size - 1, 2), "a seed for dropout");
+    changes.dropout = {call.seed->index(), static_cast<uint32_t>(rate * 0x1p32), 1 / (1 - rate)};
   }
 };
 
-// (..., out, norms, the cotangent of out) -> the gradients of q, k and v.
+// -> (out [N, H, E], norms [N, H, 2], and perhaps lse [N, H]). A softmax weight is
+// exp(score - norms[0]) * norms[1]: kept apart, the two lose no digits to a large score. Slack gets
+// 0 in all three.
+struct Attention : AttentionInputs {
+  Stack out, norms;
+  Matrix lse;
+
+  explicit Attention(const declared::jagged_attention_v2& call)
+      : AttentionInputs(call), out(Stack::of(call.out)), norms(Stack::of(call.norms)) {
+    expect_results(out, norms);
+    expect(call.lse.size() == call.return_lse, "a log-sum-exp if it is asked for");
+    if (call.return_lse) lse = one_for_each_head(call.lse[0]);
+  }
+
+  // Once the norms are known. `i` counts all heads of all rows.
+  template <class A>
+  JO_SHARED void write_lse(int64_t i) const {
+    const A* own = norms.at<A>(0) + 2 * i;
+    const bool is_slack = !Interval{offsets[0] * q.rows, offsets[segments()] * q.rows}.has(i);
+    lse.as<A>()[i] = is_slack ? 0 : own[1] == 0 ? lowest<A>() : own[0] - logarithm(own[1]);
+  }
+};
+
+// (..., out, norms, the cotangents of out and perhaps lse) -> the gradients of q, k and v, and of
+// the bias tables that were given.
 struct AttentionBackward : AttentionInputs {
   Stack out, norms, d_out, d_q, d_k, d_v;
+  Matrix d_lse;
+  BiasTable d_position, d_time;
 
-  explicit AttentionBackward(const declared::jagged_attention_backward_v1& call)
+  explicit AttentionBackward(const declared::jagged_attention_backward_v2& call)
       : AttentionInputs(call),
         out(Stack::of(call.out)),
         norms(Stack::of(call.norms)),
@@ -103,39 +222,20 @@ struct AttentionBackward : AttentionInputs {
         d_k(Stack::of(call.d_k)),
         d_v(Stack::of(call.d_v)) {
     expect_results(out, norms);
-    expect(d_out.is_like(out) && d_q.is_like(q) && d_k.is_like(k) && d_v.is_like(v),
+    if (call.d_lse) d_lse = one_for_each_head(*call.d_lse);
+    expect(std::ssize(call.d_biases) == call.by_position + call.by_time, "the gradients asked for");
+    if (call.by_position) d_position = {call.d_biases.front().matrix()};
+    if (call.by_time) d_time = {call.d_biases.back().matrix()};
+    expect(d_out.is_like(out) && d_q.is_like(q) && d_k.is_like(k) && d_v.is_like(v) &&
+               (!call.by_position || d_position.is_like(changes.position)) &&
+               (!call.by_time || d_time.is_like(changes.time)),
            "derivatives that are like their arrays");
   }
+
+  template <class A>
+  JO_SHARED A d_lse_at(int64_t row, int64_t head) const {
+    return d_lse.rows > 0 ? d_lse.as<A>()[row * q.rows + head] : 0;
+  }
 };
-
-// Where a running maximum starts. It is finite, so that scores of -inf get the weight 0.
-template <class V>
-JO_SHARED V lowest_peak() {
-  return constant<V>(sizeof(Lane<V>) == 4 ? -0x1.fffffep127 : -0x1.fffffffffffffp1023);
-}
-
-template <class V>
-JO_SHARED V sigmoid(V score) {
-  return 1 / (1 + exponential(-score));
-}
-
-// A key's weight in a query's result, and the gradient of their score.
-template <class V>
-struct Weighed {
-  V weight, d_score;
-};
-
-template <class V>
-JO_SHARED Weighed<V> weigh_by_silu(V score, V d_weight) {
-  const V gate = sigmoid(score), weight = score * gate;
-  return {weight, d_weight * (gate + weight * (1 - gate))};
-}
-
-// `mean` is that of d_weight under the weights, which is the dot product of out and d_out.
-template <class V>
-JO_SHARED Weighed<V> weigh_by_softmax(V score, V d_weight, V peak, V inverse_total, V mean) {
-  const V weight = exponential(score - peak) * inverse_total;
-  return {weight, weight * (d_weight - mean)};
-}
 
 }  // namespace jagged

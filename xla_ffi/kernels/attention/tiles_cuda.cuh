@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/attention/signatures.h"
+#include "kernels/attention/walk_cuda.cuh"
 #include "kernels/matmul/sums_cuda.cuh"
 #include "kernels/shared/checks_cuda.cuh"
 
@@ -61,10 +62,12 @@ struct Heads {
   }
 };
 
-// How blocks are numbered: by tile, then head of k, then slice.
+// How blocks are numbered: by tile, then head of k, then slice; and along y by part of the keys.
 struct AttentionGrid {
   Schedule schedule;
   unsigned slices;
+  // For `RunTotals` of the one or two results. Null if no sum can be long.
+  void* totals[2];
 };
 
 struct AttentionJob {
@@ -92,10 +95,29 @@ struct AttentionJob {
             HeadRows{array.step, array.row_step, static_cast<unsigned>(segment.group)}};
   }
 
+  // Of the forward pass. Those of one part of the keys follow those of another.
+  template <class T>
+  JO_DEVICE Heads<T> results(const Stack& array) const {
+    return {array.address(blockIdx.y * array.count + segment.first_row, head * segment.group),
+            array.dtype, array.width,
+            HeadRows{array.step, array.row_step, static_cast<unsigned>(segment.group)}};
+  }
+
   template <class T>
   JO_DEVICE Heads<T> keys(const Stack& array) const {
     return {array.address(segment.first_key, head), array.dtype, array.width,
             HeadRows{array.step, 0, 1}};
+  }
+
+  // For the block's `count` lines of `result`. In `scratch`, those of one head of k lie together.
+  template <class T, int kWidth>
+  JO_DEVICE RunTotals<T> totals(void* scratch, const Stack& result, bool of_queries,
+                                int count) const {
+    const int64_t group = of_queries ? segment.group : 1, column = int64_t{slice} * kWidth;
+    const int64_t row = head * result.count + (of_queries ? segment.first_row : segment.first_key);
+    const int64_t line = blockIdx.y * result.count * result.rows + row * group + first;
+    return {scratch ? static_cast<RunTotal<T>*>(scratch) + line * result.width + column : nullptr,
+            result.width, count, static_cast<int>(lesser<int64_t>(kWidth, result.width - column))};
   }
 };
 
@@ -156,8 +178,8 @@ JO_DEVICE bool has_non_finite(const Tile<T, kRows, kColumns>& tile) {
   return probe != 0;
 }
 
-// `add_product`, term by term, over the keys below `seen_by(query)`. `factors` has a row for each
-// query, and `sums` has one for each query or, if `kByKey`, for each key.
+// `add_product`, term by term, over the keys in the bits `seen_by(query)`. `factors` has a row for
+// each query, and `sums` has one for each query or, if `kByKey`, for each key.
 template <class T, bool kByKey, class Block, class Factors, class Right, class SeenBy>
 JO_DEVICE void add_seen(Block& sums, const Factors& factors, const Right& right, int depth,
                         const SeenBy& seen_by) {
@@ -167,22 +189,47 @@ JO_DEVICE void add_seen(Block& sums, const Factors& factors, const Right& right,
     JO_NO_UNROLL
     for (int d = 0; d < depth; ++d) {
       const int query = kByKey ? d : sums.row(i), key = kByKey ? sums.row(i) : d;
-      if (key < seen_by(query)) sum += widen(factors[query][key]) * widen(right[d][sums.column(i)]);
+      if (seen_by(query) >> key & 1)
+        sum += widen(factors[query][key]) * widen(right[d][sums.column(i)]);
     }
     sums[i] = kIsHalf<T> ? sum : sums[i] + sum;
   }
 }
 
-// How far a sum over keys or queries has come. A long one is cut into runs, for `LongTotals`.
-struct Progress {
-  static constexpr int kLongestRun = 8192;
+// One query's meeting with a tile of keys, which a few neighbouring threads share.
+template <class T, int kWidth>
+struct QueryLine {
+  static constexpr int kSide = kHeads<T, kWidth>, kThreads = kBlockThreads / kSide,
+                       kEach = kSide / kThreads;
 
-  int64_t done, terms;
+  static JO_DEVICE int query() { return threadIdx.x / kThreads; }
+  static JO_DEVICE int key(int i) { return threadIdx.x % kThreads + i * kThreads; }
+  static JO_DEVICE bool leads() { return threadIdx.x % kThreads == 0; }
 
-  JO_DEVICE bool is_first() const { return done <= kLongestRun; }
-  JO_DEVICE bool is_last() const { return done >= terms; }
-  JO_DEVICE bool ends_run() const {
-    return terms > kLongestRun && (is_last() || done % kLongestRun == 0);
+  // Bits by key.
+  uint64_t seen = 0, kept = 0;
+
+  // Calls `add_bias(key, bias)` for the thread's keys that are seen, if scores are changed at all.
+  template <class AddBias>
+  JO_DEVICE QueryLine(const AttentionInputs& args, const AttentionJob& job, Interval queries,
+                      int64_t first_key, const AddBias& add_bias) {
+    const int64_t own = queries.begin + query();
+    if (own < queries.end) {
+      const auto [near, far] = job.segment.keys_seen_by_any({own, own + 1});
+      seen = lines_between(near.begin, near.end, first_key) |
+             lines_between(far.begin, far.end, first_key);
+    }
+    kept = args.changes.has_any() ? 0 : seen;
+    if (!args.changes.has_any()) return;
+    const QueryFacts facts = args.facts_of(job.segment, job.head, lesser(own, queries.end - 1));
+    JO_NO_UNROLL
+    for (int i = 0; i < kEach; ++i) {
+      if (!(seen >> key(i) & 1)) continue;
+      const int64_t position = first_key + key(i), row = job.segment.first_key + position;
+      add_bias(key(i), args.changes.bias<Accum<T>>(facts, row, position));
+      kept |= uint64_t{args.changes.keeps(facts, row)} << key(i);
+    }
+    kept = warp_reduce(kept, Plus{}, kThreads);
   }
 };
 
@@ -205,14 +252,16 @@ JO_DEVICE int heads_from(int64_t first, int64_t end) {
   return static_cast<int>(lesser<int64_t>(kHeads<T, kWidth>, end - first));
 }
 
-inline void validate_offsets(Stream& stream, AttentionInputs& args) {
-  args.offsets = valid_offsets(stream, args.offsets, args.q.count, args.name);
-  args.kv_offsets = valid_offsets(stream, args.kv_offsets, args.k.count, args.kv_name);
-}
+// Records bad data, and makes the offsets safe to follow.
+void validate(Stream& stream, AttentionInputs& args);
 
-// Writes 0 to the rows that are slack, and to those of queries that see no key.
+// Writes 0 to the rows that are slack, to queries that see no key, and to keys past their lengths.
 void clear_unused_rows(Stream& stream, const AttentionInputs& args, bool of_queries,
                        const Stack& first, const Stack& second = {});
+
+// `parts` has the results for `count` parts of the keys.
+void merge_parts(Stream& stream, const Attention& args, const Attention& parts, int count);
+void write_lse(Stream& stream, const Attention& args);
 
 // Calls `body(T{}, width)` with the width of the tiles as a compile-time constant.
 template <class Body>
@@ -222,17 +271,31 @@ void dispatch_tiles(const AttentionInputs& args, const Body& body) {
   });
 }
 
-// Launches a block for each tile of queries, or else of keys, and each slice of `width` columns.
-template <class T, int kWidth, class Shared, class Args>
-void launch_tiles(Stream& stream, void (*kernel)(Args, AttentionGrid), const Args& args,
-                  bool of_queries, int64_t width) {
-  static_assert(sizeof(Shared) <= kMaxSharedBytes);
-  const Schedule schedule{of_queries ? args.offsets : args.kv_offsets, kHeads<T, kWidth>,
-                          of_queries ? args.group : 1};
-  const int64_t slots = schedule.slots(of_queries ? args.q.count : args.k.count),
-                slices = ceil_div(width, kWidth);
-  stream.launch(kernel, {slots * args.k.rows * slices, kBlockThreads, sizeof(Shared)}, args,
-                AttentionGrid{schedule, static_cast<unsigned>(slices)});
-}
+// A launch that writes one or two results, which have rows like those of q or else of k.
+struct Pass {
+  bool of_queries;
+  Stack results[2];
+  int parts = 1;
+
+  // A block for each tile of `side` lines, and each slice of `width` columns.
+  template <class T, class Shared, class Args>
+  void launch(Stream& stream, void (*kernel)(Args, AttentionGrid), const Args& args, int side,
+              int width, int threads) const {
+    static_assert(sizeof(Shared) <= kMaxSharedBytes);
+    const int64_t slices =
+        ceil_div(greater<int64_t>(1, greater(results[0].width, results[1].width)), width);
+    AttentionGrid grid{
+        {of_queries ? args.offsets : args.kv_offsets, side, of_queries ? args.group : 1},
+        static_cast<unsigned>(slices),
+        {}};
+    // A walk's two stretches may each end in a ragged tile.
+    const int64_t lines = of_queries ? args.k.count : args.q.count * args.group;
+    for (int i = 0; i < 2 && (lines + 2 * side) / parts + side > Walk<int, 1>::kLongestRun; ++i) {
+      grid.totals[i] = stream.scratch<RunTotal<T>>(parts * results[i].span());
+    }
+    const int64_t blocks = grid.schedule.slots(results[0].count) * args.k.rows * slices;
+    stream.launch(kernel, {blocks, threads, sizeof(Shared), parts}, args, grid);
+  }
+};
 
 }  // namespace jagged::cuda

@@ -117,14 +117,6 @@ JO_SHARED uintptr_t address_of(const Table& table, int64_t row) {
   return reinterpret_cast<uintptr_t>(table.data) + row * table.stride;
 }
 
-template <class V>
-JO_SHARED auto sum_of_lanes(V value) {
-  if constexpr (kLanesOf<V> > 8) value += swap_lanes<8>(value);
-  if constexpr (kLanesOf<V> > 4) value += swap_lanes<4>(value);
-  if constexpr (kLanesOf<V> > 2) value += swap_lanes<2>(value);
-  return value[0] + value[1];
-}
-
 void check_offsets(Pool& pool, const Bags& bags);
 
 // Throws for the first bad id. Kernels call it once they have met one.

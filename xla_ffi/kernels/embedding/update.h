@@ -5,18 +5,12 @@
 
 #include "declared/embedding_update_v1.h"
 #include "kernels/embedding/bags.h"
+#include "kernels/shared/hash.h"
 #include "runtime/math.h"
 
 namespace jagged {
 
 enum class Optimizer { kSgd, kAdagrad, kRowwiseAdagrad, kAdam };
-
-template <class U>
-JO_SHARED U mixed(U x) {
-  x = (x ^ x >> 16) * 0x85ebca6bu;
-  x = (x ^ x >> 13) * 0xc2b2ae35u;
-  return x ^ x >> 16;
-}
 
 // `x` rounded to one of its two neighbours in the half type T, to each as often as it is near.
 template <class T, class V, class U>

@@ -6,6 +6,29 @@
 
 namespace jagged::cuda {
 
+// The totals of a long sum's runs. They are seldom touched, and the loops that are not
+// unrolled keep them out of registers.
+template <class T, class Block>
+class LongTotals {
+ public:
+  // Empties `sums` at the end of each run, and gives them the totals at the end of the last.
+  JO_DEVICE void take(Block& sums, bool first, bool last) {
+    JO_UNROLL
+    for (int i = 0; i < Block::kCount; ++i) run_[i] = sums[i];
+    JO_NO_UNROLL
+    for (int i = 0; i < Block::kCount; ++i) {
+      totals_[i] = (first ? 0 : totals_[i]) + run_[i];
+      run_[i] = last ? static_cast<Accum<T>>(totals_[i]) : 0;
+    }
+    JO_UNROLL
+    for (int i = 0; i < Block::kCount; ++i) sums[i] = run_[i];
+  }
+
+ private:
+  Accum<T> run_[Block::kCount];
+  std::conditional_t<kIsHalf<T>, float, double> totals_[Block::kCount];
+};
+
 // Terms that are added in float32, and so stay within 1e-4. Such runs are added in float64.
 inline constexpr int kLongestRun = 1024;
 

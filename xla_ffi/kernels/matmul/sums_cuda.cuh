@@ -148,37 +148,6 @@ using Sums = std::conditional_t<kIsHalf<T>,
                                 TensorSums<T, kRows, kColumns, kLeftTransposed, kRightTransposed>,
                                 PlainSums<T, kRows, kColumns, kLeftTransposed, kRightTransposed>>;
 
-// The totals of a long sum's runs. They are seldom touched, and the loops that are not
-// unrolled keep them out of registers.
-template <class T, class Block>
-class LongTotals {
- public:
-  // Empties `sums` at the end of each run, and gives them the totals at the end of the last.
-  JO_DEVICE void take(Block& sums, bool first, bool last) {
-    JO_UNROLL
-    for (int i = 0; i < Block::kCount; ++i) run_[i] = sums[i];
-    JO_NO_UNROLL
-    for (int i = 0; i < Block::kCount; ++i) {
-      totals_[i] = (first ? 0 : totals_[i]) + run_[i];
-      run_[i] = last ? static_cast<Accum<T>>(totals_[i]) : 0;
-    }
-    JO_UNROLL
-    for (int i = 0; i < Block::kCount; ++i) sums[i] = run_[i];
-  }
-
-  template <class Factor>
-  JO_DEVICE void scale(const Factor& factor_of) {
-    JO_UNROLL
-    for (int i = 0; i < Block::kCount; ++i) run_[i] = factor_of(i);
-    JO_NO_UNROLL
-    for (int i = 0; i < Block::kCount; ++i) totals_[i] *= run_[i];
-  }
-
- private:
-  Accum<T> run_[Block::kCount];
-  std::conditional_t<kIsHalf<T>, float, double> totals_[Block::kCount];
-};
-
 // Writes `sums`, each times `factor(row)`, to a window whose dtype is not T.
 template <class T, class RowAt, class Block, class Factor>
 JO_DEVICE void write_cast(const Window<RowAt>& to, Block& sums, const Factor& factor) {

@@ -222,6 +222,14 @@ JO_SHARED V swap_lanes(V value) {
   }(std::make_index_sequence<kLanesOf<V>>());
 }
 
+template <class V>
+JO_SHARED auto sum_of_lanes(V value) {
+  if constexpr (kLanesOf<V> > 8) value += swap_lanes<8>(value);
+  if constexpr (kLanesOf<V> > 4) value += swap_lanes<4>(value);
+  if constexpr (kLanesOf<V> > 2) value += swap_lanes<2>(value);
+  return value[0] + value[1];
+}
+
 // Lane `i` of the result is lane `lanes[i]` of `value`, modulo their number.
 template <class V, class Lanes>
 JO_SHARED V permuted(V value, Lanes lanes) {

@@ -1,7 +1,7 @@
 """Attention within segments, a tile of queries and a tile of keys at a time.
 
-Each query sees one range of keys. A tile of queries, which may span many segments, loops over just
-the keys that one of them sees. The heads that share a head of k and v are queries of their own.
+A tile of queries, which may span many segments, loops over just the keys that one of them sees. The
+heads that share a head of k and v are queries of their own.
 """
 
 from __future__ import annotations
@@ -14,7 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ops_core._backend import Size
+from ops_core._declaration import Call
 from ops_core._primitives import attention
+from ops_jax._portable.attention.rules import Changes, Sight, sight_of
 from ops_jax._portable.shared.arrays import (
     as_index,
     largest_in_batch,
@@ -33,11 +35,12 @@ _State = TypeVar("_State")
 
 
 class _Queries(NamedTuple):
-    """A tile of scaled queries [T, G, D], which see the keys `begin:end`, or a stack of tiles."""
+    """A tile of scaled queries [T, G, D], or a stack of tiles."""
 
     q: Array
-    begin: Array
-    end: Array
+    sight: Sight
+    rows: Array
+    heads: Array  # [T, G]
 
 
 class _Keys(NamedTuple):
@@ -47,7 +50,9 @@ class _Keys(NamedTuple):
     k: Array
     v: Array
     is_seen: Array  # [queries, keys]
+    changes: Changes
     scores: Array  # [queries, keys, G]
+    slopes: Array | float  # Of the cap.
 
 
 class _Sum(NamedTuple):
@@ -77,33 +82,24 @@ class _Sum(NamedTuple):
 
 
 class _Problem:
-    def __init__(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        offsets: Array,
-        kv_offsets: Array,
-        *,
-        causal: bool,
-        scale: float | None,
-        **_: Any,
-    ) -> None:
+    def __init__(self, call: Call) -> None:
+        q, k, self.call = call.q, call.k, call
         (self.rows, heads, width), self.kv_heads = q.shape, k.shape[1]
         self.group = heads // self.kv_heads
         self.tiles = (self.rows * self.group + _TILE - 1) // _TILE
-        self._q_dtype, self.dtype = q.dtype, jnp.promote_types(q.dtype, jnp.float32)
+        self.dtype = jnp.promote_types(q.dtype, jnp.float32)
         has_a_tile = jax.core.min_dim(k.shape[0], _TILE) == _TILE
-        self.k, self.v = (x if has_a_tile else padded(x, _TILE) for x in (k, v))
+        self.k, self.v = (x if has_a_tile else padded(x, _TILE) for x in (k, call.v))
         default = jnp.maximum(as_index(width), 1).astype(self.dtype) ** -0.5
-        self.scale = default if scale is None else scale
+        self.scale = default if call.scale is None else call.scale
 
-        queries, keys = Groups(offsets, self.rows), Groups(kv_offsets, k.shape[0])
-        begin, end = queries.spread(keys.starts), queries.spread(keys.starts + keys.counts)
-        if causal:
-            end = queries.without_slack(end - queries.remaining)
-        begin, end = (self._cut(jnp.repeat(x, self.group)) for x in (begin, end))
-        self.queries = _Queries(self.tiled(q) * self.scale, begin, end)
+        self.groups = Groups(call.offsets, self.rows)
+        sight, rows = jax.tree.map(
+            lambda x: self._cut(jnp.repeat(x, self.group)),
+            (sight_of(call, self.groups), numbers(self.rows)),
+        )
+        own_heads = self.tiled(jnp.broadcast_to(numbers(heads)[:, None], (self.rows, heads, 1)))
+        self.queries = _Queries(self.tiled(q) * self.scale, sight, rows, own_heads[..., 0])
 
     def _cut(self, x: Array) -> Array:
         whole = padded(x, self.tiles * _TILE - x.shape[0])
@@ -124,22 +120,33 @@ class _Problem:
     def over_keys(
         self, queries: _Queries, step: Callable[[_Keys, _State], _State], state: _State
     ) -> _State:
-        sees_any = queries.begin < queries.end
-        end = jnp.where(sees_any, queries.end, 0).max()
-        begin = jnp.where(sees_any, queries.begin, end).min()
+        sight = queries.sight
+        own_begin, own_end = _hull(sight.own, sight.own + (sight.own >= 0))
+        begin, end = _hull(sight.begin, sight.end)
+        begin = jnp.where(own_begin < own_end, jnp.minimum(begin, own_begin), begin)
+        # The queries' own keys follow, where they lie past the rest.
+        before = (end - begin + _TILE - 1) // _TILE
+        own_begin = jnp.maximum(own_begin, begin + before * _TILE)
+        after = (jnp.maximum(own_end - own_begin, 0) + _TILE - 1) // _TILE
 
         def meet(number: Array, state: _State) -> _State:
             # The last tile moves back to fit, over keys that have been met already.
-            new = begin + number * _TILE
+            new = jnp.where(number < before, begin, own_begin - before * _TILE) + number * _TILE
             start = jnp.minimum(new, as_index(self.k.shape[0]) - _TILE)
             tiles = (lax.dynamic_slice_in_dim(x, start, _TILE) for x in (self.k, self.v))
-            k, v = (widened(x.astype(self._q_dtype)) for x in tiles)
-            keys = start + numbers(_TILE)[None]
-            is_seen = jnp.maximum(queries.begin, new)[:, None] <= keys
-            is_seen &= keys < queries.end[:, None]
-            return step(_Keys(start, k, v, is_seen, _dots(queries.q, k)), state)
+            k, v = (widened(x.astype(self.call.q.dtype)) for x in tiles)
+            keys = start + numbers(_TILE)
+            is_seen = sight.sees(keys) & (keys >= new)
+            changes = Changes(self.call, queries.rows, queries.heads, sight.own_place, keys)
+            scores, slopes = changes.changed(_dots(queries.q, k))
+            return step(_Keys(start, k, v, is_seen, changes, scores, slopes), state)
 
-        return repeat((end - begin + _TILE - 1) // _TILE, meet, state)
+        return repeat(before + after, meet, state)
+
+
+def _hull(begins: Array, ends: Array) -> tuple[Array, Array]:
+    end = jnp.where(begins < ends, ends, 0).max()
+    return jnp.where(begins < ends, begins, end).min(), end
 
 
 def _dots(x: Array, y: Array) -> Array:
@@ -160,7 +167,9 @@ def _weighted_sums(weights: Array, is_seen: Array, rows: Array) -> Array:
 
 
 def _add_by_silu(keys: _Keys, sums: _Sum) -> _Sum:
-    return sums.plus(_weighted_sums(jax.nn.silu(keys.scores), keys.is_seen, keys.v))
+    return sums.plus(
+        _weighted_sums(keys.changes.dropped(jax.nn.silu(keys.scores)), keys.is_seen, keys.v)
+    )
 
 
 def _add_by_softmax(keys: _Keys, state: tuple[_Sum, Array, _Sum]) -> tuple[_Sum, Array, _Sum]:
@@ -168,13 +177,14 @@ def _add_by_softmax(keys: _Keys, state: tuple[_Sum, Array, _Sum]) -> tuple[_Sum,
     scores = where_rows(keys.is_seen, keys.scores, -jnp.inf)
     peak = jnp.maximum(old_peak, scores.max(1))
     weights, shrink = jnp.exp(scores - peak[:, None]), jnp.exp(old_peak - peak)
-    sums = sums.times(shrink[..., None]).plus(_weighted_sums(weights, keys.is_seen, keys.v))
+    added = _weighted_sums(keys.changes.dropped(weights), keys.is_seen, keys.v)
+    sums = sums.times(shrink[..., None]).plus(added)
     return sums, peak, total.times(shrink).plus(weights.sum(1))
 
 
 @lowers(attention.JAGGED_ATTENTION)
-def _jagged_attention(silu: bool, **arguments: Any) -> list[Array]:
-    problem = _Problem(**arguments)
+def _jagged_attention(silu: bool, return_lse: bool, **arguments: Any) -> list[Array]:
+    problem = _Problem(Call(arguments))
     heads, dtype = (_TILE, problem.kv_heads), problem.dtype
 
     def attend(queries: _Queries) -> tuple[Array, Array]:
@@ -186,44 +196,59 @@ def _jagged_attention(silu: bool, **arguments: Any) -> list[Array]:
         start = sums, jnp.full(heads, jnp.finfo(dtype).min, dtype), _Sum.zeros(heads, dtype)
         sums, peak, total = problem.over_keys(queries, _add_by_softmax, start)
         inverse = jnp.where(total.value() == 0, 0, 1 / total.value())
-        norms = where_rows(queries.begin < queries.end, jnp.stack([peak, inverse], -1))
+        norms = where_rows(inverse != 0, jnp.stack([peak, inverse], -1))
         return sums.value() * inverse[..., None], norms
 
-    return [problem.untiled(x) for x in lax.map(attend, problem.queries)]
+    out, norms = (problem.untiled(x) for x in lax.map(attend, problem.queries))
+    if not return_lse:
+        return [out, norms]
+    peak, inverse = norms[..., 0], norms[..., 1]
+    lse = jnp.where(inverse == 0, -jnp.inf, peak - jnp.log(inverse))
+    return [out, norms, problem.groups.without_slack(lse)]
 
 
 @lowers(attention.JAGGED_ATTENTION_BACKWARD)
-def _jagged_attention_backward(
-    out: Array, norms: Array, d_out: Array, silu: bool, **arguments: Any
-) -> list[Array]:
-    problem, key_rows = _Problem(**arguments), arguments["k"].shape[0]
+def _jagged_attention_backward(**arguments: Any) -> list[Array]:
+    call = Call(arguments)
+    problem = _Problem(call)
+    tables = ["position_bias"] * call.by_position + ["time_bias"] * call.by_time
 
-    def pull_back(by_keys: tuple[_Sum, _Sum], tile: Any) -> tuple[tuple[_Sum, _Sum], Array]:
-        queries, out, norms, d_out = tile
+    def pull_back(totals: list[_Sum], tile: Any) -> tuple[list[_Sum], Array]:
+        queries, norms, d_out, mean = tile
         peak, inverse = norms[:, None, :, 0], norms[:, None, :, 1]
-        mean = (out * d_out).sum(-1)[:, None]
 
-        def add(keys: _Keys, gradients: tuple[_Sum, _Sum, _Sum]) -> tuple[_Sum, _Sum, _Sum]:
-            d_weights = _dots(d_out, keys.v)
-            if silu:
+        def add(keys: _Keys, gradients: list[_Sum]) -> list[_Sum]:
+            d_weights = keys.changes.dropped(_dots(d_out, keys.v))
+            if call.silu:
                 gate = jax.nn.sigmoid(keys.scores)
                 weights = keys.scores * gate
                 d_scores = d_weights * (gate + weights * (1 - gate))
             else:
                 weights = jnp.exp(keys.scores - peak) * inverse
-                d_scores = weights * (d_weights - mean)
-            d_q, d_k, d_v = gradients
+                d_scores = weights * (d_weights - mean[:, None, :, 0])
+            d_q, d_k, d_v, *d_tables = gradients
+            d_tables = [
+                own.plus(keys.changes.by_entry(name, where_rows(keys.is_seen, d_scores)))
+                for name, own in zip(tables, d_tables)
+            ]
+            weights, d_scores = keys.changes.dropped(weights), d_scores * keys.slopes
             by_k = _weighted_sums(d_scores.swapaxes(0, 1), keys.is_seen.T, queries.q)
             by_v = _weighted_sums(weights.swapaxes(0, 1), keys.is_seen.T, d_out)
             d_q = d_q.plus(_weighted_sums(d_scores, keys.is_seen, keys.k))
-            return d_q, d_k.plus_at(keys.start, by_k), d_v.plus_at(keys.start, by_v)
+            return [d_q, d_k.plus_at(keys.start, by_k), d_v.plus_at(keys.start, by_v), *d_tables]
 
-        start = _Sum.zeros(queries.q.shape, problem.dtype), *by_keys
-        d_q, d_k, d_v = problem.over_keys(queries, add, start)
-        return (d_k, d_v), d_q.value() * problem.scale
+        start = [_Sum.zeros(queries.q.shape, problem.dtype), *totals]
+        d_q, *totals = problem.over_keys(queries, add, start)
+        return totals, d_q.value() * problem.scale
 
-    zeros = _Sum.zeros(problem.k.shape, problem.dtype), _Sum.zeros(problem.v.shape, problem.dtype)
-    by_keys, d_q = lax.scan(
-        pull_back, zeros, (problem.queries, *map(problem.tiled, (out, norms, d_out)))
+    means = (widened(call.out) * widened(call.d_out)).sum(-1, keepdims=True)
+    if call.d_lse is not None:
+        means -= call.d_lse[..., None]
+    summed = problem.k, problem.v, *(arguments[name] for name in tables)
+    (d_k, d_v, *d_tables), d_q = lax.scan(
+        pull_back,
+        [_Sum.zeros(x.shape, problem.dtype) for x in summed],
+        (problem.queries, *map(problem.tiled, (call.norms, call.d_out, means))),
     )
-    return [problem.untiled(d_q), *(lax.slice_in_dim(x.value(), 0, key_rows) for x in by_keys)]
+    by_keys = (lax.slice_in_dim(x.value(), 0, call.k.shape[0]) for x in (d_k, d_v))
+    return [problem.untiled(d_q), *by_keys, *(x.value() for x in d_tables)]

@@ -1,0 +1,10 @@
+"""Random bits from counters, as hash.h makes them."""
+
+import jax.numpy as jnp
+from jax import Array
+
+
+def mixed(x: Array) -> Array:
+    x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
+    return x ^ x >> 16

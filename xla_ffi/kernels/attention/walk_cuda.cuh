@@ -1,0 +1,78 @@
+// A block's pass over the other side's tiles: which of them it meets, and its long sums.
+#pragma once
+
+#include "kernels/attention/mask.h"
+#include "kernels/matmul/tiles_cuda.cuh"
+
+namespace jagged::cuda {
+
+// A bit for each of the 64 lines from `first` on that lies in [begin, end).
+template <class I>
+JO_DEVICE uint64_t lines_between(I begin, I end, I first) {
+  const auto below = [](I count) {
+    return count <= 0 ? 0 : count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1;
+  };
+  return below(end - first) & ~below(begin - first);
+}
+
+// The tiles of `kSide` lines that cover what the block's own lines see, or its part of those.
+template <class I, int kSide>
+struct Walk {
+  // A sum over more lines is cut into runs.
+  static constexpr int kLongestRun = 8192, kRunTiles = kLongestRun / kSide;
+
+  I count, start, gap_at, gap;
+
+  static JO_DEVICE Walk over(const Intervals& seen) {
+    const int64_t before = ceil_div(seen.first.size(), kSide);
+    const int64_t reached = seen.first.begin + before * kSide;
+    const Interval rest = seen.second & Interval{reached, INT64_MAX};
+    const int64_t all = before + ceil_div(rest.size(), kSide);
+    const int64_t each = gridDim.y == 1 ? all : ceil_div(all, gridDim.y);
+    const int64_t skipped = lesser(all, blockIdx.y * each);
+    return {static_cast<I>(lesser(each, all - skipped)),
+            static_cast<I>(seen.first.begin + skipped * kSide), static_cast<I>(before - skipped),
+            static_cast<I>(rest.begin - reached)};
+  }
+
+  // The first line of a tile.
+  JO_DEVICE I operator[](I tile) const { return start + tile * kSide + (tile >= gap_at ? gap : 0); }
+
+  JO_DEVICE bool ends_run(I tile) const {
+    return count > kRunTiles && (tile + 1 == count || (tile + 1) % kRunTiles == 0);
+  }
+};
+
+template <class T>
+using RunTotal = std::conditional_t<kIsHalf<T>, float, double>;
+
+// The totals of a block's earlier runs. They wait in scratch space, which short sums never touch.
+template <class T>
+struct RunTotals {
+  RunTotal<T>* first;
+  int64_t step;
+  int rows, columns;
+
+  // Empties `sums` into the totals, each first multiplied by `shrink(i)`. After the last run it
+  // gives them the totals instead.
+  template <class Block, class I, int kSide, class Shrink>
+  JO_DEVICE void take(Block& sums, const Walk<I, kSide>& walk, I tile, const Shrink& shrink) const {
+    const bool is_first = tile < walk.kRunTiles, is_last = tile + 1 == walk.count;
+    JO_UNROLL
+    for (int i = 0; i < Block::kCount; ++i) {
+      if (sums.row(i) >= rows || sums.column(i) >= columns) continue;
+      // One at a time, to spare registers.
+      volatile RunTotal<T>* kept = in_global(first) + (sums.row(i) * step + sums.column(i));
+      const RunTotal<T> total = is_first ? sums[i] : *kept * shrink(i) + sums[i];
+      *kept = total;
+      sums[i] = is_last ? static_cast<Accum<T>>(total) : 0;
+    }
+  }
+
+  template <class Block, class I, int kSide>
+  JO_DEVICE void take(Block& sums, const Walk<I, kSide>& walk, I tile) const {
+    take(sums, walk, tile, [](int) { return 1; });
+  }
+};
+
+}  // namespace jagged::cuda
