@@ -17,6 +17,7 @@ from ops_core._ops.segment import indexing as _indexing
 from ops_core._ops.segment import reductions as _reductions
 from ops_core._ops.segment import rowwise as _rowwise
 from ops_core._prepared import Edges, Segments
+from ops_jax import compat as compat
 from ops_jax import embedding as embedding
 from ops_jax._errors import check_errors, defer_errors
 from ops_jax._export_checks import disabled_export_checks

@@ -17,6 +17,7 @@ from ops_core._ops.segment import indexing as _indexing
 from ops_core._ops.segment import reductions as _reductions
 from ops_core._ops.segment import rowwise as _rowwise
 from ops_core._prepared import Edges, Segments
+from ops_torch import compat as compat
 from ops_torch import embedding as embedding
 from ops_torch import nn as nn
 from ops_torch._errors import check_errors

@@ -1,8 +1,23 @@
 """Other libraries' interfaces, over our ops.
 
-The modules `pyg` and `torchrec` need those libraries, and so are imported only when asked for.
+The modules `pyg`, `torchrec` and `transformers` need those libraries, and so are imported only when
+asked for.
 """
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
+from ops_torch import _grouped_mm
+from ops_torch._public import public as _public
 from ops_torch.compat import fbgemm, torch_scatter
 
-__all__ = ["fbgemm", "torch_scatter"]
+grouped_mm = _public(_grouped_mm.grouped_mm, __name__)
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name not in ("pyg", "torchrec", "transformers"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _importlib.import_module(f"{__name__}.{name}")
+
+
+__all__ = ["fbgemm", "grouped_mm", "torch_scatter"]

@@ -1,0 +1,1 @@
+"""Attention and experts for Hugging Face transformers."""
