@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "names",
         nargs="*",
-        help="parts of names, or main, embedding, graph, small, cliff, other or gpu",
+        help="parts of names, or main, embedding, graph, model, small, cliff, other or gpu",
     )
     add("--framework", choices=["torch", "jax"])
     add("--device", default="cpu", choices=["cpu", "cuda"])

@@ -119,6 +119,7 @@ def write(rows: Sequence[Row]) -> None:
         ("Whole training steps", _list, of("example")),
         ("Embedding tables", _list, of("embedding")),
         ("Graphs", _list, of("graph")),
+        ("Experts and attention in models", _list, of("model")),
         ("Small eager calls", _list, of("small")),
         ("Cliffs", _list, of("cliff")),
         ("Other inputs", _grid, of("sweep")),

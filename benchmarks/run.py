@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -128,13 +127,13 @@ def run_growth(row: Row, workload: Workload, data: Data, peer: str | None) -> No
 
 
 def example_rows() -> Iterator[Row]:
-    for name in ("graph_attention", "next_movie", "experts"):
-        with contextlib.redirect_stdout(None):
-            runs = importlib.import_module(f"examples.{name}").main()
-        for framework in STEPS:
-            row = Row(name, "", framework, 1, "example")
-            for label, key in ((OURS, framework), ("its own ops", f"{framework}, own ops")):
-                if key in runs:
-                    row.seconds[label] = runs[key].seconds
-                    row.peak_bytes[label] = measure.peak_bytes(runs[key].again)
-            yield row
+    from examples import graph_attention
+
+    with contextlib.redirect_stdout(None):
+        runs = graph_attention.main()
+    for framework in STEPS:
+        row = Row("graph_attention", "", framework, 1, "example")
+        for label, key in ((OURS, framework), ("its own ops", f"{framework}, own ops")):
+            row.seconds[label] = runs[key].seconds
+            row.peak_bytes[label] = measure.peak_bytes(runs[key].again)
+        yield row

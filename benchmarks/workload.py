@@ -11,7 +11,9 @@ from benchmarks.data import Data
 OURS = "ours"
 Contenders = Mapping[str, Callable[..., Any]]
 # Which table of the performance page a row is in.
-Kind = Literal["main", "graph", "embedding", "small", "cliff", "other", "sweep", "example", "gpu"]
+Kind = Literal[
+    "main", "graph", "embedding", "model", "small", "cliff", "other", "sweep", "example", "gpu"
+]
 
 
 @dataclass(frozen=True)

@@ -1,60 +1,85 @@
-"""A top-2 expert layer that drops no token: `python -m examples.experts`.
+"""A top-2 expert layer that drops no token, in torch: `python -m examples.experts`.
 
-A token is a MovieLens user and movie, and the layer predicts the rating. `group_by` sorts the
-tokens' choices by expert, `jagged_matmul` runs every expert on just its own rows, however many, and
-`gather_reduce` gives each token the weighted sum of its two results.
+A token is a MovieLens (GroupLens) user and movie, and the layer predicts the rating. `group_by`
+sorts the tokens' choices by expert, `jagged_matmul` runs every expert on just its own rows, however
+many, and `gather_reduce` gives each token the weighted sum of its two results.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import time
 
-import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
+import ops_torch
 from examples import movielens
-from examples.training import Arrays, Run, compare
 
-EXPERTS, CHOICES, WIDTH, HIDDEN, TOKENS = 8, 2, 64, 128, 4096
-
-
-def expert_layer(lib: Any, ops: Any, weights: Arrays, x: Any) -> Any:
-    tokens = lib.arange(len(x) + 1)
-    scores, rows = ops.segment_topk(
-        (x @ weights["router"]).reshape(-1), offsets=tokens * EXPERTS, k=CHOICES
-    )
-    gates = ops.segment_softmax(scores.reshape(-1), offsets=tokens * CHOICES)
-    order, offsets = ops.group_by(rows.reshape(-1) % EXPERTS, EXPERTS)
-    routed = ops.index_select(x, 0, order // CHOICES)
-    hidden = lib.tanh(ops.jagged_matmul(routed, offsets, weights["up"], bias=weights["bias"]))
-    answers = ops.jagged_matmul(hidden, offsets, weights["down"])
-    places = ops.invert_permutation(order)
-    return ops.gather_reduce(answers, places, offsets=tokens * CHOICES, weights=gates)
+EXPERTS, CHOICES, WIDTH, HIDDEN, TOKENS = 16, 2, 64, 128, 2048
 
 
-def loss(lib: Any, ops: Any, weights: Arrays, batch: Arrays) -> Any:
-    user, movie = (ops.index_select(weights[name], 0, batch[name]) for name in ("users", "movies"))
-    predicted = 3.5 + expert_layer(lib, ops, weights, user + movie) @ weights["read"]
-    return ((predicted - batch["ratings"]) ** 2).mean()
+class Experts(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.router = nn.Linear(WIDTH, EXPERTS)
+        # Each expert's weights lie as those of nn.Linear do.
+        self.up = nn.Parameter(torch.randn(EXPERTS, HIDDEN, WIDTH) / WIDTH**0.5)
+        self.down = nn.Parameter(torch.randn(EXPERTS, WIDTH, HIDDEN) / HIDDEN**0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores, chosen = self.router(x).topk(CHOICES)
+        return self.consult(x, chosen.flatten(), scores.softmax(1).flatten())
+
+    def consult(self, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+        order, offsets = ops_torch.group_by(chosen, EXPERTS)
+        rows = ops_torch.index_select(x, 0, order // CHOICES)
+        hidden = ops_torch.jagged_matmul(rows, offsets, self.up, transposed=True)
+        answers = ops_torch.jagged_matmul(
+            functional.silu(hidden), offsets, self.down, transposed=True
+        )
+        places, by_token = ops_torch.invert_permutation(order), torch.arange(len(x) + 1) * CHOICES
+        return ops_torch.gather_reduce(answers, places, offsets=by_token, weights=gates)
 
 
-def main(steps: int = 40) -> dict[str, Run]:
-    data, rng = movielens.load(), np.random.default_rng(0)
-    shapes = {
-        "users": (data.user_count, WIDTH),
-        "movies": (data.movie_count, WIDTH),
-        "router": (WIDTH, EXPERTS),
-        "up": (EXPERTS, WIDTH, HIDDEN),
-        "bias": (EXPERTS, HIDDEN),
-        "down": (EXPERTS, HIDDEN, WIDTH),
-        "read": (WIDTH,),
-    }
-    weights = {name: 0.1 * rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    batches = [
-        {"users": data.users[rows], "movies": data.movies[rows], "ratings": data.ratings[rows]}
-        for rows in rng.integers(0, len(data.ratings), (steps, TOKENS))
-    ]
-    title = f"{CHOICES} of {EXPERTS} experts for each MovieLens rating (GroupLens): squared error"
-    return compare(title, loss, weights, batches, 0.005)
+class Model(nn.Module):
+    def __init__(self, users: int, movies: int, experts: type[Experts] = Experts) -> None:
+        super().__init__()
+        self.users = nn.Parameter(0.01 * torch.randn(users, WIDTH))
+        self.movies = nn.Parameter(0.01 * torch.randn(movies, WIDTH))
+        self.experts, self.read = experts(), nn.Linear(WIDTH, 1)
+
+    def loss(self, rows: Tensor) -> Tensor:
+        """The mean squared error on these ratings."""
+        data = movielens.load()
+        users, movies, ratings = (
+            torch.from_numpy(x)[rows] for x in (data.users, data.movies, data.ratings)
+        )
+        x = functional.embedding(users, self.users) + functional.embedding(movies, self.movies)
+        return functional.mse_loss(3.5 + self.read(self.experts(x))[:, 0], ratings)
+
+
+def main(epochs: int = 2) -> float:
+    torch.manual_seed(0)
+    data = movielens.load()
+    model, rows = Model(data.user_count, data.movie_count), torch.randperm(len(data.ratings))
+    held_out, known = rows[: len(rows) // 10], rows[len(rows) // 10 :]
+    optimizer = torch.optim.Adam(model.parameters(), 0.002, fused=True)
+
+    start = time.perf_counter()
+    for epoch in range(epochs):
+        for batch in known[torch.randperm(len(known))].split(TOKENS):
+            optimizer.zero_grad()
+            loss = model.loss(batch)
+            loss.backward()
+            optimizer.step()
+        print(f"epoch {epoch}: squared error {loss.item():.3f}")
+    print(f"Trained in {time.perf_counter() - start:.1f} s")
+
+    with torch.no_grad():
+        error = model.loss(held_out).sqrt().item()
+    print(f"RMSE on held-out ratings: {error:.3f}; of the mean rating: {data.ratings.std():.3f}")
+    return error
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ class MovieLens:
     users: Ints
     movies: Ints
     ratings: npt.NDArray[np.float32]
+    times: Ints  # In seconds.
     user_offsets: Ints
     user_count: int
     movie_count: int
@@ -47,7 +48,10 @@ def load() -> MovieLens:
     table = data("dslabs", "movielens").sort_values(["userId", "timestamp", "movieId"])
     users, movies = _numbered(table["userId"]), _numbered(table["movieId"])
     ratings, offsets = table["rating"].to_numpy(np.float32), offsets_of(np.bincount(users))
-    return MovieLens(users, movies, ratings, offsets, int(users.max()) + 1, int(movies.max()) + 1)
+    times = table["timestamp"].to_numpy(np.int32)
+    return MovieLens(
+        users, movies, ratings, times, offsets, int(users.max()) + 1, int(movies.max()) + 1
+    )
 
 
 def rating_batches(size: int, held_out: bool, epochs: int = 1) -> Iterator[Batch]:

@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
+import torch
 
 from examples import (
+    experts,
     flax_recommender,
     graph_attention,
     jax_ratings,
     movielens,
+    next_movie,
     pyg_ratings,
     recommender,
 )
@@ -24,6 +27,21 @@ def test_graph_models_beat_the_mean_rating(example):
     assert example.main() < 0.97 * movielens.load().ratings.std()
 
 
-@pytest.mark.parametrize("example", [recommender, flax_recommender])
+@pytest.mark.parametrize("example", [recommender, flax_recommender, experts])
 def test_recommenders_beat_the_mean_rating(example):
     assert example.main() < 0.88 * movielens.load().ratings.std()
+
+
+def test_hstu_beats_the_most_popular_movies():
+    ours, popular = next_movie.main(3)
+    assert ours > 1.2 * popular > 0
+
+
+def test_no_token_is_dropped_when_all_choose_the_same_experts():
+    layer, x = experts.Experts().double(), torch.rand(50, experts.WIDTH).double()
+    layer.router.weight.data.zero_()
+    layer.router.bias.data = torch.isin(
+        torch.arange(experts.EXPERTS), torch.tensor([2, 5])
+    ).double()
+    answers = torch.nn.functional.silu(x @ layer.up.mT) @ layer.down.mT
+    torch.testing.assert_close(layer(x), answers[[2, 5]].mean(0))

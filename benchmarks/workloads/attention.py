@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import jax
@@ -58,3 +59,52 @@ def long_attention(data: Data) -> Race:
     lengths = np.minimum(Data(scale=1 / 128).lengths + 1, 512)
     lengths[len(lengths) // 2] = data.scaled(16_384)
     return dataclasses.replace(_attention_race(data, lengths, 1), memory=True)
+
+
+def _decoding(segments: int, keys: int, heads: int, kv_heads: int, data: Data) -> Race:
+    """Each side gets the cache in the layout that suits it."""
+    keys, width = data.scaled(keys), data.width
+    q = data.normal(segments, heads, width)
+    k, v = (data.normal(segments * keys, kv_heads, width, stream=i) for i in (1, 2))
+    by_head = (x.reshape(segments, keys, kv_heads, width).swapaxes(1, 2).copy() for x in (k, v))
+    offsets = np.arange(segments + 1)
+
+    def ours(q: Any, k: Any, v: Any, offsets: Any, kv_offsets: Any, *_: Any) -> Any:
+        return ops_torch.jagged_attention(q, k, v, offsets, kv_offsets=kv_offsets)
+
+    def sdpa(q: Any, *rest: Any) -> Any:
+        # The heads that share keys go in as queries, so that the cache is read once.
+        grouped = q.view(segments, kv_heads, -1, width)
+        return scaled_dot_product_attention(grouped, *rest[-2:]).reshape(q.shape)
+
+    args = q, k, v, offsets, offsets * keys, *by_head
+    return Race(args, {OURS: ours, "SDPA": sdpa}, peers_compile=False, read=k.nbytes + v.nbytes)
+
+
+for _sizes in ((1, 4096, 8, 8), (1, 32_768, 8, 1), (1, 32_768, 32, 8), (8, 4096, 8, 8)):
+    _title = "decoding, {} by {:,} keys, {} heads on {}".format(*_sizes)
+    workload(_title, 1.2, sweeps=False, kind="model", width=128)(partial(_decoding, *_sizes))
+
+
+@workload("attention in a window of 128, one sequence of 8,192, train", sweeps=False, kind="model")
+def windowed(data: Data) -> Race:
+    rows = data.scaled(64) * 128
+    distances = torch.arange(128)[:, None] + 128 - torch.arange(256)
+    mask = ((distances >= 0) & (distances < 128)).repeat(rows // 128, 1, 1, 1)
+    mask[0, ..., :128] = False
+
+    def ours(q: Any, k: Any, v: Any, offsets: Any) -> Any:
+        return ops_torch.jagged_attention(q, k, v, offsets, window=(127, 0))
+
+    def by_blocks(q: Any, k: Any, v: Any, offsets: Any) -> Any:
+        q, k, v = (x.unflatten(0, (-1, 128)) for x in (q, k, v))
+        k, v = (torch.cat([x.roll(1, 0), x], 1) for x in (k, v))
+        out = scaled_dot_product_attention(
+            *(x.transpose(1, 2) for x in (q, k, v)), mask.to(q.device)
+        )
+        return out.transpose(1, 2).flatten(0, 1)
+
+    args = *(data.normal(rows, 4, data.width, stream=i) for i in range(3)), np.array([0, rows])
+    return Race(
+        args, {OURS: ours, "SDPA by blocks": by_blocks}, train=(0, 1, 2), peers_compile=False
+    )

@@ -1,0 +1,114 @@
+"""Experts as language models have them, and the whole step of the experts example."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+import ops_torch
+from benchmarks.data import Data
+from benchmarks.workload import OURS, Race, workload
+from examples import experts, movielens
+
+
+def _loop_of_linear(x: Any, counts: list[int], weights: Any) -> Any:
+    # In backward, each index into the weights would make a whole gradient.
+    matrices = weights.unbind() if weights.requires_grad else weights
+    pieces = enumerate(x.split(counts))
+    return torch.cat([functional.linear(own, matrices[s]) for s, own in pieces if counts[s]])
+
+
+def _race(
+    count: int,
+    depth: int,
+    width: int,
+    rows: int,
+    data: Data,
+    train: bool = False,
+    linear: bool = True,
+) -> Race:
+    rng = data.rng()
+    if rows < count:
+        counts = np.bincount(rng.choice(count, rows, replace=False), minlength=count)
+    else:
+        counts = rng.multinomial(rows, rng.dirichlet([16] * count))
+    offsets, split = np.cumsum([0, *counts]), counts.tolist()
+    ends = torch.from_numpy(offsets[1:]).int()
+
+    def as_linear(w: Any) -> Any:
+        return w if linear else w.mT
+
+    contenders = {
+        OURS: lambda x, offsets, w: ops_torch.jagged_matmul(x, offsets, w, transposed=linear),
+        "grouped_mm": lambda x, offsets, w: torch._grouped_mm(
+            x, as_linear(w).mT, ends.to(x.device)
+        ),
+        "loop of linear": lambda x, offsets, w: _loop_of_linear(x, split, as_linear(w)),
+    }
+    # Drawing all of them would take longer than the race.
+    matrix = data.normal(*((width, depth) if linear else (depth, width)), stream=3)
+    weights = np.stack([np.roll(matrix, s) for s in range(count)])
+    args = data.normal(rows, depth), offsets, weights
+    return Race(args, contenders, train=(0, 2) if train else (), peers_compile=False)
+
+
+for _dtype, _aim in (("float32", 1.2), ("bfloat16", 0.9)):
+    for _name, _target, _make in (
+        ("4,096 rows", _aim, partial(_race, 64, 2048, 768, 4096)),
+        ("8 rows", 1, partial(_race, 64, 2048, 768, 8)),
+        ("4,096 rows, train", _aim, partial(_race, 64, 2048, 768, 4096, train=True)),
+        ("4,096 rows, by input", _aim, partial(_race, 64, 2048, 768, 4096, linear=False)),
+        ("512 rows", 1, partial(_race, 64, 2048, 768, 512)),
+    ):
+        _title = f"64 experts of 768 by 2048, {_name}, {_dtype}"
+        workload(_title, _target, sweeps=False, kind="model", dtype=_dtype)(_make)
+workload(
+    "8 experts of 1024 by 1024, 4,096 rows, bfloat16",
+    0.9,
+    sweeps=False,
+    kind="model",
+    dtype="bfloat16",
+)(partial(_race, 8, 1024, 1024, 4096))
+
+
+def _in_torch(project: Callable[[Any, Any, Any], Any]) -> type[experts.Experts]:
+    class Peer(experts.Experts):
+        def consult(self, x: Any, chosen: Any, gates: Any) -> Any:
+            order, counts = chosen.argsort(), chosen.bincount(minlength=experts.EXPERTS)
+            tokens = order // experts.CHOICES
+            hidden = functional.silu(project(x.index_select(0, tokens), counts, self.up))
+            answers = project(hidden, counts, self.down) * gates[order, None]
+            return torch.zeros_like(x).index_add_(0, tokens, answers)
+
+    return Peer
+
+
+@workload("the experts example, whole step", sweeps=False, kind="model")
+def whole_step(_: Data) -> Race:
+    def prepare(layer: type[experts.Experts], rows: Any) -> Callable[[], Any]:
+        torch.manual_seed(0)
+        data = movielens.load()
+        model = experts.Model(data.user_count, data.movie_count, layer)
+        optimizer = torch.optim.Adam(model.parameters(), 0.002, fused=True)
+
+        def step() -> Any:
+            optimizer.zero_grad()
+            (loss := model.loss(rows)).backward()
+            optimizer.step()
+            return loss.detach()
+
+        return step
+
+    layers = {
+        OURS: experts.Experts,
+        "grouped_mm": _in_torch(lambda x, n, w: torch._grouped_mm(x, w.mT, n.cumsum(0).int())),
+        "loop of linear": _in_torch(lambda x, n, w: _loop_of_linear(x, n.tolist(), w)),
+    }
+    rows = np.random.default_rng(0).integers(0, 100_000, experts.TOKENS)
+    contenders = {name: partial(prepare, layer) for name, layer in layers.items()}
+    return Race((rows,), contenders, peers_compile=False, keeps_state=True)
