@@ -88,10 +88,13 @@ def nothing_intercepts(tensors: Sequence[torch.Tensor]) -> bool:
     return True
 
 
+is_autocasting = _C._is_any_autocast_enabled
+
 # The same question, in the terms of `attach_shortcuts` in shortcut.h. Key sets are slow to read.
 SHORTCUT_CHECKS = (
     _PLAIN_TYPES,
     torch.is_grad_enabled,
+    is_autocasting,
     partial(_C._autograd._top_saved_tensors_default_hooks, True),
     (
         _in_function_mode,

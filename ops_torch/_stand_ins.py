@@ -11,6 +11,7 @@ import torch
 from ops_core._declaration import Call
 from ops_core._derivatives import Node
 from ops_core._primitive import Primitive, is_inexact
+from ops_torch import _private
 from ops_torch._launch import DTYPE_NAMES, DTYPES
 
 _EQUAL, _UNEQUAL, _AT_LEAST = range(3)
@@ -93,6 +94,10 @@ class StandIn:
     def ndim(self) -> int:
         return len(self.shape)
 
+    def stride(self) -> tuple[int, ...]:
+        """A recipe serves any strides, but a gradient should lie as its array does."""
+        return _give_up() if self.moves else (1,) * self.ndim
+
     def reshape(self, *shape: Any) -> StandIn:
         whole = tuple(shape[0]) if isinstance(shape[0], (tuple, list)) else shape
         if any(type(n) is int and n < 0 for n in whole):
@@ -155,6 +160,10 @@ class Recorder:
 
     def is_weak(self, x: Any) -> bool:
         return False
+
+    def autocast_dtype(self, x: Any) -> None:
+        if _private.is_autocasting():
+            raise NoRecipe
 
     def cast(self, x: Any, dtype: Any) -> Any:
         return x if DTYPES[dtype] == x.dtype else _give_up()

@@ -22,7 +22,13 @@ def launch_torch(
     /,
 ) -> list[Any] | None: ...
 def attach_shortcuts(
-    plain_types: Any, is_grad_enabled: Any, saving_is_watched: Any, switches: Any, settings: Any, /
+    plain_types: Any,
+    is_grad_enabled: Any,
+    is_autocasting: Any,
+    saving_is_watched: Any,
+    switches: Any,
+    settings: Any,
+    /,
 ) -> None: ...
 def new_shortcut(
     record: Callable[..., Any], sizes: frozenset[int | str], /

@@ -65,6 +65,21 @@ def test_no_op_or_rule_runs_in_python(name, trains):
         assert [file for file in files_run(step) if "ops_core" in file]
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: ops.jagged_matmul(X, OFFSETS, X[:4].view(2, 2, 2).mT),
+        lambda: ops.jagged_attention(*[X[:, None]] * 3, OFFSETS, causal=True),
+    ],
+    ids=["matmul", "attention"],
+)
+def test_matrix_ops_take_the_short_way_except_under_autocast(call):
+    assert not [file for file in files_run(warmed(call)) if "ops_core" in file]
+    with torch.autocast("cpu"):
+        assert warmed(call)().dtype == torch.bfloat16
+    assert call().dtype == torch.float32
+
+
 @every_example()
 def test_the_short_way_gives_the_same_bits_at_every_size(example):
     for case in [*resized_cases(example), example.case(segments=1), example.case(segments=5)]:

@@ -13,7 +13,7 @@ struct Setting {
   PyObject *object, *name, *value;
 };
 
-PyObject *plain_type, *parameter_type, *is_grad_enabled, *saving_is_watched;
+PyObject *plain_type, *parameter_type, *is_grad_enabled, *is_autocasting, *saving_is_watched;
 std::vector<PyObject*> switches;
 std::vector<Setting> settings;
 const Name kIsCuda("is_cuda"), kIsNeg("is_neg"), kRequiresGrad("requires_grad");
@@ -149,6 +149,7 @@ class Shortcut {
     for (Py_ssize_t i = 0; i < count; ++i) {
       if (!arguments.add(PyTuple_GetItem(args, i), is_size_at_[i])) return false;
     }
+    arguments.key += is_on(is_autocasting);
     PyObject *name, *value;
     for (Py_ssize_t cursor = 0; PyDict_Next(kwargs, &cursor, &name, &value);) {
       arguments.key.append(sizeof(void*), '\0');  // No type or dtype has this address.
@@ -206,9 +207,9 @@ PyMethodDef take_definition{"shortcut", fast_call(take), METH_FASTCALL, nullptr}
 
 PyObject* attach_shortcuts(PyObject*, PyObject* args) {
   PyObject *functions, *triples;
-  if (!PyArg_ParseTuple(Py_NewRef(args), "(OO)OOO!O!", &plain_type, &parameter_type,
-                        &is_grad_enabled, &saving_is_watched, &PyTuple_Type, &functions,
-                        &PyTuple_Type, &triples)) {
+  if (!PyArg_ParseTuple(Py_NewRef(args), "(OO)OOOO!O!", &plain_type, &parameter_type,
+                        &is_grad_enabled, &is_autocasting, &saving_is_watched, &PyTuple_Type,
+                        &functions, &PyTuple_Type, &triples)) {
     return nullptr;
   }
   for (Py_ssize_t i = 0; i < PyTuple_Size(functions); ++i)

@@ -5,9 +5,10 @@
 
 namespace jagged {
 
-// attach_shortcuts(plain_types, is_grad_enabled, saving_is_watched, switches, settings). A shortcut
-// is taken only while all `switches` return something false, and each (object, name, value) of
-// `settings` holds. For a call that needs a gradient, `saving_is_watched` is one more switch.
+// attach_shortcuts(plain_types, is_grad_enabled, is_autocasting, saving_is_watched, switches,
+// settings). A shortcut is taken only while all `switches` return something false, and each
+// (object, name, value) of `settings` holds. For a call that needs a gradient, `saving_is_watched`
+// is one more switch. Calls under autocast have recipes of their own.
 PyObject* attach_shortcuts(PyObject* module, PyObject* args);
 
 // new_shortcut(record, sizes): a function of (args, kwargs) that gives the op's result, or None.

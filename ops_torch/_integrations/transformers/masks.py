@@ -95,7 +95,8 @@ def _passes(begins: _Ints, ends: _Ints, keys: int, device: torch.device) -> list
         lengths[1::2] = 0
         own = [torch.from_numpy(x).to(device) for x in (offsets, kv_offsets, lengths)]
         options: dict[str, Any] = {"kv_offsets": own[1], "kv_lengths": own[2]}
-        if chosen is is_causal:
-            options["window"] = (widest - 1 if lengths.max() > widest else None), 0
+        options["causal"] = chosen is is_causal
+        if lengths.max() > widest:
+            options["window"] = widest - 1, None
         passes.append(Pass(own[0], options))
     return passes or None

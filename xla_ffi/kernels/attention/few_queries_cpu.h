@@ -9,14 +9,13 @@ namespace jagged::cpu {
 // Forward and backward have to agree on this, or their scores would be rounded differently.
 template <class A>
 bool has_few_queries(const AttentionSegment& segment) {
-  return segment.queries() <= greater(kLanes<A> / 2, 2);
+  return segment.queries() <= greater(kLanes<A> / (segment.keys < 64 ? 4 : 2), 2);
 }
 
-// A query's dot product with each of `count` keys, a vector of them at a time. Rows have whole
-// vectors. Whatever lies `ahead` elements after a key is fetched meanwhile.
+// A query's dot product with each of `count` keys, with the bits that `FewQueries` gives it. Rows
+// have whole vectors, and so does `to`.
 template <class A>
-void dot_with_keys(A* to, const A* query, Rows<const A> keys, int64_t count, int64_t width,
-                   int64_t ahead = 0);
+void dot_with_keys(A* to, const A* query, Rows<const A> keys, int64_t count, int64_t width);
 
 // Where a segment's results go, or those of one part of its keys.
 struct Destination {
@@ -33,7 +32,9 @@ class FewQueries {
   void attend(const AttentionSegment& segment, Interval keys, const Destination& to);
 
  private:
-  Rows<const A> rows_of(const Stack& array, int64_t head, Interval keys);
+  // Calls `body(head, turn, its rows, how far ahead to fetch)` for each head of each few keys.
+  template <class Body>
+  void for_each_turn(const Stack& array, Interval keys, const Body& body);
   void score();
   void weigh(int64_t row, int64_t head);
   void add_values();
@@ -42,7 +43,7 @@ class FewQueries {
   AttentionSegment segment_;
   Interval keys_;
   // These have a row for each head of each row.
-  Block<A> queries_, weights_, sums_, norms_;
+  Block<A> queries_, weights_, recent_, sums_, norms_;
   Block<A> staged_;
 };
 

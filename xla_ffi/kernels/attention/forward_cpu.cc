@@ -190,7 +190,8 @@ class Forward {
         // Under a causal mask the last queries take longest, so they start first.
         for (int64_t block = blocks - 1; block >= 0; --block) list_.add_part(s, block, 0);
       } else {
-        list_.add_whole(s, segment.queries(), parts.seen.size(), is_few);
+        // With few queries, reading a key costs as much as meeting many.
+        list_.add_whole(s, is_few ? 32 : segment.queries(), parts.seen.size(), is_few);
       }
     }
     if (rows == 0) return;

@@ -15,7 +15,8 @@ Sight<A>::Sight(const AttentionSegment& segment, Interval own_queries, Interval 
   const Mask mask = segment.mask;
   const int64_t row = segment.row_of(queries.begin);
   int64_t position = segment.position_of_row(row), member = queries.begin - row * segment.group;
-  for (int64_t i = 0; i < columns; ++i) {
+  for (A* lanes : {begins_, ends_, selves_}) store(lanes + columns - kLanes<A>, Vec<A>{});
+  for (int64_t i = 0; i < queries.size(); ++i) {
     const Interval seen = mask.history_seen_by(position);
     begins_[i] = static_cast<A>(seen.begin - keys.begin);
     ends_[i] = static_cast<A>(seen.end - keys.begin);
