@@ -18,7 +18,7 @@ from ops_core._primitive import (
 
 _HEADS = Operand(3, Layout.ROWS)
 _PACKED = Operand(3)
-_OPTION, _TABLE = Operand(1, optional=True), Operand(2, optional=True)
+_OPTION, _TABLE = Operand(1, optional=True), Operand(2, Layout.ROWS, optional=True)
 
 
 class _FirstOrderOnly(Primitive):
@@ -113,7 +113,7 @@ class _JaggedAttentionBackward(_FirstOrderOnly):
         "out": _PACKED,
         "norms": _PACKED,
         "d_out": _HEADS,
-        "d_lse": _TABLE,
+        "d_lse": Operand(2, optional=True),
     }
     linear_in = ("d_out", "d_lse")  # So that its transpose is refused in the op's own words.
     outputs = {"d_q": _PACKED, "d_k": _PACKED, "d_v": _PACKED, "d_biases": Operand(2, many=True)}

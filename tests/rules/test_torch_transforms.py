@@ -137,7 +137,8 @@ def test_modes_and_tensors_without_data(example):
     with torch.autocast("cpu", torch.bfloat16):
         lowered = function(*arrays)
     if any(word in example.op.name for word in ("matmul", "outer", "attention", "bmm", "2d_mul")):
-        assert {y.dtype for y in floats(lowered)} == {torch.bfloat16}
+        for i, y in enumerate(floats(lowered)):
+            assert y.dtype == (torch.float32 if i in example.op.wide_results else torch.bfloat16)
     else:
         assert_same(TORCH, lowered, expected)
 

@@ -171,8 +171,9 @@ class Meeting {
          line += kBlockThreads) {
       int query = line < count ? line : (line - count) % group;
       int key = line < count ? 0 : (line - count) / group + 1;
-      const int64_t entry = changes.position_entry(
-          args_.facts_of(job_.segment, job_.head, own.begin + query), first_key + key);
+      const QueryFacts facts = args_.facts_of(job_.segment, job_.head, own.begin + query);
+      const int64_t entry =
+          args_.d_position.entry(facts.head, changes.position_column(facts, first_key + key));
       A sum = 0;
       for (; query < count && key < keys; query += group, ++key) sum += shared.biases[query][key];
       by_position_.add(args_.by_position, entry, sum);
@@ -184,7 +185,8 @@ class Meeting {
       const A term = shared.biases[Line::query()][key];
       if (term == 0) continue;
       const int64_t row = job_.segment.first_key + first_key + key;
-      by_time_.add(args_.by_time, changes.time_entry(facts, row), term);
+      by_time_.add(args_.by_time, args_.d_time.entry(facts.head, changes.time_column(facts, row)),
+                   term);
     }
   }
 

@@ -100,9 +100,8 @@ JO_STEP I count_at_most(I limit, int64_t count, const At& at) {
 // A row for each head, or one for all, in the dtype of the sums. Without rows it is absent.
 struct BiasTable : Matrix {
   JO_SHARED explicit operator bool() const { return rows > 0; }
-  JO_SHARED int64_t row_of(int64_t head) const { return rows > 1 ? head : 0; }
   JO_SHARED int64_t entry(int64_t head, int64_t column) const {
-    return row_of(head) * width + column;
+    return (rows > 1 ? head * stride : 0) + column;
   }
 };
 
@@ -176,17 +175,19 @@ struct ScoreChanges {
             dropout ? dropout.of_query(head, row) : 0};
   }
 
-  JO_SHARED int64_t position_entry(const QueryFacts& query, int64_t key_position) const {
-    return position.entry(query.head, position.column(key_position - query.position));
+  JO_SHARED int64_t position_column(const QueryFacts& query, int64_t key_position) const {
+    return position.column(key_position - query.position);
   }
-  JO_STEP int64_t time_entry(const QueryFacts& query, int64_t key_row) const {
-    return time.entry(query.head, time.column(time.gap(query.time, time.of_keys[key_row])));
+  JO_STEP int64_t time_column(const QueryFacts& query, int64_t key_row) const {
+    return time.column(time.gap(query.time, time.of_keys[key_row]));
   }
 
   template <class A>
   JO_STEP A bias(const QueryFacts& query, int64_t key_row, int64_t key_position) const {
-    return (position ? position.as<A>()[position_entry(query, key_position)] : 0) +
-           (time ? time.as<A>()[time_entry(query, key_row)] : 0);
+    return (position
+                ? position.as<A>()[position.entry(query.head, position_column(query, key_position))]
+                : 0) +
+           (time ? time.as<A>()[time.entry(query.head, time_column(query, key_row))] : 0);
   }
 
   JO_SHARED bool keeps(const QueryFacts& query, int64_t key_row) const {
