@@ -141,6 +141,24 @@ def test_experts_past_the_last_add_nothing():
     assert_close(ours(x, chosen, gates), stock(x, chosen % 5, gates * (chosen < 5)))
 
 
+@pytest.mark.parametrize("kind", ["pegasus_x", "splinter"])
+def test_models_that_do_not_say_which_layers_are_causal(kernel, kind):
+    """The first has a decoder that claims not to be, and the second an encoder that is silent."""
+    sizes = {
+        "decoder_layers": 1,
+        "encoder_ffn_dim": 8,
+        "decoder_ffn_dim": 8,
+        "block_size": 4,
+        "init_std": 0.3,
+    }
+    inputs = {"decoder_input_ids": IDS} if kind == "pegasus_x" else {}
+    ours, stock = (
+        model(IDS, **inputs)[0] for model in _pair(kind, transformers.AutoModel, **sizes)
+    )
+    assert_close(ours, stock, rtol=1e-4, atol=1e-4)
+    assert kernel.called
+
+
 def test_a_model_with_its_own_attention_is_refused():
     with pytest.raises(ValueError, match="bloom has its own attention"):
         _pair("bloom")[0](IDS)

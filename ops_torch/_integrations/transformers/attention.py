@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 
 from ops_torch import jagged_attention
-from ops_torch._integrations.transformers.masks import Pass, passes_of
+from ops_torch._integrations.transformers.masks import Pass, passes_of, takes_sdpa_masks
 
 
 def attention(
@@ -31,8 +31,14 @@ def attention(
             raise NotImplementedError(f"the attention 'jagged_ops' does not take {name}=")
     batch, heads, queries, _ = query.shape
     _, kv_heads, keys, _ = key.shape
-    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    config = getattr(module, "config", None)
+    if attention_mask is not None or (config is not None and not takes_sdpa_masks(config)):
+        is_causal = False
+    elif is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
     sinks = kwargs.get("s_aux", kwargs.get("sinks"))
+    if sinks is not None and sinks.ndim != 4:
+        sinks = sinks.reshape(1, -1, 1, 1)
     bias, wants_weights = kwargs.get("position_bias"), kwargs.get("output_attentions")
     # A cache is read where it lies, with a segment for each head of k, unless q is the larger.
     by_head = queries * heads <= keys * kv_heads and not key.transpose(1, 2).is_contiguous()
@@ -75,7 +81,7 @@ def attention(
             out, lse = map(
                 by_token, jagged_attention(q, k, v, offsets, **own, **options, return_lse=True)
             )
-            out = (out * torch.sigmoid(lse - sinks.reshape(-1, 1))).to(out.dtype)
+            out = (out * torch.sigmoid(lse - sinks.transpose(1, 2))).to(out.dtype)
         total = out if total is None else total + out
     assert total is not None
     return total.contiguous(), None
@@ -120,6 +126,6 @@ def _densely(
         scores = scores.where(mask, lowest) if mask.dtype == torch.bool else scores + mask
     weights = scores.softmax(-1)
     if sinks is not None:
-        weights = weights * torch.sigmoid(scores.logsumexp(-1, True) - sinks.reshape(-1, 1, 1))
+        weights = weights * torch.sigmoid(scores.logsumexp(-1, True) - sinks)
     weights = torch.nn.functional.dropout(weights.to(value.dtype), dropout)
     return (weights @ value).transpose(1, 2).contiguous(), weights

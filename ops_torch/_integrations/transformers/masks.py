@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import torch
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
+from transformers.modeling_utils import PreTrainedModel
 
 _Ints = npt.NDArray[np.int64]
 
@@ -20,17 +22,42 @@ class Pass(NamedTuple):
     options: dict[str, Any]
 
 
+@functools.cache
+def _modules_take_sdpa_masks(of_config: str) -> bool:
+    name = of_config.replace(".configuration_", ".modeling_")
+    members = vars(sys.modules[name]) if name in sys.modules else {}
+    if (
+        name.startswith("transformers.models.")
+        and members
+        and "ALL_ATTENTION_FUNCTIONS" not in members
+    ):
+        raise ValueError(f"{name} has its own attention, and cannot use 'jagged_ops'")
+    models = [
+        x
+        for x in members.values()
+        if isinstance(x, type) and issubclass(x, PreTrainedModel) and x.__module__ == name
+    ]
+    return bool(models) and all(x._supports_sdpa for x in models)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _takes_sdpa_masks(of_config: str) -> bool:
+    return _modules_take_sdpa_masks(of_config)
+
+
+def takes_sdpa_masks(config: Any) -> bool:
+    """SDPA's masks are bools, and None may stand for a causal one.
+
+    Other models may do arithmetic on their masks, or not say which layers are causal. They get those
+    of eager attention, which are added to the scores, and of which None hides nothing.
+    """
+    return _takes_sdpa_masks(type(config).__module__)
+
+
 def create_mask(*args: Any, config: Any = None, **kwargs: Any) -> torch.Tensor | None:
-    """The mask that SDPA would get, with a place for what all layers learn of it."""
-    if torch.compiler.is_compiling():
-        return sdpa_mask(*args, config=config, **kwargs)
-    name = type(config).__module__.replace(".configuration_", ".modeling_")
-    is_stock = name.startswith("transformers.models.") and name in sys.modules
-    if is_stock and not hasattr(sys.modules[name], "ALL_ATTENTION_FUNCTIONS"):
-        # It would add this mask to its scores.
-        raise ValueError(f"{config.model_type} has its own attention, and cannot use 'jagged_ops'")
-    mask = sdpa_mask(*args, config=config, **kwargs)
-    if mask is not None:
+    """A stock mask, with a place for what all layers learn of it."""
+    mask = (sdpa_mask if takes_sdpa_masks(config) else eager_mask)(*args, config=config, **kwargs)
+    if mask is not None and not torch.compiler.is_compiling():
         mask = mask.contiguous()  # Or else `generate` does that, and the copy loses the place.
         mask.jagged_ops_passes = {}
     return mask
@@ -57,6 +84,10 @@ def passes_of(mask: Any, batch: int, queries: int, keys: int, copies: int) -> li
 
 def _spans(mask: torch.Tensor) -> _Ints | None:
     """The first key that each query sees, and the one after its last, if it sees all between."""
+    if mask.is_floating_point():
+        if not ((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all():
+            return None
+        mask = mask == 0
     bits = mask.view(torch.uint8)
     begins = bits.argmax(-1, keepdim=True).int()
     ends = begins + bits.sum(-1, keepdim=True, dtype=torch.int32)
