@@ -13,8 +13,8 @@ SECTIONS = {
     "Indexing and regrouping": ("indexing", "keyed_select", "regroup"),
     "Segment ops": ("reductions", "rowwise"),
     "Graphs": ("prepared", "edges", "rectified"),
-    "Sorting": ("sorting",),
-    "Jagged ops": ("offsets", "padding", "selection", "joining"),
+    "Sorting": ("sorting", "statistics"),
+    "Jagged ops": ("_jagged", "offsets", "padding", "selection", "joining"),
     "Matrix products and attention": ("matmul", "attention"),
 }
 

@@ -1,6 +1,7 @@
 """Fast jagged and segment ops for JAX."""
 
 from ops_core._info import build_info
+from ops_core._jagged import capacity_for
 from ops_core._ops import attention as _attention
 from ops_core._ops import edges as _edges
 from ops_core._ops import matmul as _matmul
@@ -8,6 +9,7 @@ from ops_core._ops import prepared as _prepared
 from ops_core._ops import rectified as _rectified
 from ops_core._ops import regroup as _regroup
 from ops_core._ops import sorting as _sorting
+from ops_core._ops import statistics as _statistics
 from ops_core._ops.jagged import joining as _joining
 from ops_core._ops.jagged import keyed_select as _keyed_select
 from ops_core._ops.jagged import offsets as _offsets
@@ -21,6 +23,7 @@ from ops_jax import compat as compat
 from ops_jax import embedding as embedding
 from ops_jax._errors import check_errors, defer_errors
 from ops_jax._export_checks import disabled_export_checks
+from ops_jax._jagged import Jagged
 from ops_jax._public import public as _make_public
 from ops_jax.distributed import jagged_all_to_all
 
@@ -57,6 +60,9 @@ group_by = _make_public(_sorting.group_by)
 invert_permutation = _make_public(_sorting.invert_permutation)
 segment_argsort = _make_public(_sorting.segment_argsort)
 segment_topk = _make_public(_sorting.segment_topk)
+segment_quantile = _make_public(_statistics.segment_quantile)
+segment_median = _make_public(_statistics.segment_median)
+segment_rank = _make_public(_statistics.segment_rank)
 jagged_unique = _make_public(_sorting.jagged_unique)
 
 lengths_to_offsets = _make_public(_offsets.lengths_to_offsets)
@@ -76,8 +82,10 @@ jagged_attention = _make_public(_attention.jagged_attention)
 
 __all__ = [
     "Edges",
+    "Jagged",
     "Segments",
     "build_info",
+    "capacity_for",
     "check_errors",
     "defer_errors",
     "disabled_export_checks",
@@ -119,8 +127,11 @@ __all__ = [
     "segment_logsumexp",
     "segment_max",
     "segment_mean",
+    "segment_median",
     "segment_min",
     "segment_prod",
+    "segment_quantile",
+    "segment_rank",
     "segment_reduce",
     "segment_softmax",
     "segment_std",

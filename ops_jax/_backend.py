@@ -45,7 +45,8 @@ def _unwrapped(op: str, name: str, value: Any) -> Any:
     return np.asarray(value)
 
 
-def _from_numpy(op: str, name: str, value: Any) -> jax.Array:
+def narrowed(op: str, name: str, value: Any) -> np.ndarray[Any, Any]:
+    """In a dtype that JAX is set to allow."""
     value = np.asarray(value)
     dtype = jax.dtypes.canonicalize_dtype(value.dtype)
     if dtype != value.dtype and dtype.kind in "iu" and value.size > 0:
@@ -53,7 +54,7 @@ def _from_numpy(op: str, name: str, value: Any) -> jax.Array:
         for extreme in (value.min(), value.max()):
             if not limits.min <= extreme <= limits.max:
                 raise ValueError(wrong(op, name, f"fit {dtype}, as jax_enable_x64 is off", extreme))
-    return jnp.asarray(value.astype(dtype, copy=False))
+    return value.astype(dtype, copy=False)
 
 
 def _numpy_constants(build: Callable[..., Sequence[Any]], key: Any) -> list[Any]:
@@ -72,10 +73,10 @@ class JaxBackend:
         if not _is_supported(x.dtype):
             raise TypeError(wrong(op, name, "hold bools or numbers of 8 bits or more", x.dtype))
         if not isinstance(x, jax.Array):
-            return _from_numpy(op, name, x)
+            return jnp.asarray(narrowed(op, name, x))
         if x.dtype.itemsize >= 8 and jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
             if x.dtype.kind in "iu" and not isinstance(x, jax.core.Tracer):
-                return _from_numpy(op, name, x)
+                return jnp.asarray(narrowed(op, name, x))
             raise TypeError(
                 f"{op}: {name} has dtype {x.dtype}, but jax_enable_x64 is off. "
                 "Turn that on, or cast the array"

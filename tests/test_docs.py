@@ -23,7 +23,10 @@ def _snippets(page):
 
 @pytest.mark.parametrize(
     "name",
-    sorted({op.function for op in OPS if "compat" not in op.name} | {"kt_regroup_arguments"}),
+    sorted(
+        {op.function for op in OPS if "compat" not in op.name}
+        | {"kt_regroup_arguments", "Jagged", "capacity_for"}
+    ),
 )
 def test_docstring_example(fw, name):
     names = {**vars(fw.ops), **vars(fw.ops.embedding), "array": fw.lib.asarray}

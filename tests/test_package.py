@@ -116,7 +116,7 @@ def test_an_unknown_instruction_set_is_refused():
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(ops_jax.__all__) & set(ops_torch.__all__) - {"Edges", "Segments"})
+    "name", sorted(set(ops_jax.__all__) & set(ops_torch.__all__) - {"Edges", "Jagged", "Segments"})
 )
 def test_both_front_ends_have_the_same_real_function(name):
     functions = getattr(ops_jax, name), getattr(ops_torch, name)

@@ -75,7 +75,7 @@ def _decoding(segments: int, keys: int, heads: int, kv_heads: int, data: Data) -
     def sdpa(q: Any, *rest: Any) -> Any:
         # The heads that share keys go in as queries, so that the cache is read once.
         grouped = q.view(segments, kv_heads, -1, width)
-        return scaled_dot_product_attention(grouped, *rest[-2:]).reshape(q.shape)
+        return scaled_dot_product_attention(grouped, rest[-2], rest[-1]).reshape(q.shape)
 
     args = q, k, v, offsets, offsets * keys, *by_head
     return Race(args, {OURS: ours, "SDPA": sdpa}, peers_compile=False, read=k.nbytes + v.nbytes)
@@ -99,9 +99,8 @@ def windowed(data: Data) -> Race:
     def by_blocks(q: Any, k: Any, v: Any, offsets: Any) -> Any:
         q, k, v = (x.unflatten(0, (-1, 128)) for x in (q, k, v))
         k, v = (torch.cat([x.roll(1, 0), x], 1) for x in (k, v))
-        out = scaled_dot_product_attention(
-            *(x.transpose(1, 2) for x in (q, k, v)), mask.to(q.device)
-        )
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = scaled_dot_product_attention(q, k, v, mask.to(q.device))
         return out.transpose(1, 2).flatten(0, 1)
 
     args = *(data.normal(rows, 4, data.width, stream=i) for i in range(3)), np.array([0, rows])

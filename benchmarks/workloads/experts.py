@@ -104,7 +104,7 @@ def whole_step(_: Data) -> Race:
 
         return step
 
-    layers = {
+    layers: dict[str, type[experts.Experts]] = {
         OURS: experts.Experts,
         "grouped_mm": _in_torch(lambda x, n, w: torch._grouped_mm(x, w.mT, n.cumsum(0).int())),
         "loop of linear": _in_torch(lambda x, n, w: _loop_of_linear(x, n.tolist(), w)),

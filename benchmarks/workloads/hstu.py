@@ -62,7 +62,7 @@ def attention(data: Data) -> Race:
         return layer.attend(q, k, v, batch)
 
     batch = _batch(data)
-    shapes = [(len(batch.movies), HEADS, WIDTH // HEADS)] * 3
+    shapes: list[tuple[int, ...]] = [(len(batch.movies), HEADS, WIDTH // HEADS)] * 3
     shapes += [(HEADS, 2 * REACH + 1), (HEADS, len(BOUNDARIES) + 1)]
     args = tuple(data.normal(*shape, stream=i) for i, shape in enumerate(shapes))
     contenders = {name: partial(attend, layer()) for name, layer in _LAYERS.items()}

@@ -1,4 +1,4 @@
-"""Whole transformers models with random weights, on our attention and experts and on the stock ones."""
+"""transformers' models with random weights, on our attention and experts and on the stock ones."""
 
 from __future__ import annotations
 

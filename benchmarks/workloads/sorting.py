@@ -118,3 +118,63 @@ def jagged_unique(data: Data) -> Race:
             "sort and scan": in_jax,
         },
     )
+
+
+def _by_dataframe(name: str, **options: Any) -> Any:
+    def group_by(x: Any, _: Any, ids: Any) -> Any:
+        import pandas
+
+        groups = pandas.Series(x.numpy()).groupby(ids.numpy())
+        return torch.tensor(getattr(groups, name)(**options).to_numpy())
+
+    return group_by
+
+
+@workload("segment_median")
+def segment_median(data: Data) -> Race:
+    """No segment is empty, as a dataframe would leave it out."""
+    offsets, ids = np.unique(data.offsets), np.unique(data.sorted_ids, return_inverse=True)[1]
+
+    def middles(ordered: Any, offsets: Any) -> Any:
+        twice = offsets[:-1] + offsets[1:]
+        return (ordered[(twice - 1) // 2] + ordered[twice // 2]) / 2
+
+    def ours(ops: Any) -> Any:
+        return lambda x, offsets, ids: ops.segment_median(x, offsets=offsets)
+
+    return Race(
+        (data.normal(data.rows), offsets, ids),
+        torch={
+            OURS: ours(ops_torch),
+            "two sorts": lambda x, offsets, ids: middles(x[_torch_argsort(x, ids)], offsets),
+            "pandas": _by_dataframe("median"),
+        },
+        jax={
+            OURS: ours(ops_jax),
+            "sort": lambda x, offsets, ids: middles(jax.lax.sort((ids, x), num_keys=2)[1], offsets),
+        },
+    )
+
+
+@workload("segment_rank")
+def segment_rank(data: Data) -> Race:
+    def in_torch(x: Any, offsets: Any, ids: Any) -> Any:
+        places = torch.arange(len(x), device=x.device) - offsets[ids]
+        return torch.empty_like(places).scatter_(0, _torch_argsort(x, ids), places)
+
+    def in_jax(x: Any, offsets: Any, ids: Any) -> Any:
+        places = jnp.arange(len(x)) - offsets[ids]
+        return places.at[jnp.lexsort((x, ids))].set(places, unique_indices=True)
+
+    def ours(ops: Any) -> Any:
+        return lambda x, offsets, ids: ops.segment_rank(x, offsets=offsets)
+
+    return Race(
+        (data.normal(data.rows), data.offsets, data.sorted_ids),
+        torch={
+            OURS: ours(ops_torch),
+            "two sorts": in_torch,
+            "pandas": lambda *args: _by_dataframe("rank", method="first")(*args).long() - 1,
+        },
+        jax={OURS: ours(ops_jax), "lexsort": in_jax},
+    )

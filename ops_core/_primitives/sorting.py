@@ -23,6 +23,7 @@ from ops_core._declaration import (
 )
 from ops_core._grouping import Grouping
 from ops_core._primitive import (
+    BY_ROW,
     BY_SEGMENT,
     GROUPING,
     ByOperand,
@@ -99,6 +100,56 @@ class _SegmentTopk(Primitive):
         return [picked.reshape((*picked.shape[:-2], *rows.shape[-2:]))]
 
 
+class _SegmentQuantile(Primitive):
+    """Each result is the sum of a `lower` and an `upper` row's number, each times its share."""
+
+    name = "segment_quantile"
+    operands = {"data": BY_ROW, "grouping": GROUPING}
+    outputs = {
+        "out": BY_SEGMENT,
+        **dict.fromkeys(("lower", "upper"), replace(BY_SEGMENT, holds_row_numbers=True)),
+        "shares": BY_SEGMENT,
+    }
+    params = {"segments": SIZE, "q": Param(Type.SCALAR), "fill": FILL}
+
+    def results(self, call: Call) -> list[Spec]:
+        data, shape = call.data, (call.segments, call.data.shape[-1])
+        rows = Spec(shape, call.grouping.array.dtype)
+        wide = data.dtype if data.dtype.itemsize > 2 else "float32"
+        return [Spec(shape, data.dtype), rows, rows, Spec((call.segments, 2), wide)]
+
+    def reads(self, params: Mapping[str, Any]) -> Reads:
+        return Reads(operands=False, results=True)
+
+    def _terms(self, xp: AnyBackend, call: Call) -> tuple[Grouping, Tensor]:
+        """The places of all lower and then all upper numbers in flat data, and shares [2, S, 1]."""
+        _, lower, upper, shares = call.results
+        width = lower.shape[-1]
+        places = xp.cast(xp.concat([lower, upper], -2), "int64") * width + xp.arange(
+            width, "int64", lower
+        )
+        return Grouping(_flat(places), "ids", "segment_quantile: rows"), xp.stop_gradient(
+            shares
+        ).mT[..., None]
+
+    def vjp(self, xp: AnyBackend, call: Call, cotangents: Derivatives, wanted: Wanted) -> ByOperand:
+        if cotangents[0] is None:
+            return {}
+        (places, shares), (rows, width) = self._terms(xp, call), call.data.shape[-2:]
+        terms = xp.cast(cotangents[0], shares.dtype)[..., None, :, :] * shares
+        flat = _flat(_flat(terms))[..., None]
+        total = reduce.sum_rows(xp, flat, places, rows * width, wanted["data"])[..., 0]
+        return {"data": xp.cast(total.reshape((*total.shape[:-1], rows, width)), call.data.dtype)}
+
+    def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
+        (places, shares), out = self._terms(xp, call), call.results[0]
+        flat = reduce.gather_rows(
+            xp, _flat(tangents["data"])[..., None], places, places.array.shape[-1]
+        )
+        terms = xp.cast(flat.reshape((*flat.shape[:-2], 2, *out.shape[-2:])), shares.dtype) * shares
+        return [xp.cast(terms[..., 0, :, :] + terms[..., 1, :, :], out.dtype)]
+
+
 class _JaggedUnique(Primitive):
     name = "jagged_unique"
     operands = {"values": VECTOR, "grouping": _APART}
@@ -116,6 +167,7 @@ class _JaggedUnique(Primitive):
 
 GROUP_BY, INVERT_PERMUTATION = _GroupBy(), _InvertPermutation()
 SEGMENT_ARGSORT, SEGMENT_TOPK, JAGGED_UNIQUE = _SegmentArgsort(), _SegmentTopk(), _JaggedUnique()
+SEGMENT_QUANTILE = _SegmentQuantile()
 
 
 def group_rows(xp: AnyBackend, ids: Grouping, segments: Size) -> Sequence[Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,7 +12,16 @@ from ops_core._backend import Size
 from ops_core._grouping import Grouping
 from ops_core._primitives import sorting
 from ops_core._primitives.shared import sparse
-from ops_jax._portable.shared.arrays import as_index, is_within, numbers, put, take, totals
+from ops_jax._portable.shared.arrays import (
+    as_index,
+    is_within,
+    numbers,
+    put,
+    take,
+    totals,
+    where_rows,
+    widened,
+)
 from ops_jax._portable.shared.groups import Groups, GroupsById, group
 from ops_jax._portable.shared.lowering import lowers
 
@@ -76,6 +86,44 @@ def _segment_topk(
     places = offsets[:-1, None] + numbers(k)[None]
     rows = take(ranking, jnp.where(places < offsets[1:, None], places, -1), -1)
     return [take(data, rows, fill), rows]
+
+
+def _times(counts: Array, q: float, dtype: Any) -> tuple[Array, Array]:
+    """The whole part of `counts * q`, and the rest. Both are cut into pieces of 12 bits, whose
+    products float32 holds exactly."""
+    if dtype == jnp.float64:
+        return as_index(counts * q), counts * q % 1
+    whole, rest = jnp.zeros_like(counts), jnp.zeros(counts.shape, dtype)
+    for place in (48, 36, 24, 12, 0):
+        digits = int(q * 2**place) % 4096 * 2.0**-place
+        for shift in (0, 12, 24):
+            term = ((counts >> shift & 4095) << shift).astype(dtype) * digits
+            whole, rest = whole + as_index(term), rest + term % 1
+    return whole + as_index(rest), rest % 1
+
+
+@lowers(sorting.SEGMENT_QUANTILE)
+def _segment_quantile(
+    data: Array, grouping: Grouping, *, segments: Size, q: float, fill: float, **_: Any
+) -> list[Array]:
+    groups, x = group(grouping, data.shape[0], segments), widened(data)
+    counts, starts = groups.counts, groups.starts - groups.offsets[0]
+    below, share = _times(jnp.maximum(counts - 1, 0), float(q), x.dtype)
+
+    def of_column(own: Array) -> list[Array]:
+        ranking = _ranking(groups, own, descending=False)[0]
+        last = take(ranking, starts + counts - 1)
+        low, high = (
+            jnp.where(
+                is_used, jnp.where(jnp.isnan(take(own, last)), last, take(ranking, place)), -1
+            )
+            for is_used, place in ((counts > 0, starts + below), (share > 0, starts + below + 1))
+        )
+        a, b = take(own, low), take(own, jnp.where(share > 0, high, low))
+        between = jnp.where(a == b, a, a * (1 - share) + b * share)
+        return [where_rows(counts > 0, between, fill), low, high]
+
+    return [*jax.vmap(of_column, 1, 1)(x), jnp.stack([(counts > 0) - share, share], 1)]
 
 
 @lowers(sorting.JAGGED_UNIQUE)

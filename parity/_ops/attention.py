@@ -40,7 +40,7 @@ def _build_attention(draw: Draw, kind: str) -> Args:
         spoiled = (segments < 0) | (special & (segments % 3 == 0))
         return of.spoil(source.values(of.rows, count, width), spoiled)
 
-    args = {
+    args: Args = {
         "q": heads(draw, 4 if cross else 2, depth),
         "k": heads(kv, 2, depth),
         "v": heads(kv, 2, depth + 1 if cross else depth),
@@ -136,7 +136,7 @@ class _Block(NamedTuple):
 
     def seen(self, x: NDArray, axis: int) -> NDArray:
         """Rows of queries (axis 3) or keys (axis 2), with 0 for those that meet no other."""
-        return np.where(self.sees.any(axis)[..., None], x, 0)
+        return np.where(np.expand_dims(self.sees.any(axis), -1), x, 0)
 
 
 def _blocks(q: NDArray, k: NDArray, v: NDArray, **args: Any) -> Iterator[_Block]:
@@ -159,12 +159,12 @@ def _blocks(q: NDArray, k: NDArray, v: NDArray, **args: Any) -> Iterator[_Block]
             _sees(p, j, keys, targets, args),
             (rows[:, None, :, None], kv_rows[:, None, None]),
         )
-        own_q = np.where(sees.any(3)[..., None], q[rows].swapaxes(1, 2), 0)
+        own_q = np.where(sees.any(3, keepdims=True), q[rows].swapaxes(1, 2), 0)
         own_k, own_v = (
-            np.where(sees.any(2)[..., None], x[kv_rows].swapaxes(1, 2)[:, shared], 0)
+            np.where(np.expand_dims(sees.any(2), -1), x[kv_rows].swapaxes(1, 2)[:, shared], 0)
             for x in (k, v)
         )
-        scores, cap_slopes = scale * own_q @ own_k.swapaxes(2, 3), 1
+        scores, cap_slopes = scale * own_q @ own_k.swapaxes(2, 3), np.ones(1)
         spreads = 1 + abs(scale * own_q) @ abs(own_k.swapaxes(2, 3))
         if cap := args.get("softcap"):
             scores, cap_slopes = cap * np.tanh(scores / cap), np.cosh(scores / cap) ** -2

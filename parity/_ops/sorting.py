@@ -37,12 +37,12 @@ def _torch_inverse(order: Any) -> Any:
     return order.argsort()
 
 
-def _build_scores(draw: Draw, route: str, **options: Any) -> Args:
+def build_scores(draw: Draw, route: str, **options: Any) -> Args:
     keys, is_slack = draw.keys(route)
     return {"data": draw.spoil(draw.values(len(is_slack)), is_slack), **keys, **options}
 
 
-def _sorted_rows(data: NDArray, descending: bool, keys: Args) -> tuple[Segments, NDArray]:
+def sorted_rows(data: NDArray, descending: bool, keys: Args) -> tuple[Segments, NDArray]:
     segments = Segments(len(data), **keys)
     # `unique` puts all NaNs together, last, and takes the two zeros for one.
     ranks = np.unique(data, return_inverse=True)[1]
@@ -52,14 +52,14 @@ def _sorted_rows(data: NDArray, descending: bool, keys: Args) -> tuple[Segments,
 
 
 def _argsort(data: NDArray, descending: bool, **keys: Any) -> NDArray:
-    rows = _sorted_rows(data, descending, keys)[1]
+    rows = sorted_rows(data, descending, keys)[1]
     return np.pad(rows, (0, len(data) - len(rows)), constant_values=-1)
 
 
 def _topk(
     data: NDArray, k: int, largest: bool, fill_value: float = 0, **keys: Any
 ) -> tuple[NDArray, NDArray]:
-    segments, order = _sorted_rows(data, largest, keys)
+    segments, order = sorted_rows(data, largest, keys)
     places = np.where(np.arange(k) < segments.lengths[:, None], segments.starts[:, None], -1 - k)
     rows = np.append(order, -1).astype(order.dtype)[np.maximum(places + np.arange(k), -1)]
     return np.append(data, np.array(fill_value, data.dtype))[rows], rows
@@ -107,7 +107,7 @@ OPS = [
     ),
     Op(
         "segment_argsort",
-        _build_scores,
+        build_scores,
         _argsort,
         variants=[{"route": r, "descending": d} for d in (False, True) for r in _ROUTES],
         dtypes=NUMBERS,
@@ -117,7 +117,7 @@ OPS = [
     ),
     Op(
         "segment_topk",
-        _build_scores,
+        build_scores,
         _topk,
         _topk_gradient,
         [

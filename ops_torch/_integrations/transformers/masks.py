@@ -32,7 +32,7 @@ def _modules_take_sdpa_masks(of_config: str) -> bool:
         and "ALL_ATTENTION_FUNCTIONS" not in members
     ):
         raise ValueError(f"{name} has its own attention, and cannot use 'jagged_ops'")
-    models = [
+    models: list[Any] = [
         x
         for x in members.values()
         if isinstance(x, type) and issubclass(x, PreTrainedModel) and x.__module__ == name
@@ -48,8 +48,8 @@ def _takes_sdpa_masks(of_config: str) -> bool:
 def takes_sdpa_masks(config: Any) -> bool:
     """SDPA's masks are bools, and None may stand for a causal one.
 
-    Other models may do arithmetic on their masks, or not say which layers are causal. They get those
-    of eager attention, which are added to the scores, and of which None hides nothing.
+    Other models may do arithmetic on their masks, or not say which layers are causal. They get
+    those of eager attention, which are added to the scores, and of which None hides nothing.
     """
     return _takes_sdpa_masks(type(config).__module__)
 

@@ -2,6 +2,7 @@
 
 #include "kernels/shared/ordering_cuda.cuh"
 #include "kernels/shared/scan_cuda.cuh"
+#include "kernels/sorting/quantile.h"
 #include "kernels/sorting/segments_cuda.cuh"
 #include "kernels/sorting/signatures.h"
 
@@ -34,6 +35,35 @@ void write_best(Stream& stream, const SegmentTopk& args, const Ordering& sorted)
     args.rows.set(i, row);
     args.values.as<Bits>()[i] =
         row < 0 ? args.fill.as<Bits>() : args.data.as<Bits>()[row * args.data.stride];
+  });
+}
+
+// All columns are sorted at once, one after another. Between two, a segment holds their slack.
+template <class T>
+void find_quantiles(Stream& stream, const SegmentQuantile& args) {
+  const Ordering given = group(stream, RowSegments::checked(stream, args.grouping));
+  const int64_t rows = args.data.rows, width = args.data.width, each = given.offsets.size;
+  for_each(stream, args.out.rows, [=] __device__(int64_t s) {
+    args.write_shares<T>(s, given.offsets[s + 1] - given.offsets[s]);
+  });
+  if (width == 0) return;
+  const Matrix columns{stream.scratch<T>(rows * width), rows * width, 1, args.data.dtype};
+  const Index offsets = stream.scratch_index(each * width, rows * width);
+  for_each(stream, greater(rows, each) * width, [=] __device__(int64_t i) {
+    const int64_t place = i / width, column = i % width;
+    if (place < each) offsets.set(column * each + place, column * rows + given.offsets[place]);
+    if (place >= rows) return;
+    columns.as<T>()[column * rows + place] =
+        args.data.as<T>()[given.row(place) * args.data.stride + column];
+  });
+  const Grouping all{offsets, Grouping::kOffsets, columns.rows, offsets.size - 1,
+                     args.grouping.name};
+  const Ordering sorted = sort_segments(stream, columns, all, false);
+  for_each(stream, args.out.span(), [=] __device__(int64_t i) {
+    const int64_t s = i / width, column = i % width, first = offsets[column * each + s];
+    args.write<T>(s, column, offsets[column * each + s + 1] - first, [&](int64_t place) {
+      return given.row(sorted.row(first + place) - column * rows);
+    });
   });
 }
 
@@ -71,6 +101,11 @@ JO_CUDA_KERNEL(segment_topk_v1) {
                      : bytes == 4 ? write_best<uint32_t>
                                   : write_best<uint64_t>;
   write(stream, args, sorted);
+}
+
+JO_CUDA_KERNEL(segment_quantile_v1) {
+  const SegmentQuantile args(call);
+  dispatch_float(args.data.dtype, [&]<class T>(T) { find_quantiles<T>(stream, args); });
 }
 
 JO_CUDA_KERNEL(jagged_unique_v1) {
