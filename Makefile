@@ -13,17 +13,21 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE_SOURCES = $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_OPTIONS = --quiet --no-build-isolation --no-deps --config-settings=build-dir=build/dev
 
-.PHONY: install emulator wheel demo test test-fast test-long test-robustness test-versions lint format fixtures bench gpu-check
+.PHONY: install emulator wheel demo test test-fast test-long test-robustness test-arm test-versions lint format fixtures bench gpu-check
 
-$(VENV)/requirements: requirements-dev.txt requirements-nodeps.txt
-	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --no-compile -r requirements-dev.txt
-	$(VENV)/bin/python -m pip install --quiet --no-compile --no-deps -r requirements-nodeps.txt
-	touch $@
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/requirements: requirements-demo.txt requirements-dev.txt requirements-nodeps.txt | $(VENV)/bin/python
+	@echo "Installing JAX, torch and the test tools in $(VENV): about 2 minutes the first time"
+	@$(VENV)/bin/python -m pip install --quiet --no-compile -r requirements-dev.txt
+	@$(VENV)/bin/python -m pip install --quiet --no-compile --no-deps -r requirements-nodeps.txt
+	@touch $@
 
 # An editable install. Run it again after changing native code: only what changed is rebuilt.
 install: $(VENV)/requirements
-	JAGGED_OPS_WERROR=ON $(VENV)/bin/python -m pip install $(BUILD_OPTIONS) --editable .
+	@echo "Compiling the kernels that changed. On 2 cores, all take 2 minutes, and 7 with CUDA"
+	@JAGGED_OPS_WERROR=ON $(VENV)/bin/python -m pip install $(BUILD_OPTIONS) --editable .
 
 wheel: $(VENV)/requirements
 	rm -rf build/wheel
@@ -32,7 +36,13 @@ wheel: $(VENV)/requirements
 emulator:
 	tests/emulator/run true
 
-demo: install
+# The demo runs on the CPU, so it builds no CUDA library unless one has been built here before.
+demo: | $(VENV)/bin/python
+	@echo "Installing JAX and torch in $(VENV): about a minute the first time"
+	@$(VENV)/bin/python -m pip install --quiet --no-compile -r requirements-demo.txt
+	@echo "Compiling the kernels: about 2 minutes on 2 cores the first time"
+	@JAGGED_OPS_CUDA=$(if $(wildcard build/dev/libjagged_cuda.so),AUTO,OFF) \
+		$(VENV)/bin/python -m pip install $(BUILD_OPTIONS) --editable .
 	$(VENV)/bin/python -m examples.recommender
 	$(VENV)/bin/python -m examples.flax_recommender
 
@@ -59,6 +69,15 @@ test-robustness: install
 	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal -m "slow or not slow" \
 		tests/fuzz tests/test_robustness.py tests/test_huge_arrays.py
 
+# The NEON kernels, under qemu. It needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: install
+	cmake -GNinja -S tests/arm -B build/arm/host
+	cmake -GNinja -S tests/arm -B build/arm/neon -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	cmake --build build/arm/host
+	cmake --build build/arm/neon
+	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal tests/arm/neon.py
+
 # One wheel beside the oldest and the newest jax and torch. For ARGS, see tests/versions.py --help.
 test-versions:
 	$(PYTHON) tests/versions.py $(ARGS)
@@ -79,7 +98,7 @@ fixtures: install
 	PYTHONPATH=tests $(VENV)/bin/python -m fixtures.make
 
 bench: install $(VENV)/torch-scatter
-	$(VENV)/bin/python -m benchmarks --seconds 0.5 --sweep --compile --growth --examples --write-docs $(ARGS)
+	$(VENV)/bin/python -m benchmarks --seconds 0.5 --sweep --compile --growth --write-docs $(ARGS)
 
 # For a machine with a GPU. It uses $(PYTHON) and the frameworks that it has, and no network.
 gpu-check:

@@ -37,6 +37,7 @@ ASYNCHRONOUS = {
 }
 # Nor do CUB's, but for a copy within the device when there are no bits to sort by.
 CALLS_OF_CUB = {
+    "cudaLaunchKernelExC",
     "cudaMemcpyAsync",
     "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags",
     "cudaDeviceGetAttribute",

@@ -61,6 +61,7 @@ def test_every_public_op_is_listed():
     # These take no data, and have tests of their own.
     others = {"build_info", "check_errors", "kt_regroup_arguments", "Segments", "Edges"}
     others |= {"jagged_all_to_all"}  # It needs several devices.
+    others |= {"Jagged", "capacity_for"}  # They call only the other ops.
     shared = set(JAX.ops.__all__) & set(TORCH.ops.__all__)
     shared |= {name for name in JAX.ops.embedding.__all__ if name.islower()}
     assert shared - others - {op.function for op in OPS if "compat" not in op.name} == set()

@@ -1,0 +1,15 @@
+# Built for Arm, it gives the kernels and their server. Built for the host, it gives the proxy.
+cmake_minimum_required(VERSION 3.26)
+project(jagged_ops_arm LANGUAGES CXX)
+
+set(JAGGED_OPS_WERROR ON)
+include(../../cmake/native.cmake)
+if(CMAKE_CROSSCOMPILING)
+  include(../../cmake/cpu.cmake)
+  find_package(Threads REQUIRED)
+  add_executable(server server.cc ${native}/bindings/backends.cc)
+  target_link_libraries(server PRIVATE runtime Threads::Threads ${CMAKE_DL_LIBS})
+else()
+  add_library(proxy MODULE proxy.cc)
+  make_backend(proxy)
+endif()
