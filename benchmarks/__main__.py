@@ -12,7 +12,7 @@ from pathlib import Path
 import benchmarks.workloads  # noqa: F401
 from benchmarks import report
 from benchmarks.data import DISTRIBUTIONS, Data
-from benchmarks.run import Row, example_rows, run_growth, run_race
+from benchmarks.run import Row, run_growth, run_race
 from benchmarks.workload import OURS, SWEEP, WORKLOADS, Workload
 
 
@@ -94,6 +94,7 @@ def main() -> None:
     chosen = [
         w for w in WORKLOADS if any(n in w.name or n == w.kind for n in options.names or [""])
     ]
+    chosen += [w for w in WORKLOADS if options.examples and w.kind == "example" and w not in chosen]
     # A GPU's workloads take gigabytes, and so have to be asked for.
     if not any(name.startswith("gpu") for name in options.names):
         chosen = [w for w in chosen if w.kind != "gpu"]
@@ -101,7 +102,7 @@ def main() -> None:
         parser.error(f"no such workload; they are: {'; '.join(w.name for w in WORKLOADS)}")
     rows = []
     sources = [_rows(workload, options) for workload in chosen]
-    for row in itertools.chain(*sources, example_rows() if options.examples else []):
+    for row in itertools.chain(*sources):
         print(_describe(row, options.verbose), flush=True)
         rows.append(row)
         if options.json:

@@ -115,8 +115,8 @@ def write(rows: Sequence[Row]) -> None:
         return [row for row in rows if row.kind == kind]
 
     sections = [
-        ("Main workloads", _list, of("main")),
         ("Whole training steps", _list, of("example")),
+        ("Main workloads", _list, of("main")),
         ("Embedding tables", _list, of("embedding")),
         ("Graphs", _list, of("graph")),
         ("Experts and attention in models", _list, of("model")),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -124,16 +122,3 @@ def run_growth(row: Row, workload: Workload, data: Data, peer: str | None) -> No
         if name == OURS:
             small, large = map(measure.peak_bytes, steps)
             row.memory_growth = large / small if small > 2e6 else None
-
-
-def example_rows() -> Iterator[Row]:
-    from examples import graph_attention
-
-    with contextlib.redirect_stdout(None):
-        runs = graph_attention.main()
-    for framework in STEPS:
-        row = Row("graph_attention", "", framework, 1, "example")
-        for label, key in ((OURS, framework), ("its own ops", f"{framework}, own ops")):
-            row.seconds[label] = runs[key].seconds
-            row.peak_bytes[label] = measure.peak_bytes(runs[key].again)
-        yield row

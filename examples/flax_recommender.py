@@ -6,13 +6,13 @@ liked and disliked just before. `value_and_grad` trains the tables, and optax th
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from tqdm import tqdm
 
 from examples import movielens
 from ops_jax.embedding import RowwiseAdagrad
@@ -60,12 +60,9 @@ def main(epochs: int = 2) -> float:
     model = Recommender(data.user_count, data.movie_count, nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.adam(0.003), wrt=nnx.Param)
 
-    start = time.perf_counter()
-    for step, batch in enumerate(movielens.rating_batches(BATCH, False, epochs)):
+    for batch in (bar := tqdm(list(movielens.rating_batches(BATCH, False, epochs)), "Training")):
         loss = train(model, optimizer, batch)
-        if step % 25 == 0:
-            print(f"step {step:3}: squared error {loss:.3f}")
-    print(f"Trained in {time.perf_counter() - start:.1f} s")
+        bar.set_postfix_str(f"squared error {loss:.3f}", refresh=False)
 
     errors = [nnx.jit(squared_error)(model, x) for x in movielens.rating_batches(BATCH, True)]
     error = float(sum(errors) / len(errors)) ** 0.5

@@ -6,9 +6,8 @@ liked and disliked just before. The tables train themselves in the backward pass
 
 from __future__ import annotations
 
-import time
-
 import torch
+from tqdm import tqdm
 
 from examples import movielens
 from ops_torch.embedding import RowwiseAdagrad
@@ -45,16 +44,13 @@ def main(epochs: int = 2) -> float:
     model = Recommender(data.user_count, data.movie_count)
     optimizer = torch.optim.Adam(model.parameters(), 0.003)  # For all but the tables.
 
-    start = time.perf_counter()
-    for step, batch in enumerate(movielens.rating_batches(BATCH, False, epochs)):
+    for batch in (bar := tqdm(list(movielens.rating_batches(BATCH, False, epochs)), "Training")):
         indices, offsets, ratings = map(torch.from_numpy, batch)
         optimizer.zero_grad()
         loss = torch.nn.functional.mse_loss(model(indices, offsets), ratings)
         loss.backward()
         optimizer.step()
-        if step % 25 == 0:
-            print(f"step {step:3}: squared error {loss.item():.3f}")
-    print(f"Trained in {time.perf_counter() - start:.1f} s")
+        bar.set_postfix_str(f"squared error {loss.item():.3f}", refresh=False)
 
     with torch.no_grad():
         batches = (map(torch.from_numpy, x) for x in movielens.rating_batches(BATCH, True))

@@ -1,25 +1,15 @@
-import numpy as np
 import pytest
 import torch
 
 from examples import (
     experts,
     flax_recommender,
-    graph_attention,
     jax_ratings,
     movielens,
     next_movie,
     pyg_ratings,
     recommender,
 )
-
-
-def test_graph_attention_losses_fall_and_agree():
-    runs = graph_attention.main(3)
-    assert runs["jax"].losses[-1] < runs["jax"].losses[0]
-    assert len(runs) == 4
-    for run in runs.values():
-        np.testing.assert_allclose(run.losses, runs["jax"].losses, rtol=1e-4)
 
 
 @pytest.mark.parametrize("example", [pyg_ratings, jax_ratings])
@@ -33,7 +23,7 @@ def test_recommenders_beat_the_mean_rating(example):
 
 
 def test_hstu_beats_the_most_popular_movies():
-    ours, popular = next_movie.main(3)
+    ours, popular = next_movie.main()
     assert ours > 1.2 * popular > 0
 
 

@@ -88,7 +88,7 @@ def _in_torch(project: Callable[[Any, Any, Any], Any]) -> type[experts.Experts]:
     return Peer
 
 
-@workload("the experts example, whole step", sweeps=False, kind="model")
+@workload("the experts example, whole step", sweeps=False, kind="example")
 def whole_step(_: Data) -> Race:
     def prepare(layer: type[experts.Experts], rows: Any) -> Callable[[], Any]:
         torch.manual_seed(0)

@@ -69,7 +69,7 @@ def attention(data: Data) -> Race:
     return Race(args, contenders, train=(0, 1, 2, 3, 4), peers_compile=False)
 
 
-@workload("the next-movie example, whole step", sweeps=False, kind="model")
+@workload("the next-movie example, whole step", sweeps=False, kind="example")
 def whole_step(data: Data) -> Race:
     def prepare(layer: type[Layer], _: Any) -> Callable[[], Any]:
         torch.manual_seed(0)

@@ -15,7 +15,7 @@ from benchmarks.workload import OURS, Race, workload
 from examples import movielens, recommender
 
 
-@workload("the recommender example, whole step", sweeps=False, kind="embedding")
+@workload("the recommender example, whole step", sweeps=False, kind="example")
 def whole_step(_: Data) -> Race:
     def prepare(is_ours: bool, batches: Any) -> Callable[[], Any]:
         torch.manual_seed(0)
