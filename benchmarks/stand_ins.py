@@ -1,4 +1,4 @@
-"""What graph attention uses of jagged-ops, written in each framework's own ops, to time it against."""
+"""What graph attention uses of jagged-ops, in each framework's own ops, to time it against."""
 
 from __future__ import annotations
 

@@ -75,35 +75,45 @@ def passes_of(mask: Any, batch: int, queries: int, keys: int, copies: int) -> li
         return None
     key = batch, copies, None if mask.is_inference() else mask._version
     if key not in known:
-        spans = _spans(mask[:, 0])
-        if spans is not None:
-            spans = np.repeat(spans, batch // len(mask) * copies, 1)
-        known[key] = None if spans is None else _passes(spans[0], spans[1], keys, mask.device)
+        known[key] = _read(mask, batch // len(mask) * copies)
     return known[key]
 
 
-def _spans(mask: torch.Tensor) -> _Ints | None:
-    """The first key that each query sees, and the one after its last, if it sees all between."""
+def _read(mask: torch.Tensor, copies: int) -> list[Pass] | None:
     if mask.is_floating_point():
         if not ((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all():
             return None
         mask = mask == 0
-    bits = mask.view(torch.uint8)
-    begins = bits.argmax(-1, keepdim=True).int()
-    ends = begins + bits.sum(-1, keepdim=True, dtype=torch.int32)
-    keys = torch.arange(mask.shape[-1], dtype=torch.int32, device=mask.device)
-    if not torch.equal(((keys >= begins) & (keys < ends)).view(torch.uint8), bits):
+    batch, _, queries, keys = mask.shape
+    # Decoding reads a small mask for each token, and NumPy's calls are the quicker.
+    lib: Any = np if queries == 1 else torch
+    bits: Any = mask.view(torch.uint8)
+    bits = bits.cpu().numpy() if lib is np else bits
+    begins, counts = bits.argmax(-1), bits.sum(-1, dtype=lib.int32)
+    places = lib.arange(keys, **{} if lib is np else {"device": mask.device})
+    if ((places >= begins[..., None]) & (places < (begins + counts)[..., None]) != bits).any():
         return None
-    return torch.stack([begins, ends])[..., 0].cpu().numpy().astype(np.int64)
+    begins, counts = (
+        (x if lib is np else x.cpu().numpy())[:, 0].repeat(copies, 0) for x in (begins, counts)
+    )
+    begins = (begins + np.arange(batch * copies)[:, None] * keys).ravel()
+    if queries > 1:
+        return _passes(begins, begins + counts.ravel(), mask.device)
+    own = np.arange(len(begins) + 1), np.append(begins, len(begins) * keys), counts.ravel()
+    return [_pass(*own, mask.device)]
 
 
-def _passes(begins: _Ints, ends: _Ints, keys: int, device: torch.device) -> list[Pass] | None:
+def _pass(offsets: _Ints, kv_offsets: _Ints, lengths: _Ints, device: Any, **options: Any) -> Pass:
+    own = [torch.from_numpy(x).to(device) for x in (offsets, kv_offsets, lengths)]
+    return Pass(own[0], {"kv_offsets": own[1], "kv_lengths": own[2], **options})
+
+
+def _passes(begins: _Ints, ends: _Ints, device: torch.device) -> list[Pass] | None:
     """One pass for runs of queries that each see one key more, and one for runs that see the same.
 
-    The first are sequences. The second are such as decoding, encoders, and padding on the right.
+    Query `i` sees rows `begins[i]:ends[i]` of all keys. The first runs are sequences, and the
+    second such as encoders and padding on the right.
     """
-    starts = np.arange(len(begins))[:, None] * keys
-    begins, ends = (begins + starts).ravel(), (ends + starts).ravel()
     sees, widest = begins < ends, int((ends - begins).max())
     both = sees[1:] & sees[:-1] & (begins[1:] < ends[:-1])
     grows = both & (ends[1:] == ends[:-1] + 1)
@@ -124,10 +134,7 @@ def _passes(begins: _Ints, ends: _Ints, keys: int, device: torch.device) -> list
         if (lengths < 0).any():
             return None
         lengths[1::2] = 0
-        own = [torch.from_numpy(x).to(device) for x in (offsets, kv_offsets, lengths)]
-        options: dict[str, Any] = {"kv_offsets": own[1], "kv_lengths": own[2]}
-        options["causal"] = chosen is is_causal
-        if lengths.max() > widest:
-            options["window"] = widest - 1, None
-        passes.append(Pass(own[0], options))
+        window = (widest - 1, None) if lengths.max() > widest else None
+        causal = chosen is is_causal
+        passes.append(_pass(offsets, kv_offsets, lengths, device, causal=causal, window=window))
     return passes or None
