@@ -13,31 +13,51 @@ from ops_core import _checks as check
 NDArray: TypeAlias = np.ndarray[Any, Any]
 
 
-def joined(lists: Sequence[Any], capacity: int | None) -> tuple[NDArray, NDArray]:
-    """Values and offsets."""
+def offsets_of(lists: Sequence[Any], capacity: int | None) -> tuple[NDArray, int]:
+    """And the rows of slack that `capacity` leaves."""
     op = "from_lists"
     for i, own in enumerate(lists):
-        if not hasattr(own, "__len__") or isinstance(own, (str, bytes, dict)):
-            raise TypeError(check.wrong(op, f"lists[{i}]", "be a list or an array", repr(own)))
+        if not hasattr(own, "__len__") or isinstance(own, (str, bytes, dict, np.ma.MaskedArray)):
+            expected = "be a list, or an array without a mask"
+            raise TypeError(check.wrong(op, f"lists[{i}]", expected, type(own).__name__))
     offsets = np.cumsum([0, *map(len, lists)], dtype=np.int64)
-    arrays = [own for own in lists if hasattr(own, "ndim")]
+    if capacity is not None and check.integer(op, "capacity", capacity) < offsets[-1]:
+        raise ValueError(f"{op}: capacity = {capacity} is too small for {offsets[-1]} rows")
+    return offsets, 0 if capacity is None else int(capacity - offsets[-1])
+
+
+def joined(lists: Sequence[Any], slack: int) -> NDArray:
+    op, used = "from_lists", [own for own in lists if len(own)]
+    arrays = [own for own in used or lists if hasattr(own, "ndim")]
     try:
-        if arrays and len(arrays) >= sum(len(own) > 0 for own in lists):
-            values = np.concatenate([own for own in lists if len(own)] or arrays[:1])
+        if arrays and len(arrays) >= len(used):
+            values = np.concatenate(used or arrays[:1])
         else:
-            values = np.array(list(chain.from_iterable(lists)))
+            values = np.array(list(chain.from_iterable(used)))
     except ValueError as error:
         raise ValueError(check.wrong(op, "lists", "have rows of one shape", "others")) from error
+    if values.dtype.kind == "f" and used and np.asarray(used[0][0]).dtype.kind in "iu":
+        values = _exactly(used, values)
     if values.dtype.kind in "OUSMm":
-        raise ValueError(
-            check.wrong(op, "lists", "hold numbers of up to 64 bits, and no None", "others")
-        )
-    if capacity is None:
-        return values, offsets
-    if check.integer(op, "capacity", capacity) < len(values):
-        raise ValueError(f"{op}: capacity = {capacity} is too small for {len(values)} rows")
-    slack = np.zeros((capacity - len(values), *values.shape[1:]), values.dtype)
-    return np.concatenate([values, slack]), offsets
+        expected = "hold numbers of up to 64 bits, and no None"
+        raise ValueError(check.wrong(op, "lists", expected, "others"))
+    values = values.view(values.dtype.name) if values.dtype.isnative else values  # Not "long long".
+    zeros = np.zeros((slack, *values.shape[1:]), values.dtype)
+    return np.concatenate([values, zeros]) if slack else values
+
+
+def _exactly(lists: Sequence[Any], rounded: NDArray) -> NDArray:
+    """NumPy joins signed and unsigned 64-bit integers as floats."""
+    exact = np.concatenate([np.array(own, object) for own in lists])
+    if not all(isinstance(x, (int, np.integer)) for x in exact.flat):
+        return rounded
+    numbers = [int(x) for x in exact.flat]
+    fitting = (
+        x
+        for x in (np.int64, np.uint64)
+        if np.iinfo(x).min <= min(numbers) and max(numbers) <= np.iinfo(x).max
+    )
+    return np.array(numbers, next(fitting, object)).reshape(exact.shape)
 
 
 def bounds(offsets: NDArray, rows: int) -> list[int]:
@@ -94,7 +114,9 @@ def to_arrow(values: NDArray, offsets: NDArray) -> Any:
     import pyarrow as pa
 
     bounds(offsets, len(values))
-    rows = pa.array(values.reshape(-1))
+    rows = pa.array(
+        values.reshape(-1).astype("f4") if values.dtype.name == "bfloat16" else values.reshape(-1)
+    )
     for extent in values.shape[:0:-1]:
         rows = pa.FixedSizeListArray.from_arrays(rows, extent)
     return (pa.LargeListArray if offsets.itemsize == 8 else pa.ListArray).from_arrays(offsets, rows)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar, Generic, Self
@@ -34,10 +34,22 @@ def capacity_for(rows: int) -> int:
     return -(-rows // step) * step
 
 
+def _where_live(xp: AnyBackend, live: Any, x: Any, fill: int) -> Any:
+    if live is None:
+        return x
+    return xp.where(live[(..., *[None] * (x.ndim - 1))], x, xp.full((), fill, x.dtype, x))
+
+
 def _arithmetic(function: Callable[..., Any], swaps: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: JaggedBase[Any], other: Any) -> Any:
         own, others, offsets = self._aligned(other)
-        return type(self)(function(others, own) if swaps else function(own, others), offsets)
+        live = self._live_rows(offsets)
+        # Slack must not make NaN, which would reach the gradient of whatever all rows share.
+        own = _where_live(self._xp, live, own, 1)
+        if isinstance(other, JaggedBase):
+            others = _where_live(self._xp, live, others, 1)
+        values = function(others, own) if swaps else function(own, others)
+        return type(self)(_where_live(self._xp, live, values, 0), offsets)
 
     return method
 
@@ -49,11 +61,16 @@ class JaggedBase(Generic[Array]):
 
     _ops: ClassVar[Any]
     _xp: ClassVar[AnyBackend]
+    _array_type: ClassVar[type]
 
     @staticmethod
     def _from_host(array: _host.NDArray, dtype: Any = None) -> Any:
         """It shares the memory if it can."""
         raise NotImplementedError
+
+    @classmethod
+    def _beside(cls, array: _host.NDArray, like: Any) -> Any:
+        return cls._from_host(array)
 
     @staticmethod
     def _to_host(array: Any) -> _host.NDArray:
@@ -63,15 +80,27 @@ class JaggedBase(Generic[Array]):
     def _is_readable(array: Any) -> bool:
         raise NotImplementedError
 
+    @staticmethod
+    def _is_on_cpu(array: Any) -> bool:
+        """Of one that is readable."""
+        raise NotImplementedError
+
     @classmethod
     def from_lists(
-        cls, lists: Sequence[Any], dtype: Any = None, *, capacity: int | None = None
+        cls, lists: Iterable[Any], dtype: Any = None, *, capacity: int | None = None
     ) -> Self:
-        """From a list of lists or of NumPy arrays. Python's floats give float32.
+        """From a list of lists or of arrays. Python's floats give float32.
 
         `capacity` adds slack rows of zeros.
         """
-        values, offsets = _host.joined(lists, capacity)
+        lists = list(lists)
+        offsets, slack = _host.offsets_of(lists, capacity)
+        if lists and all(isinstance(own, cls._array_type) for own in lists):
+            xp, first = cls._xp, next((own for own in lists if len(own)), lists[0])
+            zeros = xp.full((slack, *first.shape[1:]), 0, first.dtype, first)
+            rows = xp.concat([*(own for own in lists if len(own)), zeros], 0)
+            return cls(rows if dtype is None else xp.cast(rows, dtype), cls._beside(offsets, rows))
+        values = _host.joined(lists, slack)
         is_python = not any(hasattr(own, "dtype") for own in lists)
         if dtype is None and is_python and values.dtype == np.float64:
             values = values.astype(np.float32)
@@ -93,6 +122,12 @@ class JaggedBase(Generic[Array]):
     ) -> Self:
         """From `[S, max_length, ...]` and `[S]` lengths, as `padded_to_jagged` takes them."""
         offsets = cls._ops.lengths_to_offsets(lengths)
+        if cls._is_readable(lengths) and cls._is_on_cpu(lengths) and len(padded.shape) > 1:
+            longest, room = cls._to_host(lengths).max(initial=0), padded.shape[1]
+            if longest > room:
+                raise ValueError(
+                    check.wrong("from_padded", "lengths", f"be at most {room}", longest)
+                )
         return cls(
             cls._ops.padded_to_jagged(padded, offsets, capacity=capacity, align=align), offsets
         )
@@ -116,8 +151,13 @@ class JaggedBase(Generic[Array]):
         """The number of rows of `values`, slack included."""
         return self.values.shape[0]
 
-    def __len__(self) -> int:
+    @property
+    def num_segments(self) -> int:
+        """As `len`, but it may be a symbolic size."""
         return self.offsets.shape[-1] - 1
+
+    def __len__(self) -> int:
+        return self.num_segments
 
     def __getitem__(self, segment: int) -> Array:
         number = range(len(self))[operator.index(segment)]
@@ -326,7 +366,7 @@ class JaggedBase(Generic[Array]):
             if not np.array_equal(self._to_host(own), self._to_host(theirs)):
                 raise ValueError(problem)
         elif own is not theirs:
-            # Only 0 is an index into one row. The offsets depend on this, so no compiler drops it.
+            # Only 0 is an index into one row. Results depend on this, so no compiler drops it.
             difference = Grouping(
                 own - xp.cast(theirs, own.dtype), "strict", f"{problem}: their difference"
             )
@@ -342,6 +382,15 @@ class JaggedBase(Generic[Array]):
                 "Use with_capacity"
             )
         return other.values, own
+
+    def _live_rows(self, offsets: Any) -> Any:
+        """Which rows are no slack, or None if it is quick to see that all are."""
+        if self._is_readable(offsets) and self._is_on_cpu(offsets):
+            first, last = self._to_host(offsets)[[0, -1]].tolist()
+            if first == 0 and self._xp.is_static(self.capacity) and last == self.capacity:
+                return None
+        rows = self._xp.arange(self.capacity, "int64", offsets)
+        return (rows >= offsets[:1]) & (rows < offsets[-1:])
 
     def _aligned(self, other: Any) -> tuple[Any, Any, Any]:
         """Both operands of an arithmetic operator, and the result's offsets."""

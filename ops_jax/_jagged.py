@@ -30,7 +30,7 @@ class Jagged(JaggedBase[jax.Array]):
     """
 
     __module__ = "ops_jax"
-    _ops, _xp = sys.modules["ops_jax"], JAX
+    _ops, _xp, _array_type = sys.modules["ops_jax"], JAX, jax.Array
 
     @staticmethod
     def _from_host(array: NDArray, dtype: Any = None) -> Any:
@@ -45,6 +45,10 @@ class Jagged(JaggedBase[jax.Array]):
     @staticmethod
     def _is_readable(array: Any) -> bool:
         return isinstance(array, (jax.Array, np.ndarray)) and not isinstance(array, jax.core.Tracer)
+
+    @staticmethod
+    def _is_on_cpu(array: Any) -> bool:
+        return isinstance(array, np.ndarray) or all(x.platform == "cpu" for x in array.devices())
 
 
 jax.tree_util.register_dataclass(Jagged, ["values", "offsets"], [])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from typing import Any, Self
 
 import torch
@@ -31,7 +32,7 @@ class Jagged(JaggedBase[torch.Tensor]):
     """
 
     __module__ = "ops_torch"
-    _ops, _xp = sys.modules["ops_torch"], TORCH
+    _ops, _xp, _array_type = sys.modules["ops_torch"], TORCH, torch.Tensor
 
     @classmethod
     def from_nested(cls, nested: torch.Tensor) -> Self:
@@ -39,7 +40,7 @@ class Jagged(JaggedBase[torch.Tensor]):
         if not getattr(nested, "is_nested", False):
             raise TypeError(check.wrong("from_nested", "nested", "be a nested tensor", "another"))
         own: Any = (
-            torch.nested.as_nested_tensor(nested, layout=torch.jagged)
+            torch.nested.as_nested_tensor(list(nested.unbind()), layout=torch.jagged)
             if nested.layout != torch.jagged
             else nested
         )
@@ -71,13 +72,18 @@ class Jagged(JaggedBase[torch.Tensor]):
 
     @staticmethod
     def _from_host(array: NDArray, dtype: Any = None) -> Any:
-        # Unlike `from_numpy`, this takes Arrow's memory, which is not to be written.
-        tensor = (
-            torch.from_numpy(array)
-            if array.flags.writeable
-            else torch.utils.dlpack.from_dlpack(array)
-        )
+        # Arrow's memory is not to be written, which `from_arrow` says.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            tensor = torch.from_numpy(array)
         return tensor if dtype is None else tensor.to(dtype)
+
+    @classmethod
+    def _beside(cls, array: NDArray, like: Any) -> Any:
+        return cls._from_host(array).to(like.device)
+
+    @staticmethod
+    def _is_on_cpu(array: Any) -> bool:
+        return array.is_cpu
 
     @staticmethod
     def _to_host(array: Any) -> NDArray:

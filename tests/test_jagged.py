@@ -67,6 +67,40 @@ def test_bad_lists(fw, lists, error, message):
         fw.ops.Jagged.from_lists(lists, capacity=3)
 
 
+def test_lists_of_other_kinds(fw):
+    from_lists = fw.ops.Jagged.from_lists
+    assert from_lists(iter(LISTS)).to_lists() == LISTS
+    assert from_lists([[1, 2.5]]).to_lists() == [[1, 2.5]]
+    with fw.x64():
+        for ids in ([2**63 + 1, 5], [2**63 + 1, 2**63 + 3], [np.uint64(2**60 + 1), -5]):
+            assert from_lists([ids]).to_lists() == [list(map(int, ids))]
+    with pytest.raises(ValueError, match="up to 64 bits"):
+        from_lists([[2**63 + 1, -5]])
+    x = fw.array([1, 2, 3], "bfloat16")
+    assert from_lists([x[:0], x], capacity=4).to_arrow().to_pylist() == [[], [1, 2, 3]]
+    fw.assert_equal(fw.grad(lambda x: from_lists([x, x[:1]]).sum(), x), [2, 1, 1])
+    with pytest.raises(ValueError, match="expected lengths to be at most 2"):
+        fw.ops.Jagged.from_padded(fw.lib.ones((2, 2)), fw.array([1, 3]))
+
+
+def test_slack_spoils_no_gradient_of_an_operator(fw):
+    def shares(w):
+        x = with_slack(fw) * w
+        return (x / x.broadcast(x.sum())).sum()
+
+    fw.assert_close(fw.grad(shares, fw.array(2.0)), 0, atol=1e-6)
+    fw.assert_equal((with_slack(fw) + 1).values, [0, 4, 2, 5, 7, 6, 0])
+
+
+def test_offsets_are_compared_even_if_only_values_are_used(fw):
+    def total(x, y):
+        return (x + y).values.sum()
+
+    x, y = map(fw.ops.Jagged.from_lists, (LISTS, LISTS[::-1]))
+    compiled = jax.jit(total) if fw is JAX else torch.compile(total, backend="aot_eager")
+    fw.assert_bad_data("different offsets", lambda: compiled(x, y))
+
+
 def test_ids_that_jax_would_wrap_are_refused():
     for make, lists in (("from_lists", [[2**40]]), ("from_arrow", pa.array([[2**40]]))):
         with pytest.raises(ValueError, match="jax_enable_x64 is off"):
@@ -104,6 +138,8 @@ def test_nested_tensors():
     assert with_slack(TORCH).to_nested().sum() == 19
     gaps = torch.nested.nested_tensor_from_jagged(x.values, x.offsets, torch.tensor([1, 0, 2]))
     assert ops_torch.Jagged.from_nested(gaps).to_lists() == [[3], [], [4, 6]]
+    strided = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)])
+    assert ops_torch.Jagged.from_nested(strided).lengths.tolist() == [2, 1]
     x.values.requires_grad_()
     ops_torch.Jagged.from_nested(2 * x.to_nested()).sum().sum().backward()
     assert x.values.grad.tolist() == [2] * 5

@@ -12,11 +12,13 @@ import torch
 from benchmarks.data import Data
 from benchmarks.peers import fused_tables
 from benchmarks.workload import OURS, Race, workload
-from examples import movielens, recommender
+from examples import movielens
 
 
 @workload("the recommender example, whole step", sweeps=False, kind="example")
 def whole_step(_: Data) -> Race:
+    from examples import recommender  # It needs tqdm, which the GPU check must not.
+
     def prepare(is_ours: bool, batches: Any) -> Callable[[], Any]:
         torch.manual_seed(0)
         data, turns = movielens.load(), itertools.cycle(batches)
