@@ -7,8 +7,12 @@ from xla_ffi import _loader
 def build_info() -> dict[str, Any]:
     """Says how this installation was built.
 
-    The keys are `version`, `cpu_isa` (the instruction set in use) and `cuda_archs` (the GPU
-    architectures that it has kernels for, empty without CUDA).
+    Returns:
+        A dict. `cpu_isa` is the instruction set in use. `cuda_archs` lists the GPU architectures
+        that there are kernels for, and is empty without CUDA.
+
+    >>> sorted(build_info())
+    ['cpu_isa', 'cuda_archs', 'version']
     """
     return {
         "version": version("jagged-ops"),

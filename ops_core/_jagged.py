@@ -22,7 +22,12 @@ _WHOLE = 2**62  # As a slice's length.
 def capacity_for(rows: int) -> int:
     """A capacity for so many rows, from a short list, so that `jit` meets only a few shapes.
 
-    It is less than 25% above `rows`, and there are four sizes for each doubling.
+    Args:
+        rows: The number of rows to hold.
+
+    Returns:
+        An int that is at least `rows`, and less than 25% above it. There are four for each
+        doubling.
 
     >>> [capacity_for(rows) for rows in (1000, 1024, 1025, 1200)]
     [1024, 1024, 1280, 1280]

@@ -20,6 +20,9 @@ def defer_errors(enabled: bool = True) -> None:
     holds for the whole process, it goes on, and the faulty call's results are 0. The first fault is
     raised by `check_errors()`, or by the next op that is called from Python.
 
+    Args:
+        enabled: False goes back to raising at once.
+
     >>> import numpy as np, ops_jax
     >>> defer_errors()
     >>> ops_jax.index_select(np.array([1.0, 2.0]), 0, np.array([1, 7])).tolist()

@@ -9,6 +9,9 @@ def disabled_export_checks() -> list[jax.export.DisabledSafetyCheck]:
     JAX refuses custom calls for whose stability it cannot vouch. Ours carry a version in their
     names, and later releases keep them.
 
+    Returns:
+        A list, with one entry for each kernel.
+
     >>> disabled_export_checks()[0].is_custom_call().startswith("jagged_ops_")
     True
     """

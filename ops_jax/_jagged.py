@@ -14,11 +14,15 @@ from ops_jax._backend import JAX, narrowed
 
 
 class Jagged(JaggedBase[jax.Array]):
-    """Segments of different lengths: `values [N, ...]`, cut by `offsets [S + 1]`.
+    """Segments of different lengths, as one object.
 
-    It is an immutable pytree of those two arrays, so it passes through `jit`, `vmap` and `grad`.
+    It is an immutable pytree of its two arrays, so it passes through `jit`, `vmap` and `grad`.
     Its methods call the ops of the same names, and take their keywords. Arithmetic works with
     scalars, and with a `Jagged` of the same offsets. `len` counts segments, and `x[i]` is one.
+
+    Args:
+        values: `[N, ...]`, the rows of all segments, end to end.
+        offsets: `[S + 1]`. Segment `s` is `values[offsets[s]:offsets[s + 1]]`.
 
     >>> x = Jagged.from_lists([[1.0, 2.0], [], [3.0, 4.0, 5.0]])
     >>> x

@@ -20,10 +20,22 @@ def ragged_dot(
     precision: Any = None,
     preferred_element_type: Any = None,
 ) -> jax.Array:
-    """As `jax.lax.ragged_dot`: `lhs [m, k]` by `rhs [g, k, n]`, in groups of `group_sizes` rows.
+    """Multiplies each group of rows by its own matrix, as `jax.lax.ragged_dot` does.
 
-    Rows past the last group give 0. Sizes that are negative, or add up to more than `m`, are bad
-    data. Floats are always multiplied in full `precision`. Other dtypes go to JAX's own function.
+    Dtypes other than floats go to JAX's own function.
+
+    Args:
+        lhs: `[m, k]`.
+        rhs: `[g, k, n]`.
+        group_sizes: `[g]`. Sizes that are negative, or add up to more than `m`, are bad data.
+        precision: Floats are always multiplied in full precision.
+        preferred_element_type: The dtype of the result.
+
+    Returns:
+        `[m, n]`. Rows past the last group give 0.
+
+    >>> ragged_dot(array([[1.0], [2.0], [3.0]]), array([[[10.0]], [[0.5]]]), array([1, 2])).tolist()
+    [[10.0], [1.0], [1.5]]
     """
     op = "ragged_dot"
     x, weights = check.array(JAX, op, "lhs", lhs, rank=2), check.array(JAX, op, "rhs", rhs, rank=3)

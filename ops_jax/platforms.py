@@ -15,6 +15,9 @@ def portable_lowering(enabled: bool = True) -> AbstractContextManager[None]:
     holds for this thread, and must enclose the outermost `jit` call, `lower` or `export`. A jitted
     function is compiled once for each setting. `JAGGED_OPS_PORTABLE=1` makes it the default.
 
+    Args:
+        enabled: False goes back to the kernels, within this context.
+
     >>> import numpy as np, ops_jax
     >>> with portable_lowering():
     ...     ops_jax.index_select(np.array([1.0, 2.0]), 0, np.array([1, 7])).tolist()

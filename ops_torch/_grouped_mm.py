@@ -22,14 +22,25 @@ def grouped_mm(
 ) -> Array:
     """As `torch.nn.functional.grouped_mm`, for any floats, sizes and strides.
 
-    `offs [G]` has the end of each group, along the jagged axis of each 2-D operand:
+    The operands' ranks choose one of four products:
 
     - `[N, K]` by `[G, K, M]` gives `[N, M]`. `bias` is `[G, M]` or `[M]`.
     - `[K, N]` by `[N, M]` gives `[G, K, M]`.
     - `[G, M, K]` by `[K, N]` gives `[M, N]`.
     - `[G, N, K]` by `[G, K, M]` gives `[G, N, M]`, and takes no `offs`.
 
-    In the last three, `bias` is broadcast to the result. What lies past the last group gives 0.
+    Args:
+        mat_a, mat_b: The operands, with two or three axes each.
+        offs: `[G]`, the end of each group along the jagged axis `N`.
+        bias: Added to the result. In the last three products, it is broadcast to that.
+        out_dtype: The dtype of the result.
+
+    Returns:
+        The product. What lies past the last group gives 0.
+
+    >>> rows, weights = array([[1.0], [2.0], [3.0]]), array([[[10.0]], [[0.5]]])
+    >>> grouped_mm(rows, weights, offs=array([1, 3])).tolist()
+    [[10.0], [1.0], [1.5]]
     """
     op, name = "grouped_mm", "grouped_mm: [0, *offs]"
     a = check.array(xp, op, "mat_a", mat_a, check.FLOATS)

@@ -16,11 +16,15 @@ from ops_torch._backend import TORCH
 
 
 class Jagged(JaggedBase[torch.Tensor]):
-    """Segments of different lengths: `values [N, ...]`, cut by `offsets [S + 1]`.
+    """Segments of different lengths, as one object.
 
-    It is an immutable pytree of those two arrays, so it passes through `compile` and a DataLoader.
+    It is an immutable pytree of its two arrays, so it passes through `compile` and a DataLoader.
     Its methods call the ops of the same names, and take their keywords. Arithmetic works with
     scalars, and with a `Jagged` of the same offsets. `len` counts segments, and `x[i]` is one.
+
+    Args:
+        values: `[N, ...]`, the rows of all segments, end to end.
+        offsets: `[S + 1]`. Segment `s` is `values[offsets[s]:offsets[s + 1]]`.
 
     >>> x = Jagged.from_lists([[1.0, 2.0], [], [3.0, 4.0, 5.0]])
     >>> x
@@ -36,7 +40,7 @@ class Jagged(JaggedBase[torch.Tensor]):
 
     @classmethod
     def from_nested(cls, nested: torch.Tensor) -> Self:
-        """From a nested tensor whose second axis is ragged. Without gaps, it shares the memory."""
+        """In torch: from a nested tensor, ragged along axis 1. Without gaps, it shares memory."""
         if not getattr(nested, "is_nested", False):
             raise TypeError(check.wrong("from_nested", "nested", "be a nested tensor", "another"))
         own: Any = (
@@ -51,7 +55,7 @@ class Jagged(JaggedBase[torch.Tensor]):
         return whole if own.lengths() is None else whole.slice(0, own.lengths())
 
     def to_nested(self) -> torch.Tensor:
-        """A nested tensor of the jagged layout. Without slack, it shares the memory."""
+        """In torch: a nested tensor of the jagged layout. Without slack, it shares the memory."""
         has_slack = not self._is_readable(self.offsets) or self.offsets[[0, -1]].tolist() != [
             0,
             self.capacity,
@@ -60,14 +64,14 @@ class Jagged(JaggedBase[torch.Tensor]):
         return torch.nested.nested_tensor_from_jagged(own.values, own.offsets)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """As `Tensor.to`. The offsets follow the values to a device, and keep their dtype."""
+        """In torch, as `Tensor.to`. The offsets go to the same device, and keep their dtype."""
         values = self.values.to(*args, **kwargs)
         return type(self)(
             values, self.offsets.to(values.device, non_blocking=kwargs.get("non_blocking", False))
         )
 
     def pin_memory(self) -> Self:
-        """A DataLoader calls this if it has `pin_memory=True`."""
+        """In torch, a DataLoader calls this if it has `pin_memory=True`."""
         return type(self)(self.values.pin_memory(), self.offsets.pin_memory())
 
     @staticmethod

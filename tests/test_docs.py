@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -11,32 +12,46 @@ import pytest
 import torch
 from flax import nnx
 
-from parity._ops import OPS
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+REFERENCE = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))
+ENTRIES = {name: x for own in REFERENCE["sections"]().values() for name, x in own.items()}
+WITH_EXAMPLES = [name for name, x in ENTRIES.items() if ">>>" in x.__doc__]
 
 
 def _snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize(
-    "name",
-    sorted(
-        {op.function for op in OPS if "compat" not in op.name}
-        | {"kt_regroup_arguments", "Jagged", "capacity_for"}
-    ),
-)
+@pytest.mark.parametrize("name", ENTRIES)
+def test_a_docstring_explains_each_argument_once(name):
+    documented = ENTRIES[name]
+    text = inspect.getdoc(documented)
+    block = text.partition("Args:\n")[2].partition("\n\n")[0]
+    lists = re.findall(r"^    (\w[\w, ]*): ", block, re.MULTILINE)
+    explained = [argument for own in lists for argument in own.split(", ")]
+    assert sorted(explained) == sorted(p.name for p in REFERENCE["parameters"](documented))
+    if inspect.isfunction(documented):
+        assert ">>>" in text or name == "jagged_all_to_all"  # It needs several devices.
+        gives_nothing = inspect.signature(documented).return_annotation in (None, "None")
+        assert "Returns:" in text or gives_nothing or name.endswith("portable_lowering")
+
+
+@pytest.mark.parametrize("name", [name for name in WITH_EXAMPLES if "." not in name])
 def test_docstring_example(fw, name):
     names = {**vars(fw.ops), **vars(fw.ops.embedding), "array": fw.lib.asarray}
     _assert_runs(names[name], names)
 
 
-def test_the_modules_docstring_example(fw):
+@pytest.mark.parametrize("path", [name for name in WITH_EXAMPLES if "." in name])
+def test_docstring_example_of_one_framework(path):
+    package = path.partition(".")[0]
     names = {"torch": torch, "jnp": jnp, "nnx": nnx, "rngs": nnx.Rngs(0)}
-    names |= vars(fw.ops.embedding) | vars(importlib.import_module(f"ops_{fw.name}.nn"))
-    _assert_runs(names["EmbeddingTables"], names)
+    names["array"] = jnp.array if package == "ops_jax" else torch.tensor
+    for module in (f"{package}.embedding", path.rpartition(".")[0]):
+        names |= vars(importlib.import_module(module))
+    _assert_runs(ENTRIES[path], names)
 
 
 def _assert_runs(documented, names):
@@ -57,12 +72,18 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     runpy.run_path(str(program))
 
 
+def _anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in _anchors(target)
 
 
 def test_the_reference_is_current():
-    made = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))
-    assert made["PAGE"].read_text() == made["page"](), "run python docs/make_reference.py"
+    assert REFERENCE["PAGE"].read_text() == REFERENCE["page"](), "run python docs/make_reference.py"

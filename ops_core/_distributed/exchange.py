@@ -28,17 +28,24 @@ def jagged_all_to_all(
     pair_capacity: int | None = None,
     group: Any = None,
 ) -> tuple[Array, Array]:
-    """Sends an equal number of segments to each device, and gives the `(values, offsets)` received.
+    """Sends an equal number of segments to each device.
 
     With `P` devices and `P * K` segments, the first `K` go to device 0, the next `K` to device 1,
-    and so on. The result has `P * K` segments too, in the order of their senders, so a second
-    exchange undoes the first. `group` is a mesh axis name in JAX, and in torch a process group,
-    with None for the default one.
+    and so on. Every device passes the same two capacities. If either is too small anywhere, that is
+    bad data on all of them.
 
-    `capacity` defaults to the rows received. `pair_capacity` is the most rows that one device may
-    send to one other, and all of them are padded to it on the way. It defaults to `capacity`, or if
-    that is left out too, to the most sent. Every device passes the same two numbers, and if either
-    is too small anywhere, that is bad data on all of them.
+    Args:
+        values: `[N, ...]`, this device's rows.
+        offsets: `[P * K + 1]`.
+        capacity: The number of rows of the result. The default is the number received.
+        pair_capacity: The most rows that one device may send to one other. All are padded to it on
+            the way. The default is `capacity`, or if that is left out too, the most sent.
+        group: In JAX, the name of a mesh axis. In torch, a process group, with None for the default
+            one.
+
+    Returns:
+        `values [capacity, ...]` and `offsets [P * K + 1]`. The segments are in the order of their
+        senders, so a second exchange undoes the first.
     """
     devices = xp.group(_OP, group)
     x, bounds = checked_jagged(xp, _OP, values, offsets)

@@ -39,36 +39,46 @@ def jagged_attention(
 ) -> Any:
     """Attention within each segment, in memory that is linear in the number of rows.
 
-    `q` is `[N, H, D]`, `k` is `[M, G, D]`, `v` is `[M, G, E]` and the result is `[N, H, E]`. `G`
-    divides `H`, and head `h` uses head `h // (H // G)` of `k` and `v`. Their rows are cut by
-    `kv_offsets`, or else by `offsets` like those of `q`. With `kv_lengths [S]`, only the first so
-    many rows of each key segment count. Slack and a query that sees no key give 0.
-
-    A key's position `j` counts from its segment's start. A query's position `p` aligns the ends:
-    the last query stands at the last key. These choose the keys that a query sees:
-
-    - `causal`: those with `j <= p`.
-    - `window=(left, right)`: those with `p - left <= j <= p + right`. `None` is no bound.
-    - `num_targets [S]`: a segment's last so many positions are candidates. Each is seen only by
-      itself, and for the two masks above all stand at the first one's position.
-    - `context`: the first so many positions see every key but the candidates, and for the two masks
-      above all stand at the last one's position.
-
-    A score is `scale * dot(q, k)`, where `scale` defaults to `D ** -0.5`. Then, in this order:
-
-    - `softcap` makes it `softcap * tanh(score / softcap)`.
-    - `position_bias [H, 2R + 1]` adds its column `clip(j - p, -R, R) + R`.
-    - `time_bias [H, T + 1]` adds the column that counts the sorted `time_boundaries [T]` that are
-      at most the absolute difference of the integers `timestamps [N]` and `kv_timestamps [M]`. The
-      second defaults to the first. Both tables get gradients, and may have one row for all heads.
-    - `activation` is "softmax", or "silu", which weighs by `silu(score)` as in HSTU.
-    - `dropout` drops that share of the weights and scales up the rest. Which ones depends only on
-      `seed`, an integer or an array without axes, on the head, and on the two row numbers.
-
-    `return_lse` also returns the softmax's log-sum-exp `[N, H]`, in float32 or float64. It is
-    differentiable, -inf for a query that sees no key, and 0 in slack.
+    Below, a key's position `j` counts from its segment's start. A query's position `p` aligns the
+    ends: the last query stands at the last key. A score is `scale * dot(q, k)`. Then come
+    `softcap`, the two biases, `activation` and `dropout`, in that order.
 
     Only first derivatives in reverse mode are offered. torch's autocast lowers this op.
+
+    Args:
+        q: `[N, H, D]`, the queries.
+        k: `[M, G, D]`, the keys. `G` divides `H`, and head `h` uses head `h // (H // G)` of `k` and
+            `v`.
+        v: `[M, G, E]`, the values.
+        offsets: `[S + 1]`, the segments of `q`.
+        kv_offsets: `[S + 1]`, the segments of `k` and `v`. The default is `offsets`.
+        causal: Whether a query sees only the keys with `j <= p`.
+        scale: The default is `D ** -0.5`.
+        activation: "softmax", or "silu", which weighs by `silu(score)` as in HSTU.
+        window: `(left, right)`. A query sees only the keys with `p - left <= j <= p + right`. None
+            is no bound.
+        kv_lengths: `[S]`. Only the first so many rows of each key segment count, as in a cache.
+        softcap: Makes a score `softcap * tanh(score / softcap)`.
+        position_bias: `[H, 2R + 1]`. Its column `clip(j - p, -R, R) + R` is added to a score. Like
+            `time_bias`, it gets a gradient, and may have one row for all heads.
+        time_bias: `[H, T + 1]`. Its column `c` is added to a score, where `c` of the
+            `time_boundaries` are at most the absolute difference of the query's and the key's time.
+        time_boundaries: `[T]`, sorted.
+        timestamps: `[N]`, each query's time, as an integer.
+        kv_timestamps: `[M]`, each key's time. The default is `timestamps`.
+        num_targets: `[S]`. A segment's last so many positions are candidates. Each is seen only by
+            itself, and for `causal` and `window` all stand at the first one's position.
+        context: The first so many positions see every key but the candidates. For `causal` and
+            `window`, all stand at the last one's position.
+        dropout: The share of the weights to drop. The rest are scaled up.
+        seed: An integer, or an array without axes. Which weights are dropped depends only on it, on
+            the head, and on the two row numbers.
+        return_lse: Whether to return the softmax's log-sum-exp too.
+
+    Returns:
+        `[N, H, E]`. Slack gives 0, and so does a query that sees no key. With `return_lse`, also
+        `[N, H]` in float32 or float64. That is differentiable, -inf for a query that sees no key,
+        and 0 in slack.
 
     >>> q, v = array([[[0.0]], [[0.0]], [[0.0]]]), array([[[2.0]], [[4.0]], [[8.0]]])
     >>> jagged_attention(q, q, v, array([0, 2, 3]), causal=True).tolist()

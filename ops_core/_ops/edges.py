@@ -32,13 +32,21 @@ def gather_reduce(
 ) -> Array:
     """Reduces `weights * table[indices]` by segment, without building it forward or backward.
 
-    This is an embedding bag, a round of message passing, or the combining of experts. `weights` is
-    `[N]`, or `[N, H]` for a `[V, H]` or `[V, H, D]` table. `reduce` is "sum", "mean", "min" or
-    "max". An index of -1 is padding, and counts as no row; any other outside `[0, V)` is bad data,
-    unless its row is slack, or with `out_of_range="ignore"` padding too. An empty segment gives
-    `fill_value`, or with None the reduction's identity. A mean divides by the count, not by the
-    weights. A complex table can be summed or averaged, without weights. Prepared `Edges` go in
-    place of `indices` and the segments.
+    This is an embedding bag, a round of message passing, or the combining of experts.
+
+    Args:
+        table: `[V, ...]`. A complex one can be summed or averaged, without weights.
+        indices: `[N]`, rows of `table`. An index of -1 is padding, and counts as no row. Or
+            prepared `Edges`, which give the segments too.
+        segment_ids, num_segments, offsets: The segments of the `N` indices, as for `segment_sum`.
+        weights: `[N]`, or `[N, H]` for a `[V, H]` or `[V, H, D]` table.
+        reduce: "sum", "mean", "min" or "max". A mean divides by the count, not by the weights.
+        fill_value: What an empty segment gives. With None, that is the reduction's identity.
+        out_of_range: With "raise", any other index outside `[0, V)` is bad data, unless its row is
+            slack. With "ignore" it is padding.
+
+    Returns:
+        `[S, ...]`, a row like those of `table` for each segment.
 
     >>> table, indices = array([[1.0, 2.0], [10.0, 20.0]]), array([0, 1, -1, 1])
     >>> gather_reduce(table, indices, offsets=array([0, 2, 4]), reduce="mean").tolist()
@@ -121,9 +129,15 @@ def gather_dot(
 ) -> Array:
     """`sum(a[a_indices] * b[b_indices], -1)`, without building either, forward or backward.
 
-    `a` and `b` have the same trailing shape, of at least one axis. A pair in which either index is
-    -1 is padding, and gives 0. Prepared `Edges` go in place of `a_indices`, with `b_indices` left
-    out: `a` has their sources' rows, and `b` their targets'.
+    Args:
+        a: `[V, ..., D]`.
+        a_indices: `[N]`, rows of `a`. Or prepared `Edges`, with `b_indices` left out: then `a` has
+            their sources' rows, and `b` their targets'.
+        b: `[W, ..., D]`, with rows shaped like those of `a`.
+        b_indices: `[N]`, rows of `b`.
+
+    Returns:
+        `[N, ...]`. A pair in which either index is -1 is padding, and gives 0.
 
     >>> a, b = array([[1.0, 2.0], [3.0, 4.0]]), array([[10.0, 1.0]])
     >>> gather_dot(a, array([1, 0, -1]), b, array([0, 0, 0])).tolist()

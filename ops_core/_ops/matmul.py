@@ -60,12 +60,20 @@ def jagged_matmul(
     bias: ArrayLike | None = None,
     transposed: bool = False,
 ) -> Array:
-    """Multiplies each segment of `values [N, K]` by its own matrix of `weights [S, K, M]`.
+    """Multiplies each segment by its own matrix, as a mixture of experts does.
 
-    The result is `[N, M]`, with the segment's row of `bias [S, M]` added and 0 for slack. An empty
-    segment's weights and bias are never used and get gradient 0. torch's autocast lowers this op.
+    An empty segment's weights and bias are never used, and get gradient 0. torch's autocast lowers
+    this op.
 
-    With `transposed`, `weights` and their gradient are `[S, M, K]`, as `nn.Linear` keeps them.
+    Args:
+        values: `[N, K]`.
+        offsets: `[S + 1]`.
+        weights: `[S, K, M]`, a matrix for each segment.
+        bias: `[S, M]`, a row to add for each segment.
+        transposed: Whether `weights` and their gradient are `[S, M, K]`, as `nn.Linear` keeps them.
+
+    Returns:
+        `[N, M]`. Slack gives 0.
 
     >>> values, offsets = array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]), array([0, 1, 3])
     >>> jagged_matmul(values, offsets, array([[[1.0], [1.0]], [[10.0], [0.0]]])).tolist()
@@ -94,10 +102,17 @@ def jagged_matmul(
 def jagged_outer(
     xp: Backend[ArrayLike, Array], x: ArrayLike, y: ArrayLike, offsets: ArrayLike
 ) -> Array:
-    """Sums the outer products of the rows of `x [N, K]` and `y [N, M]` within each segment.
+    """Sums the outer products of the rows of `x` and `y` within each segment.
 
-    The result is `[S, K, M]`: `x[rows].T @ y[rows]` for each segment's rows, and 0 for an empty
-    one. torch's autocast lowers this op.
+    torch's autocast lowers this op.
+
+    Args:
+        x: `[N, K]`.
+        y: `[N, M]`.
+        offsets: `[S + 1]`.
+
+    Returns:
+        `[S, K, M]`: `x[rows].T @ y[rows]` for each segment's rows, and 0 for an empty one.
 
     >>> x, y = array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]), array([[1.0], [1.0], [10.0]])
     >>> jagged_outer(x, y, array([0, 2, 3])).tolist()

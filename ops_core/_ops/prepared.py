@@ -23,11 +23,16 @@ def _position_dtype(xp: AnyBackend, sizes: Sequence[Size], ids: Sequence[Tensor]
 def prepare_segments(
     xp: Backend[ArrayLike, Array], segment_ids: ArrayLike, num_segments: int | None = None
 ) -> Segments:
-    """Sorts and checks ids once, and returns `Segments` for any number of calls.
+    """Sorts and checks ids once, for any number of calls.
 
-    They go in place of `segment_ids` in every segment op, with `num_segments` left out, and in
-    place of `index` in `scatter` and `index_select`. An id outside `[0, num_segments)` is slack;
-    those two ops raise for it. Rows stay in your order.
+    Args:
+        segment_ids: `[N]`, each row's segment. An id outside `[0, num_segments)` is slack, but
+            `scatter` and `index_select` raise for it.
+        num_segments: The default is `max(segment_ids) + 1`.
+
+    Returns:
+        `Segments`. They go in place of `segment_ids` in every segment op, with `num_segments` left
+        out, and in place of `index` in `scatter` and `index_select`. Rows stay in your order.
 
     >>> segments = prepare_segments(array([2, 0, 2]), 3)
     >>> segment_sum(array([1.0, 2.0, 4.0]), segments).tolist()
@@ -57,15 +62,21 @@ def prepare_edges(
     weights: ArrayLike | None = None,
     strict: bool = False,
 ) -> Edges:
-    """Sorts and checks a graph's edges once, in both directions, and returns `Edges`.
+    """Sorts and checks a graph's edges once, in both directions, for any number of calls.
 
-    They go in place of the two index arrays of `gather_reduce` and `gather_dot`. `edges.sources`
-    and `edges.targets` are what `prepare_segments` gives for each end. An edge is padding if its
-    source is -1 or its target is out of range. Any other source out of range is bad data, and with
-    `strict` so is every id out of range.
+    An edge is padding if its source is -1 or its target is out of range. Any other source out of
+    range is bad data.
 
-    `weights`, `[N]` or `[N, H]`, are for graphs whose weights seldom change. A sorted copy is kept,
-    `gather_reduce` multiplies by it, and gradients flow back through it.
+    Args:
+        sources, targets: `[N]` each, the two ends of every edge.
+        num_sources, num_targets: The number of nodes at each end.
+        weights: `[N]` or `[N, H]`, for a graph whose weights seldom change. A sorted copy is kept,
+            `gather_reduce` multiplies by it, and gradients flow back through it.
+        strict: Whether every id out of range is bad data, so that there is no padding.
+
+    Returns:
+        `Edges`. They go in place of the two index arrays of `gather_reduce` and `gather_dot`.
+        `edges.sources` and `edges.targets` are what `prepare_segments` gives for each end.
 
     >>> edges = prepare_edges(array([0, 1, 1]), array([1, 0, 1]), 2, 2, weights=array([1, 2, 3]))
     >>> gather_reduce(array([10, 100]), edges).tolist()

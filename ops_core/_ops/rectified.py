@@ -26,10 +26,20 @@ def gather_relu_sum(
 ) -> Array:
     """Sums `weights * leaky_relu(a[source] + b[target] + edge_rows @ projection)` by target.
 
-    This is GINE's message. No row is built for each edge, forward or backward. `b` has a row for
-    each target, and `edge_rows` for each edge, shaped like those of `a`. With a `projection`, which
-    has `K` such rows, `edge_rows` is `[N, K]`. `weights` is `[N]`, or `[N, H]` for an `a` of shape
-    `[V, H, ...]`; those kept in `edges` are not used. At exactly 0, the slope is `negative_slope`.
+    This is GINE's message. No row is built for each edge, forward or backward.
+
+    Args:
+        a: `[V, ...]`, a row for each source.
+        edges: `N` edges to `S` targets, from `prepare_edges`. Weights that are kept in them are not
+            used.
+        b: `[S, ...]`, a row like those of `a` for each target.
+        edge_rows: `[N, ...]`, such a row for each edge. With a `projection`, it is `[N, K]`.
+        projection: `[K, ...]`, with rows like those of `a`.
+        weights: `[N]`, or `[N, H]` for an `a` of shape `[V, H, ...]`.
+        negative_slope: The slope below 0, and at exactly 0. The default gives a plain ReLU.
+
+    Returns:
+        `[S, ...]`.
 
     >>> edges = prepare_edges(array([0, 1]), array([0, 0]), 2, 1)
     >>> a, edge_rows = array([[1.0, 2.0], [3.0, 4.0]]), array([[0.5, -9.0], [-9.0, 0.5]])
@@ -61,8 +71,15 @@ def gather_relu_dot(
 ) -> Array:
     """`sum(vector * leaky_relu(a[source] + b[target] + edge_rows @ projection), -1)` for each edge.
 
-    This is GATv2's score. `a` has at least two axes. `vector` is shaped like one of its rows, or
-    has such a row for each target. The rest is as for `gather_relu_sum`. Padding gives 0.
+    This is GATv2's score.
+
+    Args:
+        a: `[V, ..., D]`, a row for each source.
+        vector: Shaped like one row of `a`, or with such a row for each target.
+        edges, b, edge_rows, projection, negative_slope: As for `gather_relu_sum`.
+
+    Returns:
+        `[N, ...]`. Padding gives 0.
 
     >>> edges = prepare_edges(array([0, 1]), array([0, 0]), 2, 1)
     >>> a, b = array([[1.0, 2.0], [3.0, 8.0]]), array([[0.0, -4.0]])

@@ -22,12 +22,21 @@ def permute_multi_embedding(
     out_shapes: ArrayLike,
     out_lengths: Sequence[int],
 ) -> list[Array]:
-    """Moves blocks of columns from several `[B, width]` arrays into several others.
+    """Moves blocks of columns from several arrays into several others.
 
-    A row of `permutes` is `in_tensor, out_tensor, in_offset, out_offset, length, next`, and `next`
-    is ignored. `in_shapes` and `out_shapes` hold the widths of the inputs and outputs, and
-    `out_lengths` the latter as Python ints. Columns that no row writes are 0, and columns that two
-    rows write are bad data. `kt_regroup_arguments` makes the last four arguments.
+    `kt_regroup_arguments` makes the last four arguments.
+
+    Args:
+        pooled_embs: A list of `[B, width]` arrays.
+        permutes: `[P, 6]`. Each row moves one block, and is
+            `in_tensor, out_tensor, in_offset, out_offset, length, next`. `next` is ignored. Columns
+            that two rows write are bad data.
+        in_shapes: An array of the inputs' widths.
+        out_shapes: An array of the outputs' widths.
+        out_lengths: The outputs' widths again, as Python ints.
+
+    Returns:
+        A `[B, width]` array for each output. Columns that no row writes are 0.
 
     >>> embs = [array([[1, 2, 3]])]
     >>> routes = kt_regroup_arguments(embs[0], [["a", "b"]], [[2, 1]], [["b", "a"]])
@@ -54,10 +63,16 @@ def kt_regroup_arguments(
     lengths: Sequence[Sequence[int]],
     groups: Sequence[Sequence[str]],
 ) -> tuple[Array, Array, Array, list[int]]:
-    """Makes `permutes, in_shapes, out_shapes, out_lengths` for `permute_multi_embedding`.
+    """Makes the routes for `permute_multi_embedding` from the names of features.
 
-    Input `i` holds the features `keys[i]`, of widths `lengths[i]`, and output `j` is to hold the
-    features `groups[j]`. `embs` is any one array, and gives the device.
+    Args:
+        embs: Any one array. It only gives the device.
+        keys: For each input, the names of its features.
+        lengths: For each input, the widths of its features.
+        groups: For each output, the names of the features that it is to hold.
+
+    Returns:
+        `permutes, in_shapes, out_shapes, out_lengths`.
 
     >>> permutes, *_ = kt_regroup_arguments(array([[0.0]]), [["a", "b"]], [[2, 1]], [["b"]])
     >>> permutes.tolist()
@@ -78,10 +93,20 @@ def regroup_keyed_tensor(
     lengths: Sequence[Sequence[int]],
     groups: Sequence[Sequence[str]],
 ) -> list[Array]:
-    """`kt_regroup_arguments` and `permute_multi_embedding` in one call, with the routes cached.
+    """Regroups the features that lie side by side in several arrays, by name.
 
-    A feature may go to several groups, and then its gradients add up. An unknown key, or one that
-    the inputs hold twice, is an error.
+    This is `kt_regroup_arguments` and `permute_multi_embedding` in one call, with the routes
+    cached. An unknown key, or one that the inputs hold twice, is an error.
+
+    Args:
+        pooled_embs: A list of `[B, width]` arrays.
+        keys: For each input, the names of its features.
+        lengths: For each input, the widths of its features.
+        groups: For each output, the names of its features. A feature may go to several groups, and
+            then its gradients add up.
+
+    Returns:
+        A `[B, width]` array for each group.
 
     >>> embs = [array([[1, 2, 3]]), array([[4]])]
     >>> out = regroup_keyed_tensor(embs, [["a", "b"], ["c"]], [[2, 1], [1]], [["c", "a"], ["b"]])

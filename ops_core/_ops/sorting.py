@@ -30,10 +30,16 @@ def group_by(
     segment_ids: ArrayLike | Segments,
     num_segments: int | None = None,
 ) -> tuple[Array, Array]:
-    """Sorts rows by id, stably, and returns `(order, offsets)`.
+    """Sorts rows by id, stably.
 
-    `values[order]` with `offsets` is the jagged array of the segments. `order` is a whole
-    permutation: rows whose id is outside `[0, num_segments)` come last, as slack.
+    Args:
+        segment_ids: `[N]`, each row's segment.
+        num_segments: `S`. The default is `max(segment_ids) + 1`.
+
+    Returns:
+        `order [N]` and `offsets [S + 1]`. `values[order]` with `offsets` is the jagged array of the
+        segments. `order` is a whole permutation: rows whose id is outside `[0, S)` come last, as
+        slack.
 
     >>> order, offsets = group_by(array([2, 0, -1, 2, 0]), 3)
     >>> order.tolist(), offsets.tolist()
@@ -48,9 +54,13 @@ def group_by(
 
 
 def invert_permutation(xp: Backend[ArrayLike, Array], order: ArrayLike) -> Array:
-    """Returns the permutation that undoes `order`: entry `order[i]` of the result is `i`.
+    """The permutation that undoes `order`.
 
-    An entry that is repeated, or outside `[0, len(order))`, is bad data.
+    Args:
+        order: `[N]`. An entry that is repeated, or outside `[0, N)`, is bad data.
+
+    Returns:
+        `[N]`, whose entry `order[i]` is `i`.
 
     >>> invert_permutation(array([2, 0, 1])).tolist()
     [1, 2, 0]
@@ -70,10 +80,19 @@ def segment_argsort(
     offsets: ArrayLike | None = None,
     descending: bool = False,
 ) -> Array:
-    """Returns the row numbers of 1-D `data`, ordered by segment and then by value.
+    """The row numbers of `data`, ordered by segment and then by value.
 
-    Equal values keep their order, also when `descending`. NaN counts as the largest value, and
-    -0.0 equals 0.0. The result ends in a -1 for each slack row.
+    NaN counts as the largest value, and -0.0 equals 0.0.
+
+    Args:
+        data: `[N]`.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices: Hints, as in `jax.ops`. No result depends on them.
+        descending: Whether the largest value comes first. Either way, equal values keep their
+            order.
+
+    Returns:
+        `[N]`. It ends in a -1 for each slack row.
 
     >>> segment_argsort(array([3.0, 1.0, 2.0, 0.5, 9.0]), offsets=array([0, 2, 4])).tolist()
     [1, 0, 3, 2, -1]
@@ -112,10 +131,21 @@ def segment_topk(
     largest: bool = True,
     fill_value: float = 0,
 ) -> tuple[Array, Array]:
-    """Returns `(values, rows)`, both `[S, k]`: each segment's `k` best of 1-D `data`, best first.
+    """Each segment's `k` best values, best first.
 
-    Of equal values the earlier row comes first, and NaN counts as the largest value. A segment
-    with fewer than `k` rows ends in `fill_value` and -1. The chosen rows get the gradient.
+    Of equal values the earlier row comes first, and NaN counts as the largest value. The chosen
+    rows get the gradient.
+
+    Args:
+        data: `[N]`.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices: Hints, as in `jax.ops`. No result depends on them.
+        k: How many to take from each segment.
+        largest: Whether the best are the largest values, or the smallest.
+        fill_value: The value that pads a segment of fewer than `k` rows. Its row number is -1.
+
+    Returns:
+        The values and their row numbers in `data`, both `[S, k]`.
 
     >>> values, rows = segment_topk(array([3.0, 1.0, 4.0, 2.0]), array([0, 0, 0, 1]), 2, k=2)
     >>> values.tolist(), rows.tolist()
@@ -156,12 +186,19 @@ def jagged_unique(
     capacity: int | None = None,
     fill_value: int = 0,
 ) -> tuple[Array, Array, Array]:
-    """Returns `(values, offsets, inverse)`: the distinct values of each segment, in order.
+    """The distinct values of each segment, in order.
 
-    `values` is 1-D and holds integers. `inverse` gives each input row's row in the result, and -1
-    for slack. `capacity` is the number of rows of the result, and defaults to those produced;
-    `len(values)` is always enough. The result's slack holds `fill_value`. As 0 is a valid id, pass
-    -1 for ids that go on to a lookup, which takes that as padding.
+    Args:
+        values: `[N]`, of integers.
+        offsets: `[S + 1]`.
+        capacity: The number of rows of the result. The default is the number produced, and `N` is
+            always enough.
+        fill_value: What the result's slack holds. As 0 is a valid id, pass -1 for ids that go on to
+            a lookup, which takes that as padding.
+
+    Returns:
+        `values [capacity]`, `offsets [S + 1]` and `inverse [N]`. `inverse` gives each input row's
+        row in the result, and -1 for slack.
 
     >>> values, offsets, inverse = jagged_unique(array([7, 3, 7, 7]), array([0, 3, 4]))
     >>> values.tolist(), offsets.tolist(), inverse.tolist()

@@ -39,11 +39,20 @@ def segment_quantile(
     q: float,
     fill_value: float = 0,
 ) -> Array:
-    """The quantile `q`, in `[0, 1]`, of each column of each segment: `[N, ...]` to `[S, ...]`.
+    """A quantile of each segment, column by column.
 
     As in `numpy.quantile`, it lies on the line between the two nearest values. Those two rows get
-    the gradient, and of equal values the earlier row counts as the lesser. A column that holds NaN
-    gives NaN, and an empty segment `fill_value`.
+    the gradient, and of equal values the earlier row counts as the lesser.
+
+    Args:
+        data: `[N, ...]`.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices: Hints, as in `jax.ops`. No result depends on them.
+        q: A number in `[0, 1]`.
+        fill_value: What an empty segment gives.
+
+    Returns:
+        `[S, ...]`. A column that holds NaN gives NaN.
 
     >>> segment_quantile(array([4.0, 0.0, 8.0, 5.0]), offsets=array([0, 3, 4]), q=0.75).tolist()
     [6.0, 5.0]
@@ -67,7 +76,16 @@ def segment_median(
     offsets: ArrayLike | None = None,
     fill_value: float = 0,
 ) -> Array:
-    """`segment_quantile` at 0.5. An even number of rows gives the mean of the middle two.
+    """The median of each segment, column by column: `segment_quantile` at 0.5.
+
+    Args:
+        data: `[N, ...]`.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices: Hints, as in `jax.ops`. No result depends on them.
+        fill_value: What an empty segment gives.
+
+    Returns:
+        `[S, ...]`. An even number of rows gives the mean of the middle two.
 
     >>> segment_median(array([4.0, 1.0, 9.0, 5.0, 6.0]), array([0, 0, 0, 2, 2]), 3).tolist()
     [4.0, 0.0, 5.5]
@@ -87,9 +105,18 @@ def segment_rank(
     offsets: ArrayLike | None = None,
     descending: bool = False,
 ) -> Array:
-    """For each row of 1-D `data`, its place from 0 in its segment's order, and -1 for slack.
+    """Each row's place, from 0, in its segment's order.
 
     The order is that of `segment_argsort`, so equal values get places in the order of their rows.
+
+    Args:
+        data: `[N]`.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices: Hints, as in `jax.ops`. No result depends on them.
+        descending: Whether the largest value has place 0.
+
+    Returns:
+        `[N]`. Slack gives -1.
 
     >>> segment_rank(array([3.0, 1.0, 3.0, 0.5, 9.0]), offsets=array([0, 3, 4])).tolist()
     [1, 0, 2, 0, -1]

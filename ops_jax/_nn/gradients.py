@@ -84,6 +84,18 @@ def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[
 
     Each lookup that `f` makes is one step, and the last lookup's comes first. Under `nnx.jit` with
     the model donated, the tables change in place. `f` is traced one more time, to find the lookups.
+
+    Args:
+        f: A function from the model, and any other arguments, to the loss.
+        has_aux: Whether `f` returns a pair of the loss and something else.
+
+    Returns:
+        A function that gives the result of `f`, and the gradients of the model's other parameters.
+
+    >>> model = EmbeddingTables({"item": (2, 1)}, SGD(0.5), init=nnx.initializers.ones, rngs=rngs)
+    >>> loss, _ = value_and_grad(lambda tables: tables(array([1]), array([0, 1])).sum())(model)
+    >>> float(loss), model.tables["item"][...].tolist()
+    (1.0, [[1.0], [0.5]])
     """
 
     @functools.wraps(f)

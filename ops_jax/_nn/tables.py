@@ -43,15 +43,22 @@ def _drawn(init: Init, key: jax.Array, shape: tuple[int, int], dtype: str) -> ja
 
 
 class EmbeddingTables(Trained):
-    """Embedding tables that `optimizer`, one of `ops_jax.embedding`, updates in `value_and_grad`.
+    """Embedding tables for Flax NNX, which this module's `value_and_grad` updates.
 
-    `tables` maps names to `(rows, width)`. `features` maps each feature's name to its table's, in
-    the order of the batch; by default each table is one feature. `reduce` and `out_of_range` are
-    those of `lookup`, and `reduce` may be a mapping by feature. `dtype` and `init` may be mappings
-    by table. `init` is a Flax initializer, and by default is uniform within `rows ** -0.5` of 0.
-    `schedule`, such as one of optax, gives the learning rate from the count of steps.
-
+    Call the module with the `indices`, `offsets` and `weights` of a batch, as `lookup` takes them.
     The tables are in `self.tables`, by name. Set `self.frozen` to keep them as they are.
+
+    Args:
+        tables: Maps each table's name to its `(rows, width)`.
+        optimizer: One of `ops_jax.embedding`.
+        features: Maps each feature's name to its table's, in the order of the batch. By default
+            each table is one feature.
+        reduce, out_of_range: As for `lookup`. `reduce` may be a mapping by feature.
+        dtype: That of the tables, or a mapping by table.
+        init: A Flax initializer, or a mapping by table. The default is uniform within
+            `rows ** -0.5` of 0.
+        schedule: Gives the learning rate from the count of steps, as those of optax do.
+        rngs: For `init`.
 
     >>> model = EmbeddingTables({"item": (9, 2)}, SGD(0.5), init=nnx.initializers.ones, rngs=rngs)
     >>> loss, _ = value_and_grad(lambda x: x(jnp.array([3, 3]), jnp.array([0, 2])).sum())(model)

@@ -17,15 +17,22 @@ Init: TypeAlias = Callable[[torch.Tensor], Any]
 
 
 class EmbeddingTables(Trained):
-    """Tables that `optimizer`, one of `ops_torch.embedding`, updates in the backward pass.
+    """Embedding tables that update themselves in the backward pass.
 
-    `tables` maps names to `(rows, width)`. `features` maps each feature's name to its table's, in
-    the order of the batch; by default each table is one feature. `reduce` and `out_of_range` are
-    those of `lookup`, and `reduce` may be a mapping by feature. `dtype` and `init` may be mappings
-    by table. `init` fills a table in place, and by default is uniform within `rows ** -0.5` of 0.
-
+    Call the module with the `indices`, `offsets` and `weights` of a batch, as `lookup` takes them.
     The tables are buffers, so an ordinary optimiser of `model.parameters()` leaves them alone. They
     do not change in `eval` mode, under `no_grad`, or after `requires_grad_(False)`.
+
+    Args:
+        tables: Maps each table's name to its `(rows, width)`.
+        optimizer: One of `ops_torch.embedding`.
+        features: Maps each feature's name to its table's, in the order of the batch. By default
+            each table is one feature.
+        reduce, out_of_range: As for `lookup`. `reduce` may be a mapping by feature.
+        dtype: That of the tables, or a mapping by table.
+        init: A function that fills a table in place, or a mapping by table. The default is uniform
+            within `rows ** -0.5` of 0.
+        device: Where the tables are made.
 
     >>> tables = EmbeddingTables({"item": (9, 2)}, SGD(0.5), init=torch.nn.init.ones_)
     >>> tables(torch.tensor([3, 3]), torch.tensor([0, 2])).sum().backward()

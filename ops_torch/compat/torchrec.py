@@ -9,10 +9,21 @@ from ops_torch._integrations.fbgemm_routing import Routing, route_fbgemm
 def accelerate(model: torch.nn.Module, optimizer: _Optimizer) -> torch.nn.Module:
     """Replaces each `EmbeddingBagCollection` and `EmbeddingCollection` in a model with ours.
 
-    The model is changed in place and returned; if it is itself a collection, use the result. Ours
-    take and give the same types, start from the same rows, and have the same `state_dict` keys.
-    `optimizer`, one of `ops_torch.embedding`, updates them in the backward pass. It is an error if
-    there is no collection, or if a table is tied to another module's weight.
+    Ours take and give the same types, start from the same rows, and have the same `state_dict`
+    keys. It is an error if there is no collection, or if a table is tied to another module's
+    weight.
+
+    Args:
+        model: Any module. It is changed in place.
+        optimizer: One of `ops_torch.embedding`, which updates the tables in the backward pass.
+
+    Returns:
+        `model`, or its replacement if it is itself a collection.
+
+    >>> import ops_torch, torchrec
+    >>> bags = torchrec.EmbeddingBagCollection([torchrec.EmbeddingBagConfig(9, 4, "movie")])
+    >>> list(accelerate(bags, ops_torch.embedding.SGD(0.1)).state_dict())
+    ['embedding_bags.movie.weight']
     """
     # Routing needs only FBGEMM, so TorchRec is not imported until now.
     from ops_torch._integrations.torchrec import replace_collections

@@ -10,7 +10,13 @@ from ops_torch._integrations.transformers.masks import create_mask as _create_ma
 
 
 def register() -> None:
-    """Makes "jagged_ops" a value of `attn_implementation` and of `experts_implementation`."""
+    """Makes "jagged_ops" a value of `attn_implementation` and of `experts_implementation`.
+
+    >>> import transformers
+    >>> register()
+    >>> "jagged_ops" in transformers.AttentionInterface()
+    True
+    """
     _AttentionInterface.register("jagged_ops", _attention)
     # Without a mask function of the same name, an attention function gets no mask.
     _AttentionMaskInterface.register("jagged_ops", _create_mask)

@@ -26,15 +26,23 @@ def lookup(
 ) -> Array:
     """Looks up a batch of ids in many tables at once, and pools each bag's rows.
 
-    Each table is `[V, D]`, with its own height, width and float dtype, or is `Quantized`. `offsets
-    [F * B + 1]` cuts `indices [N]` into `B` bags for the first feature, then `B` for the next, and
-    so on. `features[f]` is the table of feature `f`; by default each has its own. `weights [N]`
-    scale the rows. An index of -1 is padding, and with `out_of_range="ignore"` so is any other
-    outside its table. Errors call the features by their `feature_names`.
+    Args:
+        tables: A list. Each is `[V, D]`, with its own height, width and float dtype, or is
+            `Quantized`.
+        indices: `[N]`, the ids of all bags. An index of -1 is padding.
+        offsets: `[F * B + 1]`. They cut `indices` into `B` bags for the first feature, then `B` for
+            the next, and so on.
+        features: The number of the table for each of the `F` features. By default each has its own.
+        weights: `[N]`, to scale the rows.
+        reduce: "sum" or "mean", or a list of those by feature. A mean divides by the count. "none"
+            does not pool.
+        out_of_range: With "raise", any other index outside its table is bad data. With "ignore" it
+            is padding.
+        feature_names: What errors call the features.
+        dtype: That of the result. The default is what the tables and weights promote to.
 
-    With `reduce` "sum" or "mean", or a list of those by feature, the result is `[B, the features'
-    widths side by side]`. A mean divides by the count. With "none" it is `[N, D]`, and 0 for
-    padding. It has the `dtype` that the tables and weights promote to, unless another is asked for.
+    Returns:
+        `[B, the features' widths side by side]`. With "none" it is `[N, D]`, and 0 for padding.
 
     >>> users, items = array([[1.0], [2.0]]), array([[10.0, 20.0], [30.0, 40.0]])
     >>> lookup([users, items], array([1, 0, 0, 1]), array([0, 1, 2, 4, 4])).tolist()

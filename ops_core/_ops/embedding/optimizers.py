@@ -16,10 +16,12 @@ from ops_core._primitives.segment.reduce import gather_rows
 
 
 class State(NamedTuple):
-    """What an optimiser keeps. `step` counts the calls, as an int32 without axes.
+    """What an optimiser keeps between steps.
 
-    `means` and `squares` have an array for each table, or none if the optimiser needs none. They
-    are float64 for a float64 table, and otherwise float32.
+    Args:
+        step: The count of calls, as an int32 without axes.
+        means, squares: An array for each table, or none if the optimiser needs none. They are
+            float64 for a float64 table, and otherwise float32.
     """
 
     step: Any
@@ -84,7 +86,12 @@ class Optimizer:
 class SGD(Optimizer):
     """`w -= lr * g`, where `g` is a row's gradient.
 
-    In all four optimisers, a row that is used first shrinks by `lr * weight_decay` of itself.
+    Every optimiser goes to `update` or to `nn.EmbeddingTables`. Its `init(tables)` gives the first
+    `State`.
+
+    Args:
+        lr: The learning rate.
+        weight_decay: A row that is used first shrinks by `lr * weight_decay` of itself.
     """
 
     _kind = "SGD"
@@ -94,7 +101,12 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True)
 class Adagrad(Optimizer):
-    """`squares += g²; w -= lr * g / (sqrt(squares) + eps)`."""
+    """`squares += g²; w -= lr * g / (sqrt(squares) + eps)`.
+
+    Args:
+        lr, weight_decay: As for `SGD`.
+        eps: Keeps the divisor above 0.
+    """
 
     _kind = "Adagrad"
     lr: float
@@ -104,7 +116,11 @@ class Adagrad(Optimizer):
 
 @dataclass(frozen=True)
 class RowwiseAdagrad(Optimizer):
-    """Adagrad with one number of state for each row, to which it adds `mean(g²)`."""
+    """Adagrad with one number of state for each row, to which it adds `mean(g²)`.
+
+    Args:
+        lr, eps, weight_decay: As for `Adagrad`.
+    """
 
     _kind = "RowwiseAdagrad"
     lr: float
@@ -114,7 +130,12 @@ class RowwiseAdagrad(Optimizer):
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
-    """Adam on the rows that are used. It corrects its bias by the count of calls."""
+    """Adam on the rows that are used. It corrects its bias by the count of calls.
+
+    Args:
+        lr, eps, weight_decay: As for `Adagrad`.
+        betas: How much of the running mean of `g`, and of that of `g²`, each step keeps.
+    """
 
     _kind = "Adam"
     lr: float

@@ -13,10 +13,12 @@ from ops_core._primitives.embedding.bags import Bags
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """A table of `bits` bits a value, 8 or 4, as a pytree with the one array `data`.
+    """A table in 8 or 4 bits a value, as a pytree with the one array `data`.
 
-    `data` has the bytes of torch's `embedding_bag_byte_prepack` or `embedding_bag_4bit_prepack`, so
-    `Quantized(data, bits)` takes those too.
+    Args:
+        data: The bytes, a row of them for each row of the table. They are laid out as by torch's
+            `embedding_bag_byte_prepack` or `embedding_bag_4bit_prepack`, so those fit here too.
+        bits: 8 or 4.
     """
 
     data: Any
@@ -44,11 +46,17 @@ def checked_data(xp: AnyBackend, op: str, name: str, table: Quantized) -> Tensor
 
 
 def quantize(xp: Backend[ArrayLike, Any], table: ArrayLike, bits: int) -> Quantized:
-    """Stores each row of a `[V, D]` table as even steps between its least and its largest value.
+    """Stores each row of a table as even steps between its least and its largest value.
 
-    `bits` is 8, or for an even `D` also 4. A row then takes `D + 8` or `D / 2 + 4` bytes. `lookup`
-    reads those directly. A row with NaN or an infinity, or at 4 bits with a value past float16's
-    range, gives values that are not finite.
+    A row with NaN or an infinity, or at 4 bits with a value past float16's range, gives values that
+    are not finite.
+
+    Args:
+        table: `[V, D]`, of floats.
+        bits: 8, or for an even `D` also 4. A row then takes `D + 8` or `D / 2 + 4` bytes.
+
+    Returns:
+        A `Quantized` table, which `lookup` reads directly.
 
     >>> small = quantize(array([[0.0, 1.0, 5.0, 15.0]]), 4)
     >>> small.shape, small.data[0, :2].tolist()
@@ -62,7 +70,13 @@ def quantize(xp: Backend[ArrayLike, Any], table: ArrayLike, bits: int) -> Quanti
 
 
 def dequantize(xp: Backend[Any, Array], table: Quantized) -> Array:
-    """The float32 table that a `Quantized` one stands for.
+    """The table that a quantised one stands for.
+
+    Args:
+        table: A `Quantized` table.
+
+    Returns:
+        `[V, D]`, in float32.
 
     >>> dequantize(quantize(array([[0.0, 1.2, 15.0, 7.0]]), 4)).tolist()
     [[0.0, 1.0, 15.0, 7.0]]

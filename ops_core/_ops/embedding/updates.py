@@ -35,13 +35,24 @@ def update(
     feature_names: Sequence[str] | None = None,
     learning_rate: float | ArrayLike | None = None,
 ) -> tuple[Sequence[Array], State]:
-    """Takes one step of `optimizer`, given the `cotangent` of the result of the same `lookup`.
+    """Takes one step of `optimizer` in the rows that a `lookup` used.
 
-    It returns `(tables, state)`. A row's gradient is summed over all its uses first, and only rows
-    that were used change. That happens in place: always in torch, and in JAX if the tables and the
-    state are donated. Bad data changes nothing. Half tables are updated in float32 and rounded at
-    random, by bits that follow from `state.step`. `learning_rate` replaces the optimiser's `lr`; as
-    an array without axes, it can change without a new compilation. There is no derivative.
+    A row's gradient is summed over all its uses first. Rows change in place: always in torch, and
+    in JAX if the tables and the state are donated. Bad data changes nothing. Half tables are
+    updated in float32 and rounded at random, by bits that follow from `state.step`. There is no
+    derivative.
+
+    Args:
+        optimizer: `SGD`, `Adagrad`, `RowwiseAdagrad` or `Adam`.
+        state: From `optimizer.init(tables)`, or from the last step.
+        cotangent: The gradient of the loss with respect to the lookup's result, of the same shape.
+        tables, indices, offsets, features, weights, reduce, out_of_range, feature_names: Those of
+            the `lookup`.
+        learning_rate: Replaces the optimiser's `lr`. As an array without axes, it can change
+            without a new compilation.
+
+    Returns:
+        `(tables, state)` after the step.
 
     >>> tables, sgd = [array([[1.0], [2.0], [3.0]])], SGD(0.5)
     >>> batch = array([2, 0, 2]), array([0, 2, 3])
@@ -145,11 +156,17 @@ def sparse_gradient(
     weights: ArrayLike | None = None,
     reduce: str = "sum",
 ) -> tuple[Array, Array]:
-    """The gradient of a lookup in one table as `(rows [N], values [N, D])`, for your own optimiser.
+    """The gradient of a lookup in one table, as rows and values, for your own optimiser.
 
-    `rows` has the distinct rows that were used, in order, and then -1. `values` has their
-    gradients, and then zeros, in the dtype that the table, weights and `cotangent` promote to. Only
-    the table's shape and dtype are read.
+    Args:
+        table: `[V, D]`. Only its shape and dtype are read.
+        indices, offsets, weights, reduce: Those of the `lookup`, which has `N` indices.
+        cotangent: The gradient of the loss with respect to the lookup's result, of the same shape.
+
+    Returns:
+        `rows [N]` and `values [N, D]`. `rows` has the distinct rows that were used, in order, and
+        then -1. `values` has their gradients, and then zeros, in the dtype that the table, weights
+        and `cotangent` promote to.
 
     >>> table, cotangent = array([[0.0]] * 9), array([[1.0], [10.0]])
     >>> rows, values = sparse_gradient(table, array([7, 2, 7]), array([0, 2, 3]), cotangent)

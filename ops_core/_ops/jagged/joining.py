@@ -24,9 +24,14 @@ def jagged_concat(
     values_list: Sequence[ArrayLike],
     offsets_list: Sequence[ArrayLike],
 ) -> tuple[Array, Array]:
-    """The `(values, offsets)` whose segment `s` is segment `s` of each input, one after another.
+    """Joins jagged arrays segment by segment: segment `s` of each input, one after another.
 
-    The inputs have the same number of segments, and the result's capacity is the sum of theirs.
+    Args:
+        values_list: Each input's values, `[N, ...]` with its own `N`.
+        offsets_list: Each input's offsets, `[S + 1]` with the same `S`.
+
+    Returns:
+        `values` and `offsets [S + 1]`. The capacity is the sum of the inputs'.
 
     >>> values, offsets = jagged_concat(
     ...     [array([1, 2, 3]), array([8, 9])], [array([0, 2, 3]), array([0, 1, 2])]
@@ -74,9 +79,16 @@ def jagged_split(
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     """Cuts each segment `x` into `x[:left_length]` and `x[left_length:]`.
 
-    Returns the `(values, offsets)` of the heads and those of the tails. `left_lengths` is an `[S]`
-    array, or one int for all; it is not negative, and may pass a segment's end. `capacities` is a
-    pair, and defaults to the rows on each side.
+    Args:
+        values: `[N, ...]`.
+        offsets: `[S + 1]`.
+        left_lengths: `[S]`, or one int for all. A length is not negative, and may pass its
+            segment's end.
+        capacities: A pair: the number of rows of each result. The default is the number on each
+            side.
+
+    Returns:
+        The `(values, offsets)` of the heads, and those of the tails.
 
     >>> (heads, head_offsets), (tails, tail_offsets) = jagged_split(
     ...     array([1, 2, 3, 4, 5]), array([0, 2, 2, 5]), array([1, 0, 2])

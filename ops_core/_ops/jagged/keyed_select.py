@@ -21,10 +21,21 @@ def keyed_jagged_index_select_dim1(
 ) -> list[Array]:
     """Takes the batch elements that `indices` names, for every key.
 
-    The input has `K * batch_size` segments, key by key, and output segment `(k, j)` is input
-    segment `k * batch_size + indices[j]`. Returns `[values, lengths]`, and `weights` third if
-    given. `selected_lengths_sum` is the capacity of the result, and defaults to the rows selected.
-    `batch_size=0` means no keys. `lengths` that disagree with `offsets` are bad data.
+    The input has `K * batch_size` segments, key by key. Output segment `(k, j)` is input segment
+    `k * batch_size + indices[j]`.
+
+    Args:
+        values: `[N]`, the rows of all segments.
+        lengths: `[K * batch_size]`. Lengths that disagree with `offsets` are bad data.
+        offsets: `[K * batch_size + 1]`.
+        indices: `[J]`, the batch elements to take.
+        batch_size: The number of segments for each key. 0 means no keys.
+        weights: `[N]`, to be moved with `values`.
+        selected_lengths_sum: The capacity of the result. The default is the number of rows
+            selected.
+
+    Returns:
+        The list `[values, lengths]`, with `K * J` lengths. If `weights` are given, they come third.
 
     >>> values, lengths = keyed_jagged_index_select_dim1(
     ...     array([10, 11, 12, 20]), array([2, 1, 0, 1]), array([0, 2, 3, 3, 4]), array([1]), 2

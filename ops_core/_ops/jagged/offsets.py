@@ -12,9 +12,13 @@ from ops_core._sizes import result_rows
 
 
 def lengths_to_offsets(xp: Backend[ArrayLike, Array], lengths: ArrayLike) -> Array:
-    """The `[S + 1]` offsets of segments that have the `[S]` given lengths, starting at 0.
+    """The offsets of segments that have the given lengths.
 
-    A negative length, or a total that overflows the dtype, is bad data.
+    Args:
+        lengths: `[S]`. A negative length, or a total that overflows the dtype, is bad data.
+
+    Returns:
+        `[S + 1]`, starting at 0.
 
     >>> lengths_to_offsets(array([2, 0, 3])).tolist()
     [0, 2, 2, 5]
@@ -27,9 +31,14 @@ def lengths_to_offsets(xp: Backend[ArrayLike, Array], lengths: ArrayLike) -> Arr
 def offsets_to_segment_ids(
     xp: Backend[ArrayLike, Array], offsets: ArrayLike, capacity: int | None = None
 ) -> Array:
-    """The segment of each of `capacity` rows, and -1 for slack.
+    """The segment of each row.
 
-    `capacity` defaults to `offsets[-1]`.
+    Args:
+        offsets: `[S + 1]`.
+        capacity: The number of rows. The default is `offsets[-1]`.
+
+    Returns:
+        `[capacity]`. Slack gives -1.
 
     >>> offsets_to_segment_ids(array([0, 2, 2, 5]), capacity=6).tolist()
     [0, 0, 2, 2, 2, -1]
@@ -40,9 +49,14 @@ def offsets_to_segment_ids(
 def offsets_to_positions(
     xp: Backend[ArrayLike, Array], offsets: ArrayLike, capacity: int | None = None
 ) -> Array:
-    """The place of each of `capacity` rows within its segment, and -1 for slack.
+    """The place of each row within its segment.
 
-    `capacity` defaults to `offsets[-1]`.
+    Args:
+        offsets: `[S + 1]`.
+        capacity: The number of rows. The default is `offsets[-1]`.
+
+    Returns:
+        `[capacity]`. Slack gives -1.
 
     >>> offsets_to_positions(array([0, 2, 2, 5]), capacity=6).tolist()
     [0, 1, 0, 1, 2, -1]

@@ -27,12 +27,21 @@ def jagged_to_padded(
     fill_value: float = 0,
     align: str = "left",
 ) -> Array:
-    """Pads or cuts every segment to `max_length` rows: `[N, ...]` to `[S, max_length, ...]`.
+    """Pads or cuts every segment to `max_length` rows.
 
-    `max_length` defaults to the longest segment. `align="left"` keeps each segment's head and pads
-    after it; `"right"` keeps its tail and pads before it. For nested data, pass a list of offsets
-    and a list of lengths, outermost first: each level's offsets count the next level's segments,
-    and each level adds an axis.
+    For nested data, pass a list of offsets and a list of lengths, outermost first. Each level's
+    offsets count the next level's segments, and each level adds an axis.
+
+    Args:
+        values: `[N, ...]`.
+        offsets: `[S + 1]`.
+        max_length: The default is the length of the longest segment.
+        fill_value: What to pad with.
+        align: "left" keeps each segment's head, and pads after it. "right" keeps its tail, and pads
+            before it.
+
+    Returns:
+        `[S, max_length, ...]`.
 
     >>> values, offsets = array([1, 2, 3, 4, 5]), array([0, 2, 2, 5])
     >>> jagged_to_padded(values, offsets).tolist()
@@ -53,10 +62,17 @@ def padded_to_jagged(
     capacity: int | None = None,
     align: str = "left",
 ) -> Array:
-    """Takes the padding off: `[S, max_length, ...]` to the values `[capacity, ...]` for `offsets`.
+    """Takes the padding off: the transpose of `jagged_to_padded`.
 
-    This is the transpose of `jagged_to_padded`, and takes nested offsets and `align` as that does.
-    Rows that padding cut off are 0. `capacity` defaults to the last of the innermost offsets.
+    Args:
+        padded: `[S, max_length, ...]`.
+        offsets: `[S + 1]`, where each segment is to lie. For nested data, a list of them.
+        capacity: The number of rows of the result. The default is the last of the innermost
+            offsets.
+        align: As for `jagged_to_padded`.
+
+    Returns:
+        The values, `[capacity, ...]`. Rows that padding had cut off are 0.
 
     >>> padded_to_jagged(array([[1, 2], [9, 9], [3, 4]]), array([0, 2, 2, 5])).tolist()
     [1, 2, 3, 4, 0]

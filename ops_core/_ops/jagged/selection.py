@@ -22,9 +22,16 @@ def jagged_select(
     *,
     capacity: int | None = None,
 ) -> tuple[Array, Array]:
-    """The `(values, offsets)` of the segments that `indices` names, in that order.
+    """Takes the segments that `indices` names, in that order.
 
-    An index may repeat, and -1 gives an empty segment. `capacity` defaults to the rows selected.
+    Args:
+        values: `[N, ...]`.
+        offsets: `[S + 1]`.
+        indices: `[J]`. An index may repeat, and -1 gives an empty segment.
+        capacity: The number of rows of the result. The default is the number selected.
+
+    Returns:
+        `values [capacity, ...]` and `offsets [J + 1]`.
 
     >>> values, offsets = array([1, 2, 3, 4, 5]), array([0, 2, 2, 5])
     >>> values, offsets = jagged_select(values, offsets, array([2, -1, 0]))
@@ -43,10 +50,18 @@ def jagged_slice(
     *,
     capacity: int | None = None,
 ) -> tuple[Array, Array]:
-    """The `(values, offsets)` of `x[start:][:length]` for each segment `x`, as Python cuts it.
+    """Takes `x[start:][:length]` of each segment `x`, as Python cuts it.
 
-    `start` and `length` are ints, 0-d arrays or `[S]` arrays. A negative `start` counts from the
-    segment's end, and `length` is not negative. `capacity` defaults to the rows kept.
+    Args:
+        values: `[N, ...]`.
+        offsets: `[S + 1]`.
+        start: An int or a 0-d array for all segments, or `[S]`. A negative one counts from the
+            segment's end.
+        length: In the same forms. It is not negative.
+        capacity: The number of rows of the result. The default is the number kept.
+
+    Returns:
+        `values [capacity, ...]` and `offsets [S + 1]`.
 
     >>> values, offsets = jagged_slice(array([1, 2, 3, 4, 5]), array([0, 2, 2, 5]), -2, 2)
     >>> values.tolist(), offsets.tolist()
@@ -68,9 +83,16 @@ def jagged_mask(
     *,
     capacity: int | None = None,
 ) -> tuple[Array, Array]:
-    """The `(values, offsets)` of the rows where the bool `mask [N]` holds.
+    """Keeps the rows where `mask` holds.
 
-    `capacity` defaults to the rows kept.
+    Args:
+        values: `[N, ...]`.
+        offsets: `[S + 1]`.
+        mask: `[N]`, of bools.
+        capacity: The number of rows of the result. The default is the number kept.
+
+    Returns:
+        `values [capacity, ...]` and `offsets [S + 1]`.
 
     >>> values = array([1, 2, 3, 4, 5])
     >>> values, offsets = jagged_mask(values, array([0, 2, 2, 5]), values % 2 == 1)

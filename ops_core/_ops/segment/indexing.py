@@ -35,12 +35,21 @@ def scatter(
     dim_size: int | None = None,
     reduce: str = "sum",
 ) -> Array:
-    """Reduces the slices of `src` along `dim` into the groups that the 1-D `index` names.
+    """Reduces the slices of `src` along `dim` into the groups that `index` names.
 
-    `reduce` is "sum" (or "add"), "mean", "min" ("amin"), "max" ("amax"), "mul", or "any", which
-    takes each group's last slice. An empty group gives 0, or 1 for "mul". NaN propagates, and tied
-    extremes share the gradient evenly. An index outside `[0, dim_size)` is bad data. `dim_size`
-    defaults to `max(index) + 1`.
+    NaN propagates, and tied extremes share the gradient evenly.
+
+    Args:
+        src: An array with `N` slices along `dim`.
+        index: `[N]`, each slice's group, or prepared `Segments`. One outside `[0, dim_size)` is bad
+            data.
+        dim: The axis to reduce.
+        dim_size: The number of groups. The default is `max(index) + 1`.
+        reduce: "sum" (or "add"), "mean", "min" ("amin"), "max" ("amax"), "mul", or "any", which
+            takes each group's last slice.
+
+    Returns:
+        The shape of `src`, with `dim_size` along `dim`. An empty group gives 0, or 1 for "mul".
 
     >>> scatter(array([1.0, 5.0, 2.0]), array([0, 0, 2]), dim_size=3, reduce="max").tolist()
     [5.0, 0.0, 2.0]
@@ -82,10 +91,18 @@ def index_select(
     *,
     fill_value: float | None = None,
 ) -> Array:
-    """Takes the slices of `x` along `dim` that the 0-D or 1-D `index` names.
+    """Takes the slices of `x` along `dim` that `index` names.
 
-    An index outside `[0, x.shape[dim])` is bad data, a negative one too. With a `fill_value`,
-    exactly -1 is padding and gives that, so the row numbers that other ops return can be looked up.
+    Args:
+        x: An array with `V` slices along `dim`.
+        dim: The axis to take from.
+        index: `[N]`, a single index, or prepared `Segments`. One outside `[0, V)` is bad data, a
+            negative one too.
+        fill_value: If given, an index of exactly -1 is padding and gives this value. So the row
+            numbers that other ops return can be looked up.
+
+    Returns:
+        The shape of `x`, with one slice for each index along `dim`.
 
     >>> index_select(array([[1, 2], [3, 4]]), 0, array([1, 1, 0])).tolist()
     [[3, 4], [3, 4], [1, 2]]

@@ -57,16 +57,24 @@ def segment_sum(
     *,
     offsets: ArrayLike | None = None,
 ) -> Array:
-    """Sums the rows of each segment. An empty segment gives 0.
+    """Sums the rows of each segment.
 
-    Segments are given either by `segment_ids`, in any order, or by `offsets`. Rows whose id is
-    outside `[0, num_segments)`, or that lie outside the offsets, are slack and count for nothing.
-    `num_segments` defaults to `max(segment_ids) + 1`. The two flags are hints, which no result
-    depends on. All segment ops take these arguments, and with ids, a scalar as the `data` of every
-    row. Bools are counted, as int32.
+    Give either `segment_ids` or `offsets`. A row is slack, and counts for nothing, if its id is
+    outside `[0, num_segments)` or it lies outside the offsets.
 
-    As in `jax.ops`, reductions take `mode="clip"`, which moves ids outside the range to its nearest
-    end. Any other mode leaves them as slack, and `bucket_size` is ignored.
+    Args:
+        data: `[N, ...]`. With ids it may be a scalar, which stands for every row. Bools are
+            counted, as int32.
+        segment_ids: `[N]`, each row's segment, in any order. Or prepared `Segments`.
+        num_segments: `S`, the number of segments. The default is `max(segment_ids) + 1`.
+        indices_are_sorted, unique_indices: Hints, as in `jax.ops`. No result depends on them.
+        bucket_size: Taken for the sake of `jax.ops`, and ignored.
+        mode: As in `jax.ops`, "clip" moves ids outside the range to its nearest end. Any other mode
+            leaves them as slack.
+        offsets: `[S + 1]`. Segment `s` is the rows `offsets[s]:offsets[s + 1]`.
+
+    Returns:
+        `[S, ...]`. An empty segment gives 0.
 
     >>> segment_sum(array([1.0, 3.0, 2.0]), array([0, 0, 2]), 3).tolist()
     [4.0, 0.0, 2.0]
@@ -87,7 +95,15 @@ def segment_prod(
     *,
     offsets: ArrayLike | None = None,
 ) -> Array:
-    """Multiplies the rows of each segment. An empty one gives 1. The gradient is right at zeros.
+    """Multiplies the rows of each segment. The gradient is right at zeros too.
+
+    Args:
+        data: `[N, ...]`.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices, bucket_size, mode: As for `segment_sum`.
+
+    Returns:
+        `[S, ...]`. An empty segment gives 1.
 
     >>> segment_prod(array([1.0, 3.0, 2.0]), array([0, 0, 2]), 3).tolist()
     [3.0, 1.0, 2.0]
@@ -109,7 +125,16 @@ def segment_mean(
     offsets: ArrayLike | None = None,
     fill_value: float = 0,
 ) -> Array:
-    """Averages the rows of each segment. An empty segment gives `fill_value`.
+    """Averages the rows of each segment.
+
+    Args:
+        data: `[N, ...]`, of floats or complex numbers.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices, bucket_size, mode: As for `segment_sum`.
+        fill_value: What an empty segment gives.
+
+    Returns:
+        `[S, ...]`.
 
     >>> segment_mean(array([1.0, 3.0, 2.0]), offsets=array([0, 2, 2, 3])).tolist()
     [2.0, 0.0, 2.0]
@@ -133,8 +158,16 @@ def segment_min(
 ) -> Array:
     """The smallest value of each segment, column by column.
 
-    An empty segment gives `fill_value`, or with None the dtype's largest value. NaN propagates,
-    and ties share the gradient evenly.
+    NaN propagates, and ties share the gradient evenly.
+
+    Args:
+        data: `[N, ...]`.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices, bucket_size, mode: As for `segment_sum`.
+        fill_value: What an empty segment gives. With None, that is the dtype's largest value.
+
+    Returns:
+        `[S, ...]`.
 
     >>> segment_min(array([1.0, 3.0, 2.0]), offsets=array([0, 2, 2, 3])).tolist()
     [1.0, inf, 2.0]
@@ -158,8 +191,16 @@ def segment_max(
 ) -> Array:
     """The largest value of each segment, column by column.
 
-    An empty segment gives `fill_value`, or with None the dtype's smallest value. NaN propagates,
-    and ties share the gradient evenly.
+    NaN propagates, and ties share the gradient evenly.
+
+    Args:
+        data: `[N, ...]`.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices, bucket_size, mode: As for `segment_sum`.
+        fill_value: What an empty segment gives. With None, that is the dtype's smallest value.
+
+    Returns:
+        `[S, ...]`.
 
     >>> segment_max(array([1.0, 3.0, 2.0]), offsets=array([0, 2, 2, 3])).tolist()
     [3.0, -inf, 2.0]
@@ -181,9 +222,16 @@ def segment_var(
     offsets: ArrayLike | None = None,
     correction: float = 0,
 ) -> Array:
-    """Each segment's sum of squared deviations, over `count - correction`.
+    """Each segment's variance: its sum of squared deviations, over `count - correction`.
 
-    A segment with no more than `correction` rows gives 0.
+    Args:
+        data: `[N, ...]`, of floats.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices, bucket_size, mode: As for `segment_sum`.
+        correction: 0 for the variance of the rows themselves, and 1 for the unbiased estimate.
+
+    Returns:
+        `[S, ...]`. A segment with no more than `correction` rows gives 0.
 
     >>> segment_var(array([1.0, 3.0, 2.0]), array([0, 0, 2]), 3, correction=1).tolist()
     [2.0, 0.0, 0.0]
@@ -205,7 +253,16 @@ def segment_std(
     offsets: ArrayLike | None = None,
     correction: float = 0,
 ) -> Array:
-    """The square root of `segment_var`. Where it is 0, so is its gradient.
+    """Each segment's standard deviation: the square root of `segment_var`.
+
+    Args:
+        data: `[N, ...]`, of floats.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices, bucket_size, mode: As for `segment_sum`.
+        correction: As for `segment_var`.
+
+    Returns:
+        `[S, ...]`. Where it is 0, so is its gradient.
 
     >>> segment_std(array([1.0, 3.0, 2.0]), array([0, 0, 2]), 3).tolist()
     [1.0, 0.0, 0.0]
@@ -226,7 +283,15 @@ def segment_logsumexp(
     *,
     offsets: ArrayLike | None = None,
 ) -> Array:
-    """`log(sum(exp(data)))` of each segment. One that is empty or all -inf gives -inf, gradient 0.
+    """`log(sum(exp(data)))` of each segment, without overflow.
+
+    Args:
+        data: `[N, ...]`, of floats.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices, bucket_size, mode: As for `segment_sum`.
+
+    Returns:
+        `[S, ...]`. A segment that is empty or all -inf gives -inf, with gradient 0.
 
     >>> segment_logsumexp(array([2.0]), array([1]), 2).tolist()
     [-inf, 2.0]
@@ -249,10 +314,19 @@ def segment_reduce(
     reduce: str | tuple[str, ...] = "sum",
     fill_value: float | None = None,
 ) -> Any:
-    """One reduction by name, or a tuple of them from one pass over `data`.
+    """One reduction by name, or several from one pass over `data`.
 
-    The names are "sum", "prod", "mean", "min", "max", "var", "std" and "logsumexp". A `fill_value`
-    replaces every empty segment of every result; with None, each reduction keeps its own default.
+    Args:
+        data: `[N, ...]`.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices, bucket_size, mode: As for `segment_sum`.
+        reduce: "sum", "prod", "mean", "min", "max", "var", "std" or "logsumexp", or a tuple of
+            those.
+        fill_value: What an empty segment gives, in every result. With None, each reduction keeps
+            its own default.
+
+    Returns:
+        `[S, ...]`, or for a tuple of names a tuple of such arrays.
 
     >>> ids = array([0, 0, 2])
     >>> both = segment_reduce(array([1.0, 3.0, 2.0]), ids, reduce=("sum", "max"), fill_value=-1)
@@ -283,7 +357,15 @@ def segment_argmin(
     *,
     offsets: ArrayLike | None = None,
 ) -> Array:
-    """The first row with each segment's smallest value, by column. NaN wins. Empty gives -1.
+    """The first row that has each segment's smallest value, column by column. NaN wins.
+
+    Args:
+        data: `[N, ...]`.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices, bucket_size, mode: As for `segment_sum`.
+
+    Returns:
+        `[S, ...]`, row numbers in `data`. An empty segment gives -1.
 
     >>> segment_argmin(array([1.0, 3.0, 2.0]), offsets=array([0, 2, 2, 3])).tolist()
     [0, -1, 2]
@@ -304,7 +386,15 @@ def segment_argmax(
     *,
     offsets: ArrayLike | None = None,
 ) -> Array:
-    """The first row with each segment's largest value, by column. NaN wins. Empty gives -1.
+    """The first row that has each segment's largest value, column by column. NaN wins.
+
+    Args:
+        data: `[N, ...]`.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices, bucket_size, mode: As for `segment_sum`.
+
+    Returns:
+        `[S, ...]`, row numbers in `data`. An empty segment gives -1.
 
     >>> segment_argmax(array([1.0, 3.0, 2.0]), offsets=array([0, 2, 2, 3])).tolist()
     [1, -1, 2]

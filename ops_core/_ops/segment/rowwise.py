@@ -33,9 +33,15 @@ def segment_softmax(
     *,
     offsets: ArrayLike | None = None,
 ) -> Array:
-    """Softmax within each segment, column by column. A segment that is all -inf gives 0.
+    """Softmax within each segment, column by column.
 
-    Integers are taken as float32.
+    Args:
+        data: `[N, ...]`. Integers are taken as float32.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices: Hints, as in `jax.ops`. No result depends on them.
+
+    Returns:
+        `[N, ...]`. Slack gives 0, and so does a segment that is all -inf.
 
     >>> segment_softmax(array([7.0, 3.0, 7.0]), array([0, 1, 0]), 2).tolist()
     [0.5, 1.0, 0.5]
@@ -54,7 +60,15 @@ def segment_log_softmax(
     *,
     offsets: ArrayLike | None = None,
 ) -> Array:
-    """The logarithm of `segment_softmax`. A segment that is all -inf gives -inf, gradient 0.
+    """The logarithm of `segment_softmax`.
+
+    Args:
+        data: `[N, ...]`.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices: Hints, as in `jax.ops`. No result depends on them.
+
+    Returns:
+        `[N, ...]`. Slack gives 0. A segment that is all -inf gives -inf, with gradient 0.
 
     >>> segment_log_softmax(array([200.0, 0.0]), offsets=array([0, 2])).tolist()
     [0.0, -200.0]
@@ -77,7 +91,15 @@ def segment_cumsum(
 ) -> Array:
     """Running sums within each segment, in row order.
 
-    `exclusive` leaves out each row's own value, and `reverse` runs from the segment's end.
+    Args:
+        data: `[N, ...]`.
+        segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
+        indices_are_sorted, unique_indices: Hints, as in `jax.ops`. No result depends on them.
+        exclusive: Whether to leave each row's own value out of its sum.
+        reverse: Whether to run from the segment's end.
+
+    Returns:
+        `[N, ...]`. Slack gives 0.
 
     >>> segment_cumsum(array([1, 2, 3, 4]), array([0, 1, 0, 1]), 2).tolist()
     [1, 2, 4, 6]
@@ -107,7 +129,14 @@ def segment_broadcast(
 ) -> Array:
     """Copies each segment's row of `data` to all its rows: the transpose of `segment_sum`.
 
-    The result has `capacity` rows, by default one for each id, or `offsets[-1]`. Slack is 0.
+    Args:
+        data: `[S, ...]`, a row for each segment.
+        segment_ids, offsets: As for `segment_sum`.
+        capacity: The number of rows of the result. The default is one for each id, or
+            `offsets[-1]`.
+
+    Returns:
+        `[capacity, ...]`. Slack gives 0.
 
     >>> segment_broadcast(array([5, 6]), offsets=array([0, 2, 3]), capacity=4).tolist()
     [5, 5, 6, 0]

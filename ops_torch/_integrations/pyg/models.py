@@ -38,10 +38,16 @@ def _functions(module: torch.nn.Module) -> list[tuple[str, Any]]:
 
 
 def accelerate(model: _Model) -> _Model:
-    """Makes the PyG layers and global pooling in `model` run fused, and returns `model`.
+    """Makes the PyG layers and global pooling in a model run fused.
 
-    It changes the model in place, and leaves its parameters and `state_dict` as they are. Whatever
-    has no fused form runs PyG's own code, as `fusion_report` tells.
+    Whatever has no fused form runs PyG's own code, as `fusion_report` tells.
+
+    Args:
+        model: Any module. It is changed in place, and its parameters and `state_dict` stay as they
+            are.
+
+    Returns:
+        `model`.
 
     >>> from torch_geometric.nn import GCNConv
     >>> layer = accelerate(GCNConv(4, 2))
@@ -57,9 +63,15 @@ def accelerate(model: _Model) -> _Model:
 
 
 def fusion_report(model: torch.nn.Module) -> dict[str, str]:
-    """For each PyG layer and pooling in `model`, by name: "fused", or else why it is not.
+    """Says which of a model's PyG layers run fused, and why the others do not.
 
     A reason that lies in the inputs is that of the last call outside `torch.compile`.
+
+    Args:
+        model: A module, after `accelerate`.
+
+    Returns:
+        For each layer and pooling, by name: "fused", or else the reason.
 
     >>> from torch_geometric.nn import SAGEConv
     >>> fusion_report(accelerate(SAGEConv(4, 2, aggr="median")))
