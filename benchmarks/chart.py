@@ -1,46 +1,63 @@
-"""The chart of the main workloads: against the fastest peer, and against the memory limit."""
+"""The chart: whole training steps and then the main ops, each against its fastest peer."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.run import Row
-from benchmarks.workload import OURS
 
-FRAMEWORKS = {"torch": ("#d9541e", -0.2), "jax": ("#2a6fbb", 0.2)}
+FRAMEWORKS = {"torch": "#d9541e", "jax": "#2a6fbb"}
 
 
-def draw(rows: Sequence[Row], path: Path) -> None:
+def _panel(axes: Any, title: str, rows: Sequence[Row]) -> None:
+    names = list(dict.fromkeys(row.workload for row in rows))
+    for framework, color in FRAMEWORKS.items():
+        own = [row for row in rows if row.framework == framework]
+        shift = -0.2 if framework == "torch" else 0.2
+        places = [
+            names.index(row.workload) + shift * (sum(x.workload == row.workload for x in rows) > 1)
+            for row in own
+        ]
+        ratios = [row.ratio or 1 for row in own]
+        axes.barh(places, [ratio - 1 for ratio in ratios], 0.38, 1, color=color, label=framework)
+        for place, ratio, row in zip(places, ratios, own):
+            is_miss = ratio < row.target
+            aim = f" (aim {row.target:g}×)" if is_miss and row.target != 1 else ""
+            axes.annotate(
+                f"{ratio:#.3g}×{aim} {row.peer}",
+                (max(ratio, 1), place),
+                (3, 0),
+                textcoords="offset points",
+                va="center",
+                fontsize=7.5,
+                weight="bold" if is_miss else "normal",
+            )
+    axes.set_yticks(range(len(names)), [name.removesuffix(", whole step") for name in names])
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def draw(panels: Mapping[str, Sequence[Row]], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    names = list(dict.fromkeys(row.workload for row in rows))
-    figure = Figure((9.5, 0.36 * len(names) + 0.9), layout="constrained")
-    peers, limit = figure.subplots(1, 2, sharey=True, width_ratios=(5, 2))
-    for framework, (color, shift) in FRAMEWORKS.items():
-        own = {names.index(r.workload) + shift: r for r in rows if r.framework == framework}
-        ratios = [row.ratio or 1 for row in own.values()]
-        bars = peers.barh(list(own), [r - 1 for r in ratios], 0.38, 1, color=color, label=framework)
-        labels = [
-            f"{ratio:#.3g}×" + (f", aim {row.target:g}×" if ratio < row.target else "")
-            for ratio, row in zip(ratios, own.values())
-        ]
-        peers.bar_label(bars, labels, padding=2, fontsize=8)
-        shares = {at: r.least_seconds / r.seconds[OURS] for at, r in own.items() if r.least_seconds}
-        bars = limit.barh(list(shares), list(shares.values()), 0.38, color=color)
-        limit.bar_label(bars, fmt="{:.0%}", padding=2, fontsize=8)
-    peers.set(xscale="log", xlabel="The fastest peer's time over ours")
-    peers.xaxis.set_major_formatter("{x:g}×")
-    peers.set_yticks(range(len(names)), names)
-    peers.legend(frameon=False, loc="upper right")
-    limit.set(xlabel="Share of the limit")
-    limit.xaxis.set_major_formatter("{x:.0%}")
-    for axes in (peers, limit):
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.margins(0.12, 0.01)
-        axes.spines[["top", "right"]].set_visible(False)
-    peers.set_xlim(left=0.5)
-    peers.invert_yaxis()
+    panels = {title: rows for title, rows in panels.items() if rows}
+    heights = [len({row.workload for row in rows}) for rows in panels.values()]
+    figure = Figure((9.5, 0.34 * sum(heights) + 1.4), layout="constrained")
+    stack = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (title, rows) in zip(stack, panels.items()):
+        _panel(axes, title, rows)
+    ratios = [row.ratio or 1 for rows in panels.values() for row in rows]
+    stack[-1].set(
+        xscale="log",
+        xlim=(0.9 * min(0.8, *ratios), 4 * max(ratios)),
+        xlabel="The fastest peer's time over ours. Left of the line we lose. Bold misses its aim.",
+    )
+    stack[-1].xaxis.set_major_formatter("{x:g}×")
+    stack[0].legend(frameon=False, loc="upper right")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jagged-ops"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

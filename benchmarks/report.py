@@ -17,6 +17,11 @@ from ops_core._info import build_info
 DOCS = Path(__file__).parents[1] / "docs"
 # The page's own text stays; what follows this line is replaced.
 MARK = "<!-- Everything below is written by `make bench`. -->\n"
+# The steps of single layers that the chart shows after those of whole models.
+_STEPS = (
+    r"step, (26 tables|one table), Zipf ids|PyG \w+, train|PyG GCNConv on new molecules, train"
+    r"|prepared graph of [\d,]+ nodes, train|64 experts .*, train, .*"
+)
 
 
 def _machine() -> str:
@@ -126,8 +131,9 @@ def write(rows: Sequence[Row]) -> None:
         ("Ten times the rows", _growth, [row for row in rows if row.growth]),
         ("Other ops", _list, of("other")),
     ]
-    chart.draw(of("main"), DOCS / "images" / "speed.svg")
-    parts = ["## Machine", _machine(), "![Speed against peers and the limit](images/speed.svg)"]
+    steps = of("example") + [row for row in rows if re.fullmatch(_STEPS, row.workload)]
+    chart.draw({"Training steps": steps, "Single ops": of("main")}, DOCS / "images" / "speed.svg")
+    parts = ["## Machine", _machine(), "![Speed against the fastest peers](images/speed.svg)"]
     parts += [f"## {title}\n\n{table(own)}" for title, table, own in sections if own]
     if absent := _absent(rows):
         parts += ["## Peers left out", "\n".join(absent)]
