@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+DIST ?= dist
 # One GPU architecture and this processor's instruction set are enough to develop with. A plain
 # `pip install .` builds the default sets.
 export JAGGED_OPS_CUDA_ARCHS ?= 90
 ISAS = native
-wheel test-long test-robustness test-versions: ISAS = default
+test-long test-robustness: ISAS = default
 export JAGGED_OPS_CPU_ISAS = $(ISAS)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 # pip compiles no module beforehand, so each is compiled when first imported, and has to be kept.
@@ -13,12 +14,12 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE_SOURCES = $(shell find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_OPTIONS = --quiet --no-build-isolation --no-deps --config-settings=build-dir=build/dev
 
-.PHONY: install emulator wheel demo test test-fast test-long test-robustness test-arm test-versions lint format fixtures bench gpu-check
+.PHONY: install emulator wheel dev-wheel demo test test-fast test-long test-robustness test-arm test-versions lint format fixtures bench gpu-check
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/requirements: requirements-demo.txt requirements-dev.txt requirements-nodeps.txt | $(VENV)/bin/python
+$(VENV)/requirements: $(wildcard requirements-*.txt) | $(VENV)/bin/python
 	@echo "Installing JAX, torch and the test tools in $(VENV): about 2 minutes the first time"
 	@$(VENV)/bin/python -m pip install --quiet --no-compile -r requirements-dev.txt
 	@$(VENV)/bin/python -m pip install --quiet --no-compile --no-deps -r requirements-nodeps.txt
@@ -29,9 +30,21 @@ install: $(VENV)/requirements
 	@echo "Compiling the kernels that changed. On 2 cores, all take 2 minutes, and 7 with CUDA"
 	@JAGGED_OPS_WERROR=ON $(VENV)/bin/python -m pip install $(BUILD_OPTIONS) --editable .
 
-wheel: $(VENV)/requirements
+# For other machines. The wheel is built from the source distribution, which shows that to be whole.
+wheel: | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet -r requirements-wheel.txt
 	rm -rf build/wheel
-	JAGGED_OPS_WERROR=ON $(VENV)/bin/python -m pip wheel $(BUILD_OPTIONS) --wheel-dir build/wheel .
+	@echo "Compiling for every processor and GPU: about 20 minutes on 2 cores"
+	JAGGED_OPS_NATIVE=OFF JAGGED_OPS_CPU_ISAS=default JAGGED_OPS_CUDA=ON JAGGED_OPS_CUDA_ARCHS=default \
+		$(VENV)/bin/python -m build --outdir build/wheel
+	auditwheel repair --wheel-dir $(DIST) build/wheel/*.whl
+	cp build/wheel/*.tar.gz $(DIST)
+
+# With only the kernels that `make install` builds.
+dev-wheel: $(VENV)/requirements
+	rm -rf build/dev-wheel
+	JAGGED_OPS_WERROR=ON $(VENV)/bin/python -m pip wheel $(BUILD_OPTIONS) --wheel-dir build/dev-wheel .
+	auditwheel repair --zip-compression-level 1 --wheel-dir $(DIST) build/dev-wheel/*.whl
 
 emulator:
 	tests/emulator/run true
@@ -78,7 +91,7 @@ test-arm: install
 	cmake --build build/arm/neon
 	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal tests/arm/neon.py
 
-# One wheel beside the oldest and the newest jax and torch. For ARGS, see tests/versions.py --help.
+# The wheel in clean environments. For ARGS, see tests/versions.py --help.
 test-versions:
 	$(PYTHON) tests/versions.py $(ARGS)
 

@@ -1,6 +1,9 @@
 # One library for each instruction set, from the same sources.
 set(JAGGED_OPS_CPU_ISAS default CACHE STRING "Instruction sets for CPU kernels, default or native")
 set(isas ${JAGGED_OPS_CPU_ISAS})
+if(JAGGED_OPS_NATIVE AND isas STREQUAL "default")
+  set(isas native)
+endif()
 if(isas MATCHES "^(default|native)$" AND NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(isas neon)
 elseif(isas STREQUAL "default")

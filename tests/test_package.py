@@ -56,10 +56,11 @@ def assert_works_from(folder, cwd):
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):
-    # From the objects that `make install` has built.
-    run("make", "wheel", f"ISAS={os.environ.get('JAGGED_OPS_CPU_ISAS', 'native')}", cwd=ROOT)
-    (wheel,) = (ROOT / "build" / "wheel").glob("*.whl")
-    assert "cp311-abi3" in wheel.name
+    """As `make wheel` makes it, but from the objects that `make install` has built."""
+    isas = os.environ.get("JAGGED_OPS_CPU_ISAS", "native")
+    run("make", "dev-wheel", f"ISAS={isas}", f"DIST={tmp_path}", cwd=ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert "cp311-abi3-manylinux_" in wheel.name
     names = zipfile.ZipFile(wheel).namelist()
     assert {"ops_jax/py.typed", "ops_torch/py.typed", "parity/py.typed"} <= set(names)
     assert not [
@@ -93,7 +94,7 @@ def test_installing_from_a_git_url(tmp_path):
         "site",
         f"git+{ROOT.as_uri()}",
         cwd=tmp_path,
-        JAGGED_OPS_CUDA="OFF",
+        JAGGED_OPS_NATIVE="1",
     )
     assert_works_from(tmp_path / "site", tmp_path)
 

@@ -1,11 +1,12 @@
-"""Builds one wheel, and runs the parity suite on it beside the oldest and the newest jax and torch.
+"""Installs one wheel in clean environments, and runs the parity suite on it in each.
 
-The oldest are the lower bounds in pyproject.toml, and the newest are whatever pip offers. Each pair
-gets a virtual environment of several gigabytes, which later runs use again. Options that are not
-listed here go to `python -m parity`.
+Two have a single framework. The others have the oldest of both, which are the lower bounds in
+pyproject.toml, and the newest that pip offers. Later runs use the environments again. Options that
+are not listed here go to `python -m parity`.
 """
 
 import argparse
+import re
 import shutil
 import subprocess
 import sys
@@ -14,13 +15,29 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-FRAMEWORKS = ("jax", "torch")
+BOUNDS = {name: PROJECT["optional-dependencies"][name][0] for name in ("jax", "torch")}
 OLDEST_MINOR = int(PROJECT["requires-python"].removeprefix(">=3."))
+(DEVELOPMENT_TORCH,) = re.findall("^torch==.*", (ROOT / "requirements-demo.txt").read_text(), re.M)
+ENVIRONMENTS = {
+    "only-jax": {"jax": BOUNDS["jax"]},
+    "only-torch": {"torch": DEVELOPMENT_TORCH},
+    "oldest": {name: bound.replace(">=", "==") for name, bound in BOUNDS.items()},
+    "newest": BOUNDS,
+}
 
-_SHOW_VERSIONS = f"""
-import importlib.metadata, platform
+_SHOW_VERSIONS = """
+import importlib.metadata, platform, sys
 print("Python", platform.python_version(), end="")
-print(*(f", {{name}} {{importlib.metadata.version(name)}}" for name in {FRAMEWORKS}), sep="")
+print(*(f", {name} {importlib.metadata.version(name)}" for name in sys.argv[1:]), sep="")
+"""
+
+_FIRST_USE = """
+import importlib.util, platform, xla_ffi._loader, ops_{0} as ops
+assert [name for name in ("jax", "torch") if importlib.util.find_spec(name)] == ["{0}"]
+assert ops.Jagged.from_lists([[1.0, 2.0], [], [3.0]]).mean().tolist() == [1.5, 0, 3]
+assert {{"sm_80", "sm_90"}} <= set(ops.build_info()["cuda_archs"])
+built = {{x.stem.rpartition("_")[2] for x in xla_ffi._loader.LIBRARY_FOLDER.glob("*_cpu_*.so")}}
+assert built == ({{"baseline", "avx2", "avx512"}} if platform.machine() == "x86_64" else {{"neon"}})
 """
 
 
@@ -35,40 +52,35 @@ def pip(python, *arguments):
     subprocess.run([python, "-m", "pip", "--quiet", *arguments], check=True)
 
 
-def environment(folder, interpreter):
+def environment(folder, interpreter, frameworks, wheel):
     python = folder / "bin" / "python"
+    print(f"\nInstalling {', '.join(frameworks.values())} in {folder}", flush=True)
     if not python.exists():
-        print(f"Making {folder} with {interpreter}", flush=True)
         subprocess.run([interpreter, "-m", "venv", folder], check=True)
+    pip(python, "uninstall", "--yes", PROJECT["name"])
+    options = "--upgrade", "--no-compile", "--only-binary=:all:"
+    pip(python, "install", *options, *frameworks.values(), "flatbuffers", wheel)
     return python
 
 
-def build_wheel(python, folder):
-    """In isolation, as a user's pip would, so that it takes the oldest XLA headers."""
+def build_wheel(folder):
     shutil.rmtree(folder, ignore_errors=True)
-    print("Building the wheel", flush=True)
-    pip(python, "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+    subprocess.run(["make", "wheel", f"DIST={folder}"], cwd=ROOT, check=True)
     (wheel,) = folder.glob("*.whl")
     return wheel
 
 
-def install(python, end, wheel):
-    bounds = [PROJECT["optional-dependencies"][name][0] for name in FRAMEWORKS]
-    wanted = [bound.replace(">=", "==") for bound in bounds] if end == "oldest" else bounds
-    pip(python, "install", "--upgrade", *wanted, "flatbuffers")
-    pip(python, "uninstall", "--yes", PROJECT["name"])
-    pip(python, "install", wheel)
-
-
-def passes(python, end, parity_options):
+def passes(python, name, parity_options):
     # Away from the source tree, so that only the wheel can be imported.
-    def run(*arguments):
-        return subprocess.run([python, *arguments], cwd=python.parents[1]).returncode == 0
+    def run(*arguments, env=None):
+        return subprocess.run([python, *arguments], cwd=python.parents[1], env=env).returncode == 0
 
+    frameworks = list(ENVIRONMENTS[name])
     outcomes = [run("-m", "parity", *parity_options)]
-    if end == "newest":  # Neither framework promises to load what a later release has saved.
-        script = ROOT / "tests" / "fixtures" / "run.py"
-        outcomes += [run(script, name) for name in FRAMEWORKS]
+    if len(frameworks) == 1:
+        outcomes.append(run("-c", _FIRST_USE.format(*frameworks), env={"PATH": ""}))
+    if name != "oldest":  # Neither framework promises to load what a later release has saved.
+        outcomes += [run(ROOT / "tests" / "fixtures" / "run.py", own) for own in frameworks]
     return all(outcomes)
 
 
@@ -79,20 +91,20 @@ def main():
         add(f"--{end}-python", metavar="PYTHON", help=f"(default: the {end} python3.N on PATH)")
     add("--folder", type=Path, default=ROOT / "build" / "versions", help="for the environments")
     add("--wheel", type=Path, help="test this wheel, and build none")
+    add("--only", nargs="+", choices=ENVIRONMENTS, default=ENVIRONMENTS, help="these environments")
     options, parity_options = parser.parse_known_args()
 
     folder, found = options.folder.resolve(), interpreters_on_path()
-    pythons = {
-        "oldest": environment(folder / "oldest", options.oldest_python or found[0]),
-        "newest": environment(folder / "newest", options.newest_python or found[-1]),
-    }
-    wheel = options.wheel or build_wheel(pythons["oldest"], folder / "wheel")
+    oldest, newest = options.oldest_python or found[0], options.newest_python or found[-1]
+    wheel = (options.wheel or build_wheel(folder / "wheel")).resolve()
     verdicts = {}
-    for end, python in pythons.items():
-        install(python, end, wheel.resolve())
-        versions = subprocess.check_output([python, "-c", _SHOW_VERSIONS], text=True).strip()
-        print(f"\n{end}: {versions}", flush=True)
-        verdicts[f"{end}: {versions}"] = passes(python, end, parity_options)
+    for name in options.only:
+        frameworks = ENVIRONMENTS[name]
+        python = environment(
+            folder / name, newest if name == "newest" else oldest, frameworks, wheel
+        )
+        versions = subprocess.check_output([python, "-c", _SHOW_VERSIONS, *frameworks], text=True)
+        verdicts[f"{name}: {versions.strip()}"] = passes(python, name, parity_options)
     print(f"\n{wheel.name}")
     for title, passed in verdicts.items():
         print(f"{title}: {'passed' if passed else 'FAILED'}")
