@@ -64,12 +64,11 @@ set_target_properties(jagged_cuda PROPERTIES CUDA_ARCHITECTURES "${archs}" CUDA_
 set_source_files_properties(${native}/runtime/cuda/backend.cu PROPERTIES
   COMPILE_DEFINITIONS "JO_CUDA_ARCHS=\"${arch_names}\"")
 set(CMAKE_CUDA_FLAGS_RELEASE "-O1 -DNDEBUG") # For launch code. Device code is always optimised.
-target_compile_options(jagged_cuda PRIVATE --extended-lambda --expt-relaxed-constexpr
-  -Xptxas=--warn-on-spills)
+target_compile_options(jagged_cuda PRIVATE --extended-lambda --expt-relaxed-constexpr)
 if(JAGGED_OPS_WERROR)
   # Tests read the PTX out of the library.
-  target_compile_options(jagged_cuda PRIVATE --Werror=all-warnings -Xptxas=--warning-as-error
-    --no-compress)
+  target_compile_options(jagged_cuda PRIVATE -Xptxas=--warn-on-spills --Werror=all-warnings
+    -Xptxas=--warning-as-error --no-compress)
 else()
   target_compile_options(jagged_cuda PRIVATE -Xfatbin=-compress-all)
 endif()

@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import ops_jax
-import ops_jax.nn
-import ops_jax.platforms
 import ops_torch
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -55,7 +53,10 @@ INTRODUCTION = """\
 are in their module `embedding`. `help()` shows the same text.
 
 In shapes, `N` counts rows and `S` segments, and `...` is any further axes. [Slack](rules.md#terms)
-is the rows that are in no segment. In the examples, `array` is `jax.numpy.array` or `torch.tensor`.
+is the rows that are in no segment, and a capacity is a number of rows, slack included.
+[Bad data](rules.md#how-bad-data-is-raised) is values that make an op raise. In the examples,
+`array` is `jax.numpy.array` or `torch.tensor`.
+
 [Many devices](distributed.md) and [other libraries' names](coming-from.md) have their own pages.
 
 <!-- Written by make_reference.py from the docstrings: change those, and run it. -->

@@ -39,6 +39,11 @@ def capacity_for(rows: int) -> int:
     return -(-rows // step) * step
 
 
+def _require_jagged(op: str, name: str, value: Any) -> None:
+    if not isinstance(value, JaggedBase):
+        raise TypeError(check.wrong(op, name, "be a Jagged", type(value).__name__))
+
+
 def _where_live(xp: AnyBackend, live: Any, x: Any, fill: int) -> Any:
     if live is None:
         return x
@@ -331,6 +336,8 @@ class JaggedBase(Generic[Array]):
 
     def concat(self, *others: Self) -> Self:
         """As `jagged_concat`: each segment, followed by the same segment of the others."""
+        for other in others:
+            _require_jagged("concat", "others", other)
         parts = [self, *others]
         pair = self._ops.jagged_concat([x.values for x in parts], [x.offsets for x in parts])
         return type(self)(*pair)
@@ -350,7 +357,8 @@ class JaggedBase(Generic[Array]):
         return self._ops.jagged_outer(self.values, *self._rows_of(other))
 
     def attention(self, keys: Self, values: Self, **options: Any) -> Any:
-        """As `jagged_attention`, with these rows as the queries."""
+        """As `jagged_attention`, with these rows as the queries. `keys` is a `Jagged` too."""
+        _require_jagged("attention", "keys", keys)
         rows, kv_offsets = keys._rows_of(values)
         heard = self._ops.jagged_attention(
             self.values, keys.values, rows, self.offsets, kv_offsets=kv_offsets, **options

@@ -1,5 +1,8 @@
 """Fast jagged and segment ops for JAX."""
 
+import importlib as _importlib
+import typing as _typing
+
 from ops_core._info import build_info
 from ops_core._jagged import capacity_for
 from ops_core._ops import attention as _attention
@@ -21,6 +24,7 @@ from ops_core._ops.segment import rowwise as _rowwise
 from ops_core._prepared import Edges, Segments
 from ops_jax import compat as compat
 from ops_jax import embedding as embedding
+from ops_jax import platforms as platforms
 from ops_jax._errors import check_errors, defer_errors
 from ops_jax._export_checks import disabled_export_checks
 from ops_jax._jagged import Jagged
@@ -79,6 +83,17 @@ jagged_split = _make_public(_joining.jagged_split)
 jagged_matmul = _make_public(_matmul.jagged_matmul)
 jagged_outer = _make_public(_matmul.jagged_outer)
 jagged_attention = _make_public(_attention.jagged_attention)
+
+if _typing.TYPE_CHECKING:
+    from ops_jax import nn as nn
+else:
+
+    def __getattr__(name: str) -> object:
+        """`nn` needs Flax, and so is imported only when asked for."""
+        if name != "nn":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _importlib.import_module("ops_jax.nn")
+
 
 __all__ = [
     "Edges",

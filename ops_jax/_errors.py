@@ -43,10 +43,11 @@ def defer_errors(enabled: bool = True) -> None:
 
 
 def check_errors() -> None:
-    """Waits for running programs, and raises a `JaxRuntimeError` for bad data that was recorded.
+    """Waits for running kernels, and raises for bad data that one has recorded.
 
-    The fault is then forgotten, and the device stays usable. Faults are recorded on GPUs, and on
-    the CPU after `defer_errors()`.
+    That is a `ValueError` in torch, and a `JaxRuntimeError` in JAX. The fault is then forgotten,
+    and the device stays usable. Faults are recorded on GPUs, and in JAX on the CPU after
+    `defer_errors()`. Otherwise an op raises by itself.
 
     >>> check_errors()
     """

@@ -16,9 +16,10 @@ from ops_jax._backend import JAX, narrowed
 class Jagged(JaggedBase[jax.Array]):
     """Segments of different lengths, as one object.
 
-    It is an immutable pytree of its two arrays, so it passes through `jit`, `vmap` and `grad`.
-    Its methods call the ops of the same names, and take their keywords. Arithmetic works with
-    scalars, and with a `Jagged` of the same offsets. `len` counts segments, and `x[i]` is one.
+    It is an immutable pytree of its two arrays, so it passes through `jit`, `vmap`, `grad`,
+    `torch.compile` and a DataLoader. Its methods call the ops of the same names, and take their
+    keywords. Arithmetic works with scalars, and with a `Jagged` of the same offsets. `len` counts
+    segments, and `x[i]` is one.
 
     Args:
         values: `[N, ...]`, the rows of all segments, end to end.

@@ -4,10 +4,11 @@ from xla_ffi import _bindings
 
 
 def check_errors() -> None:
-    """Waits for the GPUs, and raises a `ValueError` for bad data that a kernel has recorded.
+    """Waits for running kernels, and raises for bad data that one has recorded.
 
-    The fault is then forgotten, and the device stays usable. On the CPU an op raises by itself,
-    so there is nothing to do.
+    That is a `ValueError` in torch, and a `JaxRuntimeError` in JAX. The fault is then forgotten,
+    and the device stays usable. Faults are recorded on GPUs, and in JAX on the CPU after
+    `defer_errors()`. Otherwise an op raises by itself.
 
     >>> check_errors()
     """

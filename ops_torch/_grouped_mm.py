@@ -72,7 +72,10 @@ def grouped_mm(
     check.length(xp, op, "offs", ends, matrices.shape[0], "one for each matrix")
     if a.ndim == 3:
         out = xp.moveaxis(multiply(xp, rows, offsets, matrices, name), 0, 1)
-        return xp.cast(out if added is None else out + added, wanted)
+        if added is not None:
+            is_grouped = xp.arange(out.shape[1], "int64", offsets) < offsets[-1:]
+            out = xp.where(is_grouped, out + added, 0)
+        return xp.cast(out, wanted)
     if added is not None:
         added = xp.broadcast_to(added, (b.shape[0], b.shape[2]))
     return xp.cast(multiply(xp, rows, offsets, b, name, bias=added), wanted)

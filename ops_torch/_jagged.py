@@ -18,9 +18,10 @@ from ops_torch._backend import TORCH
 class Jagged(JaggedBase[torch.Tensor]):
     """Segments of different lengths, as one object.
 
-    It is an immutable pytree of its two arrays, so it passes through `compile` and a DataLoader.
-    Its methods call the ops of the same names, and take their keywords. Arithmetic works with
-    scalars, and with a `Jagged` of the same offsets. `len` counts segments, and `x[i]` is one.
+    It is an immutable pytree of its two arrays, so it passes through `jit`, `vmap`, `grad`,
+    `torch.compile` and a DataLoader. Its methods call the ops of the same names, and take their
+    keywords. Arithmetic works with scalars, and with a `Jagged` of the same offsets. `len` counts
+    segments, and `x[i]` is one.
 
     Args:
         values: `[N, ...]`, the rows of all segments, end to end.

@@ -203,6 +203,10 @@ def test_mistakes(fw):
         x + x.with_capacity(6)
     with pytest.raises(TypeError, match="use broadcast"):
         x - x.mean()
+    with pytest.raises(TypeError, match="concat: expected others to be a Jagged"):
+        x.concat(x.values)
+    with pytest.raises(TypeError, match="attention: expected keys to be a Jagged"):
+        x.attention(x.values, x.values)
     with pytest.raises(TypeError, match="neither true nor false"):
         bool(x == x)
     with pytest.raises(ValueError, match="map: expected the result to have 5 entries"):

@@ -105,6 +105,13 @@ def test_the_shared_layers_load_no_framework(tmp_path):
     assert run(sys.executable, "-c", code, cwd=tmp_path).strip() == "[]"
 
 
+def test_flax_is_loaded_only_for_its_modules(tmp_path):
+    code = "import sys, ops_jax\nprint('flax' in sys.modules, ops_jax.platforms.__name__, "
+    code += "ops_jax.nn.__name__, hasattr(ops_jax, 'other'))"
+    printed = run(sys.executable, "-c", code, cwd=tmp_path).split()
+    assert printed == ["False", "ops_jax.platforms", "ops_jax.nn", "False"]
+
+
 def test_an_unknown_instruction_set_is_refused():
     environment = os.environ | {"JAGGED_OPS_CPU_ISA": "mmx"}
     done = subprocess.run(

@@ -43,7 +43,8 @@ def jagged_attention(
     ends: the last query stands at the last key. A score is `scale * dot(q, k)`. Then come
     `softcap`, the two biases, `activation` and `dropout`, in that order.
 
-    Only first derivatives in reverse mode are offered. torch's autocast lowers this op.
+    Only first derivatives in reverse mode are offered. Under torch's autocast, it runs in the
+    autocast dtype.
 
     Args:
         q: `[N, H, D]`, the queries.
@@ -55,25 +56,26 @@ def jagged_attention(
         causal: Whether a query sees only the keys with `j <= p`.
         scale: The default is `D ** -0.5`.
         activation: "softmax", or "silu", which weighs by `silu(score)` as in HSTU.
-        window: `(left, right)`. A query sees only the keys with `p - left <= j <= p + right`. None
-            is no bound.
+        window: `(left, right)`. A query sees only the keys with `p - left <= j <= p + right`. A
+            bound is not negative, and None is no bound.
         kv_lengths: `[S]`. Only the first so many rows of each key segment count, as in a cache.
         softcap: Makes a score `softcap * tanh(score / softcap)`.
         position_bias: `[H, 2R + 1]`. Its column `clip(j - p, -R, R) + R` is added to a score. Like
             `time_bias`, it gets a gradient, and may have one row for all heads.
-        time_bias: `[H, T + 1]`. Its column `c` is added to a score, where `c` of the
-            `time_boundaries` are at most the absolute difference of the query's and the key's time.
-        time_boundaries: `[T]`, sorted.
+        time_bias: `[H, T + 1]`. Its column `c` is added to a score, where `c` counts the
+            `time_boundaries` that are at most `abs(query's time - key's time)`.
+        time_boundaries: `[T]`, sorted integers.
         timestamps: `[N]`, each query's time, as an integer.
         kv_timestamps: `[M]`, each key's time. The default is `timestamps`.
-        num_targets: `[S]`. A segment's last so many positions are candidates. Each is seen only by
-            itself, and for `causal` and `window` all stand at the first one's position.
-        context: The first so many positions see every key but the candidates. For `causal` and
-            `window`, all stand at the last one's position.
-        dropout: The share of the weights to drop. The rest are scaled up.
+        num_targets: `[S]`. The last `num_targets[s]` positions of segment `s` are candidates. A
+            candidate sees the history and itself, and no other query sees it. For `causal` and
+            `window`, all candidates stand at the first one's position.
+        context: An int. The first `context` positions see every key but the candidates. For
+            `causal` and `window`, all stand at the last one's position.
+        dropout: The share of the weights to drop. The rest are scaled up. It needs a `seed`.
         seed: An integer, or an array without axes. Which weights are dropped depends only on it, on
             the head, and on the two row numbers.
-        return_lse: Whether to return the softmax's log-sum-exp too.
+        return_lse: Whether to return the log-sum-exp too. It needs softmax.
 
     Returns:
         `[N, H, E]`. Slack gives 0, and so does a query that sees no key. With `return_lse`, also

@@ -39,7 +39,8 @@ def gather_reduce(
         indices: `[N]`, rows of `table`. An index of -1 is padding, and counts as no row. Or
             prepared `Edges`, which give the segments too.
         segment_ids, num_segments, offsets: The segments of the `N` indices, as for `segment_sum`.
-        weights: `[N]`, or `[N, H]` for a `[V, H]` or `[V, H, D]` table.
+        weights: `[N]`, or `[N, H]` for a `[V, H]` or `[V, H, D]` table. Leave them out if the
+            `Edges` hold weights.
         reduce: "sum", "mean", "min" or "max". A mean divides by the count, not by the weights.
         fill_value: What an empty segment gives. With None, that is the reduction's identity.
         out_of_range: With "raise", any other index outside `[0, V)` is bad data, unless its row is
@@ -130,7 +131,7 @@ def gather_dot(
     """`sum(a[a_indices] * b[b_indices], -1)`, without building either, forward or backward.
 
     Args:
-        a: `[V, ..., D]`.
+        a: `[V, ..., D]`, of floats.
         a_indices: `[N]`, rows of `a`. Or prepared `Edges`, with `b_indices` left out: then `a` has
             their sources' rows, and `b` their targets'.
         b: `[W, ..., D]`, with rows shaped like those of `a`.

@@ -62,11 +62,11 @@ def jagged_matmul(
 ) -> Array:
     """Multiplies each segment by its own matrix, as a mixture of experts does.
 
-    An empty segment's weights and bias are never used, and get gradient 0. torch's autocast lowers
-    this op.
+    An empty segment's weights and bias are never used, and get gradient 0. Under torch's autocast,
+    it runs in the autocast dtype.
 
     Args:
-        values: `[N, K]`.
+        values: `[N, K]`, of floats.
         offsets: `[S + 1]`.
         weights: `[S, K, M]`, a matrix for each segment.
         bias: `[S, M]`, a row to add for each segment.
@@ -104,7 +104,7 @@ def jagged_outer(
 ) -> Array:
     """Sums the outer products of the rows of `x` and `y` within each segment.
 
-    torch's autocast lowers this op.
+    Under torch's autocast, it runs in the autocast dtype.
 
     Args:
         x: `[N, K]`.

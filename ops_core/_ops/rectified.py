@@ -29,7 +29,7 @@ def gather_relu_sum(
     This is GINE's message. No row is built for each edge, forward or backward.
 
     Args:
-        a: `[V, ...]`, a row for each source.
+        a: `[V, ...]`, a row of floats for each source.
         edges: `N` edges to `S` targets, from `prepare_edges`. Weights that are kept in them are not
             used.
         b: `[S, ...]`, a row like those of `a` for each target.

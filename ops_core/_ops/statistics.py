@@ -45,7 +45,7 @@ def segment_quantile(
     the gradient, and of equal values the earlier row counts as the lesser.
 
     Args:
-        data: `[N, ...]`.
+        data: `[N, ...]`, of floats.
         segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
         indices_are_sorted, unique_indices: Hints, as in `jax.ops`. No result depends on them.
         q: A number in `[0, 1]`.
@@ -79,7 +79,7 @@ def segment_median(
     """The median of each segment, column by column: `segment_quantile` at 0.5.
 
     Args:
-        data: `[N, ...]`.
+        data: `[N, ...]`, of floats.
         segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
         indices_are_sorted, unique_indices: Hints, as in `jax.ops`. No result depends on them.
         fill_value: What an empty segment gives.

@@ -82,8 +82,8 @@ def _not_before(*trees: Any) -> jax.Array:
 def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
     """`nnx.value_and_grad(f)`, which also takes a step in the tables of the first argument.
 
-    Each lookup that `f` makes is one step, and the last lookup's comes first. Under `nnx.jit` with
-    the model donated, the tables change in place. `f` is traced one more time, to find the lookups.
+    Each lookup in `f` is one step, and they are taken in reverse order. Under `nnx.jit` with the
+    model donated, the tables change in place. `f` is traced one more time, to find the lookups.
 
     Args:
         f: A function from the model, and any other arguments, to the loss.

@@ -76,6 +76,13 @@ def test_grouped_mm_takes_what_the_original_refuses():
     )
 
 
+def test_columns_past_the_last_group_get_no_bias():
+    bias = torch.tensor([10.0, 20.0], requires_grad=True)
+    out = grouped_mm(torch.ones(1, 1, 1), torch.ones(1, 2), offs=torch.tensor([1]), bias=bias)
+    assert out.tolist() == [[11, 0]]
+    assert torch.autograd.grad(out.sum(), bias)[0].tolist() == [1, 0]
+
+
 @pytest.mark.parametrize(
     ("b", "offs", "message"),
     [

@@ -35,7 +35,7 @@ def lookup(
         features: The number of the table for each of the `F` features. By default each has its own.
         weights: `[N]`, to scale the rows.
         reduce: "sum" or "mean", or a list of those by feature. A mean divides by the count. "none"
-            does not pool.
+            does not pool, and needs tables of one width.
         out_of_range: With "raise", any other index outside its table is bad data. With "ignore" it
             is padding.
         feature_names: What errors call the features.

@@ -91,7 +91,7 @@ class SGD(Optimizer):
 
     Args:
         lr: The learning rate.
-        weight_decay: A row that is used first shrinks by `lr * weight_decay` of itself.
+        weight_decay: Before its step, each used row shrinks by `lr * weight_decay` of itself.
     """
 
     _kind = "SGD"
@@ -130,7 +130,7 @@ class RowwiseAdagrad(Optimizer):
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
-    """Adam on the rows that are used. It corrects its bias by the count of calls.
+    """Adam on the rows that are used. It corrects its bias by `state.step`, for all rows alike.
 
     Args:
         lr, eps, weight_decay: As for `Adagrad`.

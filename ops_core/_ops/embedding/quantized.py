@@ -48,8 +48,8 @@ def checked_data(xp: AnyBackend, op: str, name: str, table: Quantized) -> Tensor
 def quantize(xp: Backend[ArrayLike, Any], table: ArrayLike, bits: int) -> Quantized:
     """Stores each row of a table as even steps between its least and its largest value.
 
-    A row with NaN or an infinity, or at 4 bits with a value past float16's range, gives values that
-    are not finite.
+    A row with NaN or an infinity, or at 4 bits one whose least value or step is past float16's
+    range, gives values that are not finite.
 
     Args:
         table: `[V, D]`, of floats.

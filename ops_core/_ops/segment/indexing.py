@@ -46,7 +46,7 @@ def scatter(
         dim: The axis to reduce.
         dim_size: The number of groups. The default is `max(index) + 1`.
         reduce: "sum" (or "add"), "mean", "min" ("amin"), "max" ("amax"), "mul", or "any", which
-            takes each group's last slice.
+            takes each group's last slice. "mean" takes no integers.
 
     Returns:
         The shape of `src`, with `dim_size` along `dim`. An empty group gives 0, or 1 for "mul".
@@ -96,10 +96,10 @@ def index_select(
     Args:
         x: An array with `V` slices along `dim`.
         dim: The axis to take from.
-        index: `[N]`, a single index, or prepared `Segments`. One outside `[0, V)` is bad data, a
-            negative one too.
+        index: `[N]`, a 0-d array, which counts as `[1]`, or `Segments` that were prepared for `V`
+            segments. One outside `[0, V)` is bad data, a negative one too.
         fill_value: If given, an index of exactly -1 is padding and gives this value. So the row
-            numbers that other ops return can be looked up.
+            numbers that other ops return can be looked up, once flattened.
 
     Returns:
         The shape of `x`, with one slice for each index along `dim`.

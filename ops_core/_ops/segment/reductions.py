@@ -69,8 +69,8 @@ def segment_sum(
         num_segments: `S`, the number of segments. The default is `max(segment_ids) + 1`.
         indices_are_sorted, unique_indices: Hints, as in `jax.ops`. No result depends on them.
         bucket_size: Taken for the sake of `jax.ops`, and ignored.
-        mode: As in `jax.ops`, "clip" moves ids outside the range to its nearest end. Any other mode
-            leaves them as slack.
+        mode: As in `jax.ops`, "clip" moves ids outside the range to its nearest end. JAX's other
+            modes leave them as slack.
         offsets: `[S + 1]`. Segment `s` is the rows `offsets[s]:offsets[s + 1]`.
 
     Returns:

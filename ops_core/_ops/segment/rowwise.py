@@ -36,7 +36,7 @@ def segment_softmax(
     """Softmax within each segment, column by column.
 
     Args:
-        data: `[N, ...]`. Integers are taken as float32.
+        data: `[N, ...]`, of floats. int32 and int64 are taken as float32.
         segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
         indices_are_sorted, unique_indices: Hints, as in `jax.ops`. No result depends on them.
 
@@ -63,7 +63,7 @@ def segment_log_softmax(
     """The logarithm of `segment_softmax`.
 
     Args:
-        data: `[N, ...]`.
+        data: `[N, ...]`, as for `segment_softmax`.
         segment_ids, num_segments, offsets: The segments, as for `segment_sum`.
         indices_are_sorted, unique_indices: Hints, as in `jax.ops`. No result depends on them.
 
