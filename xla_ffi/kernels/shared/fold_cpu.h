@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 
 #include "kernels/shared/ordering_cpu.h"
 #include "kernels/shared/reducers.h"
@@ -138,8 +139,12 @@ struct RankingReader : RowReader<T> {
 
 template <int kBlock, class T, class Reader, class State>
 JO_SHARED void fold_block(const Reader& reader, Columns<T> columns, int64_t vector, int64_t begin,
-                          int64_t end, State* states) {
+                          int64_t end, State* states, bool resumes = false) {
   State held[kBlock];
+  if (resumes) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kBlock; ++i) held[i] = states[vector + i];
+  }
   const int64_t first = vector * kLanes<T>, last = columns.start(vector + kBlock - 1);
   for (int64_t position = begin; position < end; ++position) {
     reader.prefetch(position, first, kBlock * kLanes<T>);
@@ -163,16 +168,25 @@ __attribute__((noinline)) void fold_wide(const Reader& shared_reader, Columns<T>
                           : sizeof(State) <= 2 * kVectorBytes ? 4
                                                               : 2;
   const int64_t vectors = columns.vectors();
-  int64_t vector = 0;
-  const auto take = [&]<int kBlock>() JO_INLINE {
-    for (; vector + kBlock <= vectors; vector += kBlock) {
-      fold_block<kBlock>(reader, columns, vector, begin, end, states);
-    }
-  };
-  if constexpr (kWidest >= 8) take.template operator()<8>();
-  if constexpr (kWidest >= 4) take.template operator()<4>();
-  take.template operator()<2>();
-  take.template operator()<1>();
+  // Rows that take several blocks go a few at a time, so that memory is read nearly in order.
+  constexpr int64_t kBandRows = 8;
+  const bool is_one_block = vectors <= kWidest && std::has_single_bit<uint64_t>(vectors);
+  const int64_t band = is_one_block ? end - begin : kBandRows;
+  int64_t top = begin;
+  do {
+    const int64_t bottom = lesser(top + band, end);
+    int64_t vector = 0;
+    const auto take = [&]<int kBlock>() JO_INLINE {
+      for (; vector + kBlock <= vectors; vector += kBlock) {
+        fold_block<kBlock>(reader, columns, vector, top, bottom, states, top > begin);
+      }
+    };
+    if constexpr (kWidest >= 8) take.template operator()<8>();
+    if constexpr (kWidest >= 4) take.template operator()<4>();
+    take.template operator()<2>();
+    take.template operator()<1>();
+    top = bottom;
+  } while (top < end);
 }
 
 // Sets `states`, one for each vector of a row, from positions begin:end.

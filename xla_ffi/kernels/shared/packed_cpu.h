@@ -97,6 +97,18 @@ template <Packable State, class T, class Load>
 JO_SHARED State fold_lanes(int64_t size, int64_t step, const Load& load_at) {
   State state;
   int64_t at = 0;
+  if constexpr (std::is_same_v<State, Max<Vec<T>>> || std::is_same_v<State, Min<Vec<T>>>) {
+    // Each push waits for the one before, so a long run goes in four chains.
+    if (size > 8 * step) {
+      State others[3];
+      for (; at + 4 * step < size; at += 4 * step) {
+        state.push(load_at(at));
+#pragma GCC unroll 3
+        for (int i = 0; i < 3; ++i) others[i].push(load_at(at + (i + 1) * step));
+      }
+      state.merge(others[0]), others[1].merge(others[2]), state.merge(others[1]);
+    }
+  }
   for (; at + step < size; at += step) state.push(load_at(at));
   const State before = state;
   state.push(load_at(at));
