@@ -17,10 +17,13 @@ from examples import experts, movielens
 
 
 def _loop_of_linear(x: Any, counts: list[int], weights: Any) -> Any:
+    """It multiplies in the dtype of `x`."""
     # In backward, each index into the weights would make a whole gradient.
     matrices = weights.unbind() if weights.requires_grad else weights
     pieces = enumerate(x.split(counts))
-    return torch.cat([functional.linear(own, matrices[s]) for s, own in pieces if counts[s]])
+    return torch.cat(
+        [functional.linear(own, matrices[s].to(x.dtype)) for s, own in pieces if counts[s]]
+    )
 
 
 def _race(
@@ -50,6 +53,11 @@ def _race(
         ),
         "loop of linear": lambda x, offsets, w: _loop_of_linear(x, split, as_linear(w)),
     }
+    if data.dtype != "float32":
+        # Without the processor's own instructions, torch's half products are many times slower.
+        contenders["loop in float32"] = lambda x, offsets, w: _loop_of_linear(
+            x.float(), split, as_linear(w)
+        ).to(x.dtype)
     # Drawing all of them would take longer than the race.
     matrix = data.normal(*((width, depth) if linear else (depth, width)), stream=3)
     weights = np.stack([np.roll(matrix, s) for s in range(count)])
