@@ -164,7 +164,8 @@ def _lower_uncached(p: core.Primitive, rules: Mapping[Any, _portable.Rule]) -> c
 
     def lower(ctx: Any, *values: Any, **params: Any) -> Any:
         platform, *others = ctx.platforms or ctx.module_context.platforms
-        if others or (ctx.jaxpr_eqn_ctx and ctx.jaxpr_eqn_ctx.compute_type):
+        # Before jax 0.12.2, `compute_on` moves single equations to another platform.
+        if others or getattr(ctx.jaxpr_eqn_ctx, "compute_type", None):
             return mlir.lower_fun(twin.bind)(ctx, *values, **params)
         return rules.get(platform, rules[None])(ctx, *values, **params)
 

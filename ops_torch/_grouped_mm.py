@@ -73,7 +73,7 @@ def grouped_mm(
     if a.ndim == 3:
         out = xp.moveaxis(multiply(xp, rows, offsets, matrices, name), 0, 1)
         if added is not None:
-            is_grouped = xp.arange(out.shape[1], "int64", offsets) < offsets[-1:]
+            is_grouped = xp.arange(b.shape[1], "int64", offsets) < offsets[-1:]
             out = xp.where(is_grouped, out + added, 0)
         return xp.cast(out, wanted)
     if added is not None:
