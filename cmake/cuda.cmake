@@ -57,19 +57,22 @@ list(APPEND archs ${newest}-virtual)
 
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS
   ${native}/runtime/cuda/*.cu ${native}/kernels/*_cuda.cu)
-add_library(jagged_cuda MODULE ${cuda_sources})
-make_backend(jagged_cuda)
+# It has its own build of the runtime, as its pointers are wider.
+add_library(jagged_cuda MODULE ${cuda_sources} ${runtime_sources})
+target_compile_definitions(jagged_cuda PRIVATE JO_CUDA_BACKEND)
+export_backend(jagged_cuda)
 set_target_properties(jagged_cuda PROPERTIES CUDA_ARCHITECTURES "${archs}" CUDA_STANDARD 20
   CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden EXPORT_COMPILE_COMMANDS ON)
 set_source_files_properties(${native}/runtime/cuda/backend.cu PROPERTIES
   COMPILE_DEFINITIONS "JO_CUDA_ARCHS=\"${arch_names}\"")
 set(CMAKE_CUDA_FLAGS_RELEASE "-O1 -DNDEBUG") # For launch code. Device code is always optimised.
-target_compile_options(jagged_cuda PRIVATE --extended-lambda --expt-relaxed-constexpr)
+set(nvcc_options --extended-lambda --expt-relaxed-constexpr)
 if(JAGGED_OPS_WERROR)
   # Tests read the PTX out of the library.
-  target_compile_options(jagged_cuda PRIVATE -Xptxas=--warn-on-spills --Werror=all-warnings
+  list(APPEND nvcc_options -Xptxas=--warn-on-spills --Werror=all-warnings
     -Xptxas=--warning-as-error --no-compress)
 else()
-  target_compile_options(jagged_cuda PRIVATE -Xfatbin=-compress-all)
+  list(APPEND nvcc_options -Xfatbin=-compress-all)
 endif()
+target_compile_options(jagged_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_options}>")
 install(TARGETS jagged_cuda DESTINATION xla_ffi)

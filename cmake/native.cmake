@@ -30,9 +30,13 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 file(GLOB runtime_sources CONFIGURE_DEPENDS ${native}/runtime/*.cc)
 add_library(runtime OBJECT ${runtime_sources})
 
-# Gives `target` the shared runtime, and hides every symbol but the entry point.
-function(make_backend target)
-  target_link_libraries(${target} PRIVATE runtime)
+# Hides every symbol but the entry point.
+function(export_backend target)
   target_link_options(${target} PRIVATE
     "LINKER:--version-script=${native}/runtime/exports.map" "LINKER:--no-undefined")
+endfunction()
+
+function(make_backend target)
+  target_link_libraries(${target} PRIVATE runtime)
+  export_backend(${target})
 endfunction()

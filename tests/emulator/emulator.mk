@@ -3,7 +3,8 @@
 OUT := build/emulator
 $(shell python3 -S cmake/write_views.py $(OUT)/views)
 COMPILE := $(CMAKE_CXX_COMPILER_LAUNCHER) $(CXX) -std=c++20 -fPIC -fvisibility=hidden -MMD -MP \
-	-Wall -Wextra -Werror -Wno-unknown-pragmas -Itests/emulator/include -Ixla_ffi -I$(OUT)/views
+	-Wall -Wextra -Werror -Wno-unknown-pragmas -Itests/emulator/include -Ixla_ffi -I$(OUT)/views \
+	-DJO_CUDA_BACKEND -DJO_EMULATED -include emulator.h
 # Checks as calls, and none on the stack, halve the build time. `bounds` covers local arrays.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize=null,vptr,pointer-overflow,object-size \
 	-fno-sanitize-recover=all --param=asan-stack=0 -fno-sanitize-address-use-after-scope \

@@ -31,8 +31,9 @@ size_t shared_limit(const void* kernel) {
 cudaError_t emulator::launch(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes,
                              void (*thread)(void*), void* closure) {
   const bool legal = grid.x >= 1 && grid.x <= INT32_MAX && grid.y >= 1 && grid.y <= 65535 &&
-                     grid.z == 1 && block.x >= 1 && block.x <= 1024 && block.x % 32 == 0 &&
-                     block.y == 1 && block.z == 1 && shared_bytes <= shared_limit(kernel);
+                     grid.z >= 1 && grid.z <= 65535 && block.x >= 1 && block.x <= 1024 &&
+                     block.x % 32 == 0 && block.y == 1 && block.z == 1 &&
+                     shared_bytes <= shared_limit(kernel);
   count_launches(1);
   const char* problem =
       legal ? run_grid(grid, block, shared_bytes, thread, closure) : "illegal launch";

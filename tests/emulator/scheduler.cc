@@ -156,15 +156,18 @@ const char* run_grid(dim3 grid, dim3 threads, size_t shared_bytes, void (*thread
   if (shared_bytes > 0 && posix_memalign(&shared, 128, shared_bytes) != 0) return "out of memory";
   dynamic_shared_bytes = static_cast<unsigned char*>(shared);
 
-  const uint64_t count = uint64_t{grid.x} * grid.y;
+  const uint64_t count = uint64_t{grid.x} * grid.y * grid.z;
   uint64_t number = random() % count, stride = random() % count;
   while (std::gcd(stride, count) != 1) ++stride;
   for (uint64_t done = 0; done < count && !block.problem; ++done) {
     number = (number + stride) % count;
-    blockIdx = {static_cast<unsigned>(number % grid.x), static_cast<unsigned>(number / grid.x), 0};
+    blockIdx = {static_cast<unsigned>(number % grid.x),
+                static_cast<unsigned>(number / grid.x % grid.y),
+                static_cast<unsigned>(number / grid.x / grid.y)};
     run_block(shared_bytes);
   }
   free(shared);
+  blockIdx.z = 0;  // For the stand-ins for CUB, which run on the host.
   if (!block.problem) return nullptr;
   problem_of_launch = block.problem + (", in block " + std::to_string(blockIdx.x));
   return problem_of_launch.c_str();

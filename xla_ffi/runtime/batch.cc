@@ -73,6 +73,25 @@ Steps Batch::numbers(Axes axes) const {
   return steps;
 }
 
+Batch::Axes Batch::even_axes() const {
+  const auto follow_on = [&](int outer, int inner) {
+    const auto is_even = [&](const Array& array) {
+      const Steps own = offsets(array);
+      return own.steps[outer] == own.steps[inner] * extents_[inner];
+    };
+    return std::ranges::all_of(call_.inputs, is_even) &&
+           std::ranges::all_of(call_.outputs, is_even);
+  };
+  Axes best = 0, run = 0;
+  for (int axis = 0, before = -1; axis < call_.batch_rank; ++axis) {
+    if (extents_[axis] == 1) continue;
+    run = (before >= 0 && follow_on(before, axis) ? run : 0) | 1u << axis;
+    if (count(run) >= count(best)) best = run;
+    before = axis;
+  }
+  return best;
+}
+
 Call Batch::element(int64_t number) const {
   Call own = call_;
   own.batch_rank = 0;

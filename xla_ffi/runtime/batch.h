@@ -18,6 +18,15 @@ struct Steps {
     }
     return total + element * steps[0];
   }
+
+  // The same, for elements that are counted along the axes with a bit in `axes` alone.
+  Steps only(unsigned axes) const {
+    Steps own = *this;
+    for (int axis = 0; axis < rank; ++axis) {
+      if (!(axes >> axis & 1)) own.extents[axis] = 1;
+    }
+    return own;
+  }
 };
 
 class Batch {
@@ -44,6 +53,9 @@ class Batch {
   // among the elements that differ along `axes`.
   Steps offsets(const Array& array) const;
   Steps numbers(Axes axes) const;
+
+  // The neighbouring axes with the most elements that lie evenly spaced in every array.
+  Axes even_axes() const;
 
   // The call for one element. `move` makes it the call for another, without allocating.
   Call element(int64_t number) const;

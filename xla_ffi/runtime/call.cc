@@ -18,7 +18,9 @@ Array Array::packed(void* data, DType dtype, std::span<const int64_t> shape) {
 }
 
 Array Array::of(const Index& index) {
-  return packed(index.data, index.wide ? DType::kInt64 : DType::kInt32, {&index.size, 1});
+  Array array = packed(nullptr, index.wide ? DType::kInt64 : DType::kInt32, {&index.size, 1});
+  array.point_to(index.data);
+  return array;
 }
 
 void Array::set_strides(bool ignored) {
@@ -44,7 +46,7 @@ bool Array::is_transposed() const {
 
 bool Array::has_aligned_rows() const {
   if (size() == 0) return true;
-  uint64_t bits = reinterpret_cast<uintptr_t>(data);
+  uint64_t bits = reinterpret_cast<uintptr_t>(data) | element_step;
   for (int axis = 0; axis < rank - 1; ++axis) bits |= strides[axis] * bytes_of(dtype);
   return bits % word_bytes(bytes_of(dtype) * (rank ? shape[rank - 1] : 1)) == 0;
 }
@@ -58,17 +60,19 @@ int64_t Array::size() const {
 Index Array::index() const {
   expect(rank == 1 && (dtype == DType::kInt32 || dtype == DType::kInt64),
          "a vector of int32 or int64");
-  return {data, shape[0], dtype == DType::kInt64};
+  return {pointer(), shape[0], dtype == DType::kInt64};
 }
 
 Matrix Array::matrix() const {
   expect(rank == 2, "a matrix");
-  return {data, shape[0], shape[1], dtype, strides[0], strides[1]};
+  return {pointer(), shape[0], shape[1], dtype, strides[0], strides[1]};
 }
 
 Index Matrix::index() const {
   const int64_t size = rows * width;
-  return Array::packed(data, dtype, {&size, 1}).index();
+  Array array = Array::packed(nullptr, dtype, {&size, 1});
+  array.point_to(data);
+  return array.index();
 }
 
 void Call::set(const Param& param) {

@@ -9,6 +9,7 @@
 //   Report, report(name, names_elements)  where faults go
 //   clear(data, bytes), fill(matrix, address of one number)
 //   is_worth_joining(elements, rows, bytes)
+//   kMostKeptTerms                        bytes of results that may wait to be summed
 //   has_no_slack(batched offsets)         false if it cannot look
 //   in_turn(batch, body), side_by_side(batch, body)
 //                                         call body(machine, element's call, its number)
@@ -125,12 +126,14 @@ class Runner {
 
   void run_batch(const Batch& batch) {
     if (batch.size() == 0) {
-      for (const Array& output : batch.call().outputs) machine_.clear(output.data, output.bytes());
+      for (const Array& output : batch.call().outputs) {
+        machine_.clear(output.pointer(), output.bytes());
+      }
       return;
     }
     if (kernel_.run_batch && kernel_.run_batch(batch, machine_.context())) return;
     if (run_joined(batch)) return;
-    if (batch.has_sums()) return sum_in_turn(batch);
+    if (batch.has_sums()) return can_keep_terms(batch) ? sum_afterwards(batch) : sum_in_turn(batch);
     machine_.side_by_side(batch, [&](Machine& own, const Call& element, int64_t) {
       Runner(own, kernel_).run_one(element);
     });
@@ -172,14 +175,14 @@ class Runner {
     shaped.for_each_array(Space::kSegments, [&](Array& array, bool is_output, size_t) {
       const Matrix from = rows_of(array);
       array = scratch_like(array, rows + 1);
-      if (!is_output) copy_rows(from, {}, array.data, rows + 1, used, false);
+      if (!is_output) copy_rows(from, {}, array.pointer(), rows + 1, used, false);
     });
     shaped.resize(Space::kSegments, rows + 1);
     kernel_.run(shaped.call, machine_.context());
     shaped.for_each_array(Space::kSegments, [&](const Array& array, bool is_output, size_t i) {
       if (!is_output || array.size() == 0) return;
       const Matrix from = rows_of(array), to = rows_of(whole.outputs[i]);
-      machine_.fill(to, from.template as<char>() + rows * from.row_bytes());
+      machine_.fill(to, pointer_cast<char>(from.data, rows * from.row_bytes()));
       copy_rows(from, {}, to.data, rows, used, true);
     });
     return true;
@@ -244,7 +247,7 @@ class Runner {
         if (is_end_to_end(batch, array, axes[s])) return;
         const Matrix from = rows_of(own);
         own = scratch_like(own, total);
-        copy_rows(from, only(batch.offsets(array), axes[s]), own.data, total, {}, false);
+        copy_rows(from, batch.offsets(array).only(axes[s]), own.pointer(), total, {}, false);
       });
       shaped.resize(spaces[s], total);
     }
@@ -269,14 +272,6 @@ class Runner {
       if (axes >> axis & 1 && array.strides[axis] != wanted) return false;
     }
     return true;
-  }
-
-  // The same steps, for elements that are counted along `axes` alone.
-  static Steps only(Steps steps, Axes axes) {
-    for (int axis = 0; axis < steps.rank; ++axis) {
-      if (!(axes >> axis & 1)) steps.extents[axis] = 1;
-    }
-    return steps;
   }
 
   // Checks the groupings, and replaces them by ones for the whole batch.
@@ -320,6 +315,46 @@ class Runner {
     if (joined.data) shaped.regroup(groupings.back(), joined, "offsets");
   }
 
+  static Matrix reals_of(const Array& array) {
+    return Matrix{array.pointer(), 1, array.size(), array.dtype}.as_reals();
+  }
+
+  static bool can_keep_terms(const Batch& batch) {
+    int64_t bytes = 0;
+    for (const Array& output : batch.call().outputs) {
+      if (batch.is_summed(output)) bytes += output.bytes() / batch.count(batch.varying(output));
+    }
+    return bytes < Machine::kMostKeptTerms / batch.size();
+  }
+
+  // All elements write their results to scratch space, and one more step sums those.
+  void sum_afterwards(const Batch& batch) {
+    Call apart = batch.call();
+    for (Array& terms : apart.outputs) {
+      if (!batch.is_summed(terms)) continue;
+      for (int axis = 0; axis < apart.batch_rank; ++axis) {
+        terms.shape[axis] = batch.count(1u << axis);
+      }
+      terms.set_strides(true);
+      terms.point_to(machine_.scratch(terms.size(), bytes_of(terms.dtype)));
+    }
+    run_batch(Batch(apart));
+    for (size_t i = 0; i < apart.outputs.size(); ++i) {
+      const Array& output = batch.call().outputs[i];
+      if (!batch.is_summed(output) || output.size() == 0) continue;
+      const Matrix whole = reals_of(output);
+      const Axes kept = batch.varying(output);
+      const Steps numbers = batch.numbers(batch.all());
+      const int64_t sums = batch.count(kept), each = whole.width / sums;
+      dispatch_float(whole.dtype, [&]<class T>(T) {
+        machine_.for_each(sums, each,
+                          steps::SumElements<T>{pointer_cast<T>(apart.outputs[i].pointer()),
+                                                numbers.only(kept), numbers.only(~kept),
+                                                batch.size() / sums, each, whole.pointer<T>()});
+      });
+    }
+  }
+
   // Each element's result goes to scratch space, and is added to the totals from there.
   void sum_in_turn(const Batch& batch) {
     struct Sum {
@@ -327,47 +362,48 @@ class Runner {
       Matrix whole;
       int64_t each;
       Steps places;
-      void* terms;
-      double* totals;
+      Pointer<void> terms, totals;
     };
     std::vector<Sum> sums;
     for (size_t i = 0; i < batch.call().outputs.size(); ++i) {
       const Array& output = batch.call().outputs[i];
       if (!batch.is_summed(output) || output.size() == 0) continue;
-      const Matrix whole = Matrix{output.data, 1, output.size(), output.dtype}.as_reals();
+      const Matrix whole = reals_of(output);
       const int64_t each = whole.width / batch.count(batch.varying(output));
       sums.push_back({i, whole, each, batch.numbers(batch.varying(output)),
                       machine_.scratch(each, bytes_of(whole.dtype)),
-                      static_cast<double*>(machine_.scratch(whole.width, sizeof(double)))});
+                      machine_.scratch(whole.width, sizeof(double))});
       machine_.clear(sums.back().totals, whole.width * sizeof(double));
     }
     machine_.in_turn(batch, [&](Machine& own, Call& element, int64_t number) {
-      for (const Sum& sum : sums) element.outputs[sum.output].data = sum.terms;
+      for (const Sum& sum : sums) element.outputs[sum.output].point_to(sum.terms);
       Runner(own, kernel_).run_one(element);
       for (const Sum& sum : sums) {
         dispatch_float(sum.whole.dtype, [&]<class T>(T) {
-          double* totals = sum.totals + sum.places.at(number) * sum.each;
-          own.for_each(1, sum.each, steps::AddToTotals<T>{static_cast<T*>(sum.terms), totals});
+          const auto totals =
+              pointer_cast<double>(sum.totals, sum.places.at(number) * sum.each * sizeof(double));
+          own.for_each(1, sum.each, steps::AddToTotals<T>{pointer_cast<T>(sum.terms), totals});
         });
       }
     });
     for (const Sum& sum : sums) {
       dispatch_float(sum.whole.dtype, [&]<class T>(T) {
-        const steps::RoundTotals<T> round{sum.totals, sum.whole.template as<T>()};
+        const steps::RoundTotals<T> round{pointer_cast<double>(sum.totals),
+                                          sum.whole.template pointer<T>()};
         machine_.for_each(1, sum.whole.width, round);
       });
     }
   }
 
   static Matrix rows_of(const Array& array) {
-    if (array.rank == 1) return {array.data, array.shape[0], 1, array.dtype, array.strides[0]};
+    if (array.rank == 1) return {array.pointer(), array.shape[0], 1, array.dtype, array.strides[0]};
     return array.matrix();
   }
 
   Array scratch_like(Array array, int64_t rows) {
     array.shape[0] = rows;
     array.set_strides(true);
-    array.data = machine_.scratch(rows, greater<int64_t>(rows_of(array).row_bytes(), 1));
+    array.point_to(machine_.scratch(rows, greater<int64_t>(rows_of(array).row_bytes(), 1)));
     return array;
   }
 
@@ -376,14 +412,14 @@ class Runner {
     return {machine_.scratch(count, wide ? 8 : 4), count, wide};
   }
 
-  void copy_rows(const Matrix& from, const Steps& matrices, void* to, int64_t rows,
+  void copy_rows(const Matrix& from, const Steps& matrices, Pointer<void> to, int64_t rows,
                  const Index& picks, bool scatters) {
     const int64_t bytes = bytes_of(from.dtype);
     const auto copy = [&]<class W>(W) {
       const int64_t words = bytes / sizeof(W);
       machine_.for_each(
           rows, from.width * words,
-          steps::CopyRows<W>{from, matrices, static_cast<W*>(to), words, picks, scatters});
+          steps::CopyRows<W>{from, matrices, pointer_cast<W>(to), words, picks, scatters});
     };
     // A complex number is aligned as its parts are.
     const int64_t word = from.dtype >= DType::kComplex32 ? bytes / 2 : bytes;

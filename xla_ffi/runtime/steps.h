@@ -17,8 +17,8 @@ struct Batched {
 
   JO_STEP Index array_of(int64_t element) const {
     const Index& first = grouping.array;
-    return {static_cast<char*>(first.data) + (offsets.at(element) << (first.wide ? 3 : 2)),
-            first.size, first.wide};
+    return {follow<char>(first.data) + (offsets.at(element) << (first.wide ? 3 : 2)), first.size,
+            first.wide};
   }
 };
 
@@ -128,7 +128,7 @@ template <class W>
 struct CopyRows {
   Matrix from;
   Steps matrices;
-  W* to;
+  Pointer<W> to;
   int64_t words;  // In one number.
   Index picks = {};
   bool scatters = false;
@@ -153,10 +153,28 @@ struct CopyRows {
   }
 };
 
+// Adds up the elements' results, which lie end to end, in their order. Here an element is one of
+// the sums.
+template <class T>
+struct SumElements {
+  Pointer<const T> terms;
+  Steps firsts, others;  // The number of a sum's first element, and how far on each other one is.
+  int64_t count, each;
+  Pointer<T> out;
+
+  JO_STEP int64_t at(int64_t sum) const { return sum; }
+  JO_STEP void operator()(int64_t sum, int64_t i) const {
+    const T* first = terms + firsts.at(sum) * each + i;
+    double total = 0;
+    for (int64_t k = 0; k < count; ++k) total += widen(first[others.at(k) * each]);
+    out[sum * each + i] = narrow<T>(static_cast<Accum<T>>(total));
+  }
+};
+
 template <class T>
 struct AddToTotals {
-  const T* terms;
-  double* totals;
+  Pointer<const T> terms;
+  Pointer<double> totals;
 
   JO_STEP int at(int64_t) const { return 0; }
   JO_STEP void operator()(int, int64_t i) const { totals[i] += widen(terms[i]); }
@@ -164,8 +182,8 @@ struct AddToTotals {
 
 template <class T>
 struct RoundTotals {
-  const double* totals;
-  T* out;
+  Pointer<const double> totals;
+  Pointer<T> out;
 
   JO_STEP int at(int64_t) const { return 0; }
   JO_STEP void operator()(int, int64_t i) const {

@@ -4,26 +4,26 @@
 #include <cstdint>
 
 #include "runtime/dtype.h"
-#include "runtime/portable.h"
+#include "runtime/pointer.h"
 
 namespace jagged {
 
 // A vector of int32 or int64. Choosing the width at run time costs one well-predicted branch and
 // keeps index dtypes out of every kernel's template arguments.
 struct Index {
-  void* data = nullptr;
+  Pointer<void> data = nullptr;
   int64_t size = 0;
   bool wide = false;
 
   JO_SHARED int64_t operator[](int64_t i) const {
-    return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+    return wide ? follow<const int64_t>(data)[i] : follow<const int32_t>(data)[i];
   }
 
   JO_SHARED void set(int64_t i, int64_t value) const {
     if (wide) {
-      static_cast<int64_t*>(data)[i] = value;
+      follow<int64_t>(data)[i] = value;
     } else {
-      static_cast<int32_t*>(data)[i] = static_cast<int32_t>(value);
+      follow<int32_t>(data)[i] = static_cast<int32_t>(value);
     }
   }
 
@@ -32,12 +32,12 @@ struct Index {
   // Calls `body` with a typed pointer, for loops that should vectorise.
   template <class Body>
   decltype(auto) visit(Body&& body) const {
-    return wide ? body(static_cast<int64_t*>(data)) : body(static_cast<int32_t*>(data));
+    return wide ? body(follow<int64_t>(data)) : body(follow<int32_t>(data));
   }
 };
 
 struct Matrix {
-  void* data = nullptr;
+  Pointer<void> data = nullptr;
   int64_t rows = 0;
   int64_t width = 0;
   DType dtype = DType::kFloat32;
@@ -45,8 +45,13 @@ struct Matrix {
   int64_t stride = width, column_stride = 1;
 
   template <class T>
-  JO_SHARED T* as() const {
-    return static_cast<T*>(data);
+  JO_STEP T* as() const {
+    return follow<T>(data);
+  }
+  // The same, for launch code.
+  template <class T>
+  Pointer<T> pointer() const {
+    return pointer_cast<T>(data);
   }
 
   int64_t row_bytes() const { return width * bytes_of(dtype); }

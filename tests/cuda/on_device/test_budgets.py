@@ -5,8 +5,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from cost_checks import batch_of_calls, derivatives
 from emulator import EMULATED
 from emulator.counts import Counts
+from examples_of_ops import has_gradient, one_example_each
 
 import ops_torch
 
@@ -80,7 +82,7 @@ def test_the_derivatives_of_a_prepared_max_sort_nothing():
     assert x.grad.tolist() == [[0.5, 0], [0.5, 1]]
 
 
-@pytest.mark.parametrize(("count", "dtype"), [(1, torch.bfloat16), (5, torch.float32), (300, None)])
+@pytest.mark.parametrize(("count", "dtype"), [(1, torch.bfloat16), (5, torch.float32), (360, None)])
 def test_embedding_lookup(count, dtype):
     """Each row is read once. With many small tables, only launches are counted."""
     rows = 2048 // count // 4 * 4
@@ -114,6 +116,26 @@ def test_regroup():
     embs = [torch.ones(300, sum(own)) for own in lengths]
     groups = [["e", "a"], ["c", "d", "b"]]
     _assert_within(1, ops_torch.regroup_keyed_tensor, embs, keys, lengths, groups)
+
+
+@one_example_each(turn=2)
+def test_a_vmap_takes_the_launches_of_one_element(example):
+    """Forward and backward, with the indices shared and not."""
+    function, stacks = batch_of_calls(example, "cpu", 3)
+
+    def step(*arrays):
+        return derivatives(function, list(arrays), int(has_gradient(example.op)))
+
+    alone = Counts.of(lambda: step(*(x[0] for x in stacks))).launches
+    args = example.case().args
+    # The rows of all elements' tables pass 256, so sorting them takes one more fill and pass.
+    alone += 2 * ("tables" in args)
+    # With a second batch axis, each of the three calls copies the index along that.
+    alone += 3 * (args.get("dim", 0) != 0)
+    by_values = tuple(0 if x.is_floating_point() or example.op.in_place else None for x in stacks)
+    for axes in {(0,) * len(stacks), by_values} - {(None,) * len(stacks)}:
+        arrays = [x[0] if axis is None else x for x, axis in zip(stacks, axes)]
+        assert Counts.of(partial(torch.vmap(step, axes), *arrays)).launches <= alone
 
 
 def _train(op, *arrays):

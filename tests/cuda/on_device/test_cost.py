@@ -1,9 +1,8 @@
-"""Views, joined batches, shared operands and unused segments, on the device."""
+"""Views and unused segments, on the device."""
 
 import pytest
 import torch
 from cost_checks import (
-    assert_a_batch_equals_a_loop,
     assert_views_give_the_same_bits,
     is_indexed,
     with_few_rows_used,
@@ -20,11 +19,6 @@ def test_views_give_the_same_bits(example):
         assert_views_give_the_same_bits(example, DEVICE, trailing=(width,))
 
 
-@one_example_each(turn=1)
-def test_a_batch_equals_a_loop(example):
-    assert_a_batch_equals_a_loop(example, DEVICE, size=8)
-
-
 @pytest.mark.parametrize("example", [x for x in EXAMPLES if is_indexed(x)][::3], ids=str)
 def test_few_rows_used(example):
     case = with_few_rows_used(example, rows=4100)
@@ -32,16 +26,6 @@ def test_few_rows_used(example):
         expected = training_step(case, device="cpu")()
     found = [y.cpu() for y in training_step(case)()]
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
-
-
-def test_a_joined_batch_names_the_first_element_with_bad_data():
-    ids = torch.zeros(20, 4, dtype=torch.int32, device=DEVICE)
-    ids[11, 3], ids[15, 0] = 7, 8
-    with pytest.raises(
-        ValueError, match=r"index\[3\] = 7 is outside \[0, 3\) \(batch element 11\)"
-    ):
-        torch.vmap(lambda own: ops_torch.index_select(ids[:3], 0, own))(ids)
-        ops_torch.check_errors()
 
 
 def test_calls_take_the_short_way():

@@ -152,8 +152,9 @@ def test_shared_weights():
     assert_shared_weights_equal_a_loop(DEVICE)
 
 
-def test_a_batch_with_shared_weights_names_its_first_bad_element():
-    offsets = torch.tensor([0, 1, 2], device=DEVICE).repeat(9, 1)
+@pytest.mark.parametrize("size", [9, 512])
+def test_a_batch_with_shared_weights_names_its_first_bad_element(size):
+    offsets = torch.tensor([0, 1, 2], device=DEVICE).repeat(size, 1)
     offsets[5, 2], offsets[7, 1] = 0, 2**40
     x, w = torch.ones(2, 3, device=DEVICE), torch.ones(2, 3, 3, device=DEVICE)
     with pytest.raises(ValueError, match=r"offsets\[2\] = 0 .*batch element 5"):

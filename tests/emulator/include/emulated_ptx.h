@@ -7,6 +7,8 @@
 
 namespace jagged::cuda {
 
+inline unsigned own_element_afresh() { return blockIdx.z; }
+
 template <int kBytes>
 void copy_async(void* to, const void* from, bool is_read = true) {
   // The sanitizers see both accesses here. Until the copy lands, its place holds NaN.

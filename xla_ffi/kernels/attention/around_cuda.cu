@@ -7,7 +7,7 @@ namespace {
 
 // Rows of floats are whole 16-bit words.
 struct Words {
-  uint16_t* data;
+  Pointer<uint16_t> data;
   int64_t in_row;
 };
 
@@ -91,7 +91,7 @@ void write_lse(Stream& stream, const Attention& args) {
 void clear_unused_rows(Stream& stream, const AttentionInputs& args, bool of_queries,
                        const Stack& first, const Stack& second) {
   const auto words = [](const Stack& array) {
-    return Words{array.at<uint16_t>(0), array.flat().row_bytes() / 2};
+    return Words{pointer_cast<uint16_t>(array.data), array.flat().row_bytes() / 2};
   };
   stream.launch(clear_rows, {ceil_div(first.count, kBlockThreads)}, args, of_queries, words(first),
                 words(second));

@@ -56,7 +56,7 @@ class ExactSums {
   }
 
  private:
-  Digit* digits_ = nullptr;
+  Pointer<Digit> digits_;
   int64_t count_ = 0;
   int copies_ = 1;
 };

@@ -11,7 +11,7 @@ struct alignas(16) Query {
 };
 
 struct Backward : AttentionBackward {
-  Query* about;  // [N, H]
+  Pointer<Query> about;  // [N, H]
 };
 
 // What is known of a segment's queries, for one head of k.

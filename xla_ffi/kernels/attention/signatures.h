@@ -199,7 +199,7 @@ struct Attention : AttentionInputs {
 
   // Once the norms are known. `i` counts all heads of all rows.
   template <class A>
-  JO_SHARED void write_lse(int64_t i) const {
+  JO_STEP void write_lse(int64_t i) const {
     const A* own = norms.at<A>(0) + 2 * i;
     const bool is_slack = !Interval{offsets[0] * q.rows, offsets[segments()] * q.rows}.has(i);
     lse.as<A>()[i] = is_slack ? 0 : own[1] == 0 ? lowest<A>() : own[0] - logarithm(own[1]);
@@ -233,7 +233,7 @@ struct AttentionBackward : AttentionInputs {
   }
 
   template <class A>
-  JO_SHARED A d_lse_at(int64_t row, int64_t head) const {
+  JO_STEP A d_lse_at(int64_t row, int64_t head) const {
     return d_lse.rows > 0 ? d_lse.as<A>()[row * q.rows + head] : 0;
   }
 };

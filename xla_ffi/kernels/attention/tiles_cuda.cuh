@@ -67,7 +67,7 @@ struct AttentionGrid {
   Schedule schedule;
   unsigned slices;
   // For `RunTotals` of the one or two results. Null if no sum can be long.
-  void* totals[2];
+  Pointer<void> totals[2];
 };
 
 struct AttentionJob {

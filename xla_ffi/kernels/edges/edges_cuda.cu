@@ -5,6 +5,7 @@ namespace jagged::cuda {
 Grouping live_targets(Stream& stream, const EdgeEnds& ends) {
   const Grouping source = ends.source;
   Grouping target = ends.target;
+  const Stream::Once once(stream, source.array.data, target.array.data);
   if (target.is_offsets()) {
     const Index offsets = valid_offsets(stream, target.array, target.rows, target.name);
     const Faults faults = stream.faults(source.name);
@@ -35,11 +36,11 @@ Ordering group_edges(Stream& stream, const EdgeEnds& ends) {
 
 Lookup look_up(Stream& stream, const Matrix& whole, const Index& ids) {
   const int64_t size = bytes_of(whole.dtype), width = whole.width;
-  const uintptr_t starts = reinterpret_cast<uintptr_t>(whole.data) | whole.stride_bytes();
+  const uintptr_t starts = address_bits(whole.data) | whole.stride_bytes();
   if (whole.span() == 0 || (whole.column_stride == 1 && starts % word_bytes(size * width) == 0)) {
     return {whole.as_reals(), ids};
   }
-  char* const copy = stream.scratch<char>(ids.size * width * size);
+  const auto copy = stream.scratch<char>(ids.size * width * size);
   const Index rows = stream.scratch_index(ids.size, ids.size);
   for_each(stream, ids.size * width, [=] __device__(int64_t element) {
     const int64_t i = element / width, column = element % width;

@@ -28,7 +28,7 @@ Lookup look_up(Stream& stream, const Matrix& table, const Index& ids);
 template <class A>
 struct WideningReader {
   using Element = A;
-  const void* data;
+  Pointer<const void> data;
   int64_t stride;
   DType dtype;
 
@@ -53,7 +53,7 @@ struct WideningReader {
 
   template <class T, int kCount>
   JO_DEVICE Pack<A, kCount> read_as(int64_t element) const {
-    const Pack<T, kCount> stored = load<kCount>(static_cast<const T*>(data) + element);
+    const Pack<T, kCount> stored = load<kCount>(follow<const T>(data) + element);
     Pack<A, kCount> wide;
     JO_UNROLL
     for (int i = 0; i < kCount; ++i) wide.set(i, stored[i]);
@@ -91,7 +91,7 @@ struct Heads {
 // Weights of T, or of the type that T adds up in, by edge and by the column that they scale.
 template <class T>
 struct WeightReader {
-  const void* data;
+  Pointer<const void> data;
   int64_t stride;
   bool is_wide;
   Heads heads;
@@ -104,8 +104,8 @@ struct WeightReader {
 
   JO_DEVICE Accum<T> read(int64_t edge, int64_t column) const {
     const int64_t element = edge * stride + heads.of(column);
-    if (kIsHalf<T> && !is_wide) return widen(static_cast<const T*>(data)[element]);
-    return static_cast<const Accum<T>*>(data)[element];
+    if (kIsHalf<T> && !is_wide) return widen(follow<const T>(data)[element]);
+    return follow<const Accum<T>>(data)[element];
   }
 };
 
@@ -174,7 +174,7 @@ struct ProductReader {
 // `lanes` neighbouring threads take one head of one edge.
 template <int kCount, class T, class Reader>
 static __global__ void __launch_bounds__(kBlockThreads, 2)
-    sum_heads_kernel(Reader reader, Grouping targets, Heads heads, int lanes, T* out) {
+    sum_heads_kernel(Reader reader, Grouping targets, Heads heads, int lanes, Pointer<T> out) {
   const int64_t place = global_thread() >> (31 - __clz(lanes));
   const int64_t edge = heads.count == 1 ? place : place / heads.count;
   const int64_t first = (place - edge * heads.count) * heads.width, step = lanes * kCount;
@@ -199,7 +199,7 @@ static __global__ void __launch_bounds__(kBlockThreads, 2)
 // target.
 template <class T, class Reader>
 void sum_heads(Stream& stream, const Reader& reader, const Grouping& targets, const Heads& heads,
-               T* out) {
+               Pointer<T> out) {
   constexpr int kCount = kPackSize<T>;
   const bool packs = heads.width % kCount == 0;
   const auto reads = static_cast<uint64_t>(packs ? heads.width / kCount : heads.width);

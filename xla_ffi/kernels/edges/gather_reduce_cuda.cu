@@ -5,8 +5,9 @@
 namespace jagged::cuda {
 namespace {
 
-// For each edge, how many earlier ones have a source.
-Index count_sourced(Stream& stream, const Grouping& source) {
+// For each segment, how many of its edges have a source. The offsets may hold anything.
+Index count_sourced(Stream& stream, const Grouping& source, const Index& offsets) {
+  const Stream::Once once(stream, source.array.data, offsets.data);
   const Index before = stream.scratch_index(source.rows + 1, source.rows);
   exclusive_scan(
       stream, source.rows,
@@ -14,21 +15,24 @@ Index count_sourced(Stream& stream, const Grouping& source) {
         return is_within(source.array[edge], source.segments);
       },
       [=] __device__(int64_t edge, int64_t count) { before.set(edge, count); });
-  return before;
+  const Index degrees = stream.scratch_index(offsets.size - 1, source.rows);
+  for_each(stream, degrees.size, [=] __device__(int64_t segment) {
+    degrees.set(segment, before[clamp(offsets[segment + 1], 0, source.rows)] -
+                             before[clamp(offsets[segment], 0, source.rows)]);
+  });
+  return degrees;
 }
 
 // Padding inside offsets reads as the reducer's identity, and is taken off the count here.
 template <class T>
 struct PaddedWriter {
   ConvertingWriter<T> writer;
-  Index offsets, sourced_before, degrees;
+  Index degrees;
 
   template <int kCount, class State>
   JO_DEVICE void write(int64_t segment, int64_t column, int64_t count,
                        const States<State, kCount>& states) const {
-    if (sourced_before.data && count > 0)
-      count = sourced_before[offsets[segment + 1]] - sourced_before[offsets[segment]];
-    if (degrees.data) count = degrees[segment];
+    if (degrees.data && count > 0) count = degrees[segment];
     writer.write(segment, column, count, states);
   }
 };
@@ -68,8 +72,10 @@ JO_CUDA_KERNEL(gather_reduce_v2) {
   const Fill identity = identity_of(statistic);
   const bool needs_counts =
       statistic.reduce == Reduce::kMean || memcmp(&identity, &statistic.fill, sizeof identity) != 0;
-  const Index sourced =
-      needs_counts && !is_checked && !prepared ? count_sourced(stream, source) : Index{};
+  Index degrees;
+  if (needs_counts && !is_checked) {
+    degrees = prepared ? prepared.degrees : count_sourced(stream, source, ordering.offsets);
+  }
   const Heads heads(args.weighted ? args.weights.width : 1, args.table.width);
   const Lookup table = look_up(stream, args.stored, source.array);
   statistic.dispatch_plain([&]<class T, class R>(T, R) {
@@ -84,8 +90,7 @@ JO_CUDA_KERNEL(gather_reduce_v2) {
                                          is_checked || prepared ? Grouping{} : source,
                                          faults,
                                          prepared.order};
-        const PaddedWriter<T> writer{
-            {statistic}, ordering.offsets, sourced, needs_counts ? prepared.degrees : Index{}};
+        const PaddedWriter<T> writer{{statistic}, degrees};
         reduce_segments<State>(stream, ordering, reader, writer, args.table.width, heads.width);
       };
       if constexpr (std::is_same_v<T, double>) {
@@ -105,7 +110,7 @@ JO_CUDA_KERNEL(gather_dot_v1) {
       args.out.dtype, args.is_mixed(), [&]<class Rows>(std::type_identity<Rows>) {
         const PairProducts<Rows> reader{EndReader<Rows>(a), EndReader<Rows>(b)};
         sum_heads(stream, reader, targets, Heads(args.out.width, args.a.width),
-                  args.out.as<typename Rows::Element>());
+                  args.out.pointer<typename Rows::Element>());
       });
 }
 

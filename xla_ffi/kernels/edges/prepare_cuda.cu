@@ -7,9 +7,9 @@ namespace {
 // Entries of `outside` start as -1, which is the largest unsigned number.
 JO_DEVICE void keep_first(const Index& outside, int entry, int64_t row) {
   if (outside.wide) {
-    atomicMin(static_cast<unsigned long long*>(outside.data) + entry, 0ull + row);
+    atomicMin(follow<unsigned long long>(outside.data) + entry, 0ull + row);
   } else {
-    atomicMin(static_cast<unsigned*>(outside.data) + entry, static_cast<unsigned>(row));
+    atomicMin(follow<unsigned>(outside.data) + entry, static_cast<unsigned>(row));
   }
 }
 
@@ -40,9 +40,9 @@ void prepare_end(Stream& stream, const PrepareSegments& own, const Grouping& oth
     out.neighbors.set(position, is_within(neighbor, others) ? neighbor : -1);
     if (is_within(neighbor, others) || !is_within(ids[edge], out.degrees.size)) return;
     if (out.degrees.wide) {
-      atomicAdd(static_cast<unsigned long long*>(out.degrees.data) + ids[edge], ~0ull);
+      atomicAdd(follow<unsigned long long>(out.degrees.data) + ids[edge], ~0ull);
     } else {
-      atomicAdd(static_cast<int*>(out.degrees.data) + ids[edge], -1);
+      atomicAdd(follow<int>(out.degrees.data) + ids[edge], -1);
     }
   });
 }

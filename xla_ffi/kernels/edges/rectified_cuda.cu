@@ -121,7 +121,7 @@ struct GatedReader {
 // A warp takes an edge.
 template <int kCount, class A>
 __global__ void __launch_bounds__(kBlockThreads, 2)
-    write_gated_kernel(const JO_CONSTANT GatedReader<A> reader, int64_t width, A* out) {
+    write_gated_kernel(const JO_CONSTANT GatedReader<A> reader, int64_t width, Pointer<A> out) {
   const int64_t number = global_thread() / kWarpSize;
   if (number >= reader.sources.size) return;
   const Edge edge = reader.locate(number);
@@ -138,7 +138,7 @@ constexpr int kAtOnce = 8;
 template <class A>
 __global__ void __launch_bounds__(kBlockThreads, 2)
     project_back_kernel(const JO_CONSTANT GatedReader<A> reader, int64_t width, int64_t depth,
-                        A* out) {
+                        Pointer<A> out) {
   const int64_t number = global_thread() / kWarpSize;
   if (number >= reader.sources.size) return;
   const Edge edge = reader.locate(number);
@@ -172,7 +172,7 @@ struct OuterShape {
 template <class A>
 __global__ void __launch_bounds__(kBlockThreads, 2)
     outer_products_kernel(const JO_CONSTANT GatedReader<A> reader, OuterShape shape,
-                          double* totals) {
+                          Pointer<double> totals) {
   __shared__ A tile[kTileEdges][kWarpSize];
   __shared__ bool is_live[kTileEdges];
   const int64_t part = blockIdx.x / shape.pieces;
@@ -219,12 +219,12 @@ void sum_outer_products(Stream& stream, const GatedReader<A>& reader, const Matr
   const int64_t pieces = strips * ceil_div(out.rows, kWarps * kAtOnce);
   const int64_t each = greater<int64_t>(4 * kTileEdges, ceil_div(count, ceil_div(512, pieces)));
   const int64_t parts = ceil_div(count, each);
-  double* const totals = stream.scratch<double>(parts * size);
+  const auto totals = stream.scratch<double>(parts * size);
   stream.launch(
       outer_products_kernel<A>, {parts * pieces}, reader,
       {out.rows, out.width, each, static_cast<unsigned>(strips), static_cast<unsigned>(pieces)},
       totals);
-  A* const sums = out.as<A>();
+  const auto sums = out.pointer<A>();
   for_each(stream, size, [=] __device__(int64_t i) {
     double total = 0;
     for (int64_t part = 0; part < parts; ++part) total += totals[part * size + i];
@@ -236,7 +236,7 @@ template <class A>
 void contract(Stream& stream, const Args& args) {
   const GatedReader<A> reader(args);
   const Grid warp_for_each_edge{ceil_div(args.edges.count(), kWarps)};
-  A* const out = args.out.as<A>();
+  const auto out = args.out.pointer<A>();
   if (args.free == Args::kWeights) {
     sum_heads(stream, reader, args.edges.target, reader.heads, out);
   } else if (args.free == Args::kProjection) {

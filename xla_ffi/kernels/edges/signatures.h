@@ -90,7 +90,7 @@ struct GatherReduce {
                "kept weights with prepared edges, in two orders");
         weights.rows = edges.count();
         if (call.kept_half == 2 && weights.span() > 0)
-          weights.data = weights.as<char>() + weights.rows * weights.stride_bytes();
+          weights.data = pointer_cast<void>(weights.data, weights.rows * weights.stride_bytes());
       }
       expect_weights(weights, edges, stored);
       expect(stored.dtype == table.dtype, "no weights for complex numbers");

@@ -7,7 +7,7 @@ namespace {
 // Keeps each target's best product. A kept state's `count` holds each winner's share.
 template <class V>
 struct Tally {
-  Ties<V>* kept;
+  Pointer<Ties<V>> kept;
   int64_t width;
   Index degrees;  // With data, padding was read as -inf, and so ties only where all edges do.
 
@@ -102,7 +102,7 @@ void contract(Stream& stream, const ContractWinners& args) {
       {args.factors[args.kByEdge], heads},
       args.free};
   if (args.free == args.kByEdge)
-    return sum_heads(stream, terms, targets, heads, args.out().as<T>());
+    return sum_heads(stream, terms, targets, heads, args.out().pointer<T>());
   const Ordering ordering = args.free == args.kByTarget ? by_target
                             : is_prepared               ? prepared_order(stream, source)
                                                         : group_edges(stream, {targets, source});

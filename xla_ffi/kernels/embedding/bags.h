@@ -46,8 +46,8 @@ struct Feature {
 
 struct Bags {
   Index indices, offsets;
-  const void* weights;  // Null, or of `sums`.
-  DType sums;           // float32 or float64
+  Pointer<const void> weights;  // Null, or of `sums`.
+  DType sums;                   // float32 or float64
   std::vector<Table> tables;
   std::vector<Feature> features;
   int64_t size;
@@ -59,7 +59,7 @@ struct Bags {
   Bags(const auto& call, std::vector<Table> all, const Matrix& rows)
       : indices(call.indices.index()),
         offsets(call.offsets.index()),
-        weights(call.weights ? call.weights->data : nullptr),
+        weights(call.weights ? call.weights->pointer() : nullptr),
         sums(rows.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32),
         tables(std::move(all)),
         pools(!call.reduce.starts_with("none")),
@@ -127,12 +127,12 @@ struct EmbeddingLookup {
 struct EmbeddingDots {
   Matrix rows;
   Bags bags;
-  void* out;
+  Pointer<void> out;
 
   explicit EmbeddingDots(const declared::embedding_dots_v1& call)
       : rows(call.rows.matrix()),
         bags(call, tables_of(call.tables, call.bits), rows),
-        out(call.out.data) {
+        out(call.out.pointer()) {
     expect(rows.dtype == bags.sums && call.out.dtype == bags.sums &&
                call.out.size() == bags.indices.size,
            "a float32 or float64 result for each id");

@@ -30,7 +30,8 @@ void upload_words(Stream& stream, const char* from, int64_t bytes, uint64_t* to)
 const void* upload_bytes(Stream& stream, const void* data, int64_t bytes) {
   // A launch takes longer with large arguments.
   constexpr int kFew = 480, kMany = 3968;
-  uint64_t* const to = stream.scratch<uint64_t>(ceil_div(bytes, 8));
+  const Stream::Once once(stream);
+  auto* const to = reinterpret_cast<uint64_t*>(stream.common_scratch(ceil_div(bytes, 8) * 8));
   (bytes <= 8 * kFew ? upload_words<kFew>
                      : upload_words<kMany>)(stream, static_cast<const char*>(data), bytes, to);
   return to;

@@ -18,7 +18,7 @@ struct DeviceFeature : Feature {
 
 struct DeviceBags {
   Index indices, offsets;
-  const void* weights;
+  Pointer<const void> weights;
   const DeviceFeature* features;
   int64_t size;
   int feature_count, lane_bits;
@@ -86,7 +86,7 @@ const T* upload(Stream& stream, const std::vector<T>& items) {
 
 inline bool is_plain(const Table& table) {
   const int quad_bytes = table.format == Format::kNibbles ? 2 : kQuad * table.element_bytes();
-  const uintptr_t starts = reinterpret_cast<uintptr_t>(table.data) | table.stride;
+  const uintptr_t starts = address_bits(table.data) | table.stride;
   return table.width % kQuad == 0 && table.has_packed_rows() &&
          starts % lesser(quad_bytes, 16) == 0;
 }

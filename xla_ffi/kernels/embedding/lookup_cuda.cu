@@ -1,5 +1,6 @@
 // Each group of threads pools a short bag, or copies an id's row. A block shares its long bags.
 #include "kernels/embedding/bags_cuda.cuh"
+#include "runtime/cuda/afresh.cuh"
 
 namespace jagged::cuda {
 namespace {
@@ -19,7 +20,7 @@ JO_DEVICE Pooled<A> pool_piece(const DeviceBags& bags, const DeviceFeature& feat
   // The ids are loaded first and then all their rows, so that the waits overlap.
   constexpr int kAtOnce = std::is_same_v<Kind, AnyQuad<A>> ? 1 : kMostAtOnce;
   const Table& table = feature.table;
-  const A* const weights = static_cast<const A*>(bags.weights);
+  const A* const weights = follow<const A>(bags.weights);
   const bool has_columns = column < table.width;
   Pooled<A> pooled;
   bool has_met_outside = false;
@@ -77,7 +78,7 @@ JO_DEVICE void write_pooled(const Table& out, const DeviceFeature& feature, int6
     for (int i = 0; i < kQuad; ++i) sums.elements[i] /= static_cast<A>(count);
   }
   dispatch_format<A>(out.format, [&]<class T>(T) {
-    write_floats(reinterpret_cast<T*>(out.row(row)) + feature.column + column, sums,
+    write_floats(reinterpret_cast<T*>(afresh(out).row(row)) + feature.column + column, sums,
                  feature.table.width - column);
   });
 }
@@ -149,9 +150,9 @@ __global__ void __launch_bounds__(kBlockThreads, sizeof(A) == 4 ? 4 : 2)
   JO_NO_UNROLL
   for (int64_t own = first_row; own < lesser(first_row + bags.groups(), out.rows); ++own) {
     const int64_t bag = blockIdx.y * bags.size + own;
-    if (bags.offsets[bag + 1] - bags.offsets[bag] > kPieceIds) {
-      pool_long_bag<A>(bags, bags.feature(blockIdx.y), out, own, bags.offsets[bag],
-                       bags.offsets[bag + 1]);
+    const Index offsets = afresh(bags.offsets);
+    if (offsets[bag + 1] - offsets[bag] > kPieceIds) {
+      pool_long_bag<A>(bags, bags.feature(blockIdx.y), out, own, offsets[bag], offsets[bag + 1]);
     }
   }
 }
@@ -159,7 +160,7 @@ __global__ void __launch_bounds__(kBlockThreads, sizeof(A) == 4 ? 4 : 2)
 // A group of threads takes each id.
 template <class A>
 __global__ void __launch_bounds__(kBlockThreads)
-    dot_rows(const JO_CONSTANT DeviceBags bags, Matrix rows, A* out) {
+    dot_rows(const JO_CONSTANT DeviceBags bags, Matrix rows, Pointer<A> out) {
   bags.check_offsets();
   const int64_t position = global_thread() >> bags.lane_bits;
   const int number = position < bags.indices.size ? bags.feature_at(position) : -1;
@@ -204,7 +205,7 @@ JO_CUDA_KERNEL(embedding_dots_v1) {
   const DeviceBags bags(stream, args.bags);
   const int64_t blocks = greater<int64_t>(1, ceil_div(bags.indices.size, bags.groups()));
   dispatch_sums(args.bags, [&]<class A>(A) {
-    stream.launch(dot_rows<A>, {blocks}, bags, args.rows, static_cast<A*>(args.out));
+    stream.launch(dot_rows<A>, {blocks}, bags, args.rows, pointer_cast<A>(args.out));
   });
 }
 

@@ -11,7 +11,7 @@ namespace jagged {
 enum class Format : char { kFloat16, kBFloat16, kFloat32, kFloat64, kBytes, kNibbles };
 
 struct Table {
-  char* data = nullptr;
+  Pointer<char> data = nullptr;
   int64_t rows = 0, width = 0;
   int64_t stride = 0, column_stride = 0;  // In bytes.
   Format format = Format::kFloat32;
@@ -19,7 +19,7 @@ struct Table {
   Table() = default;
   // Floats have 0 `bits`.
   explicit Table(const Matrix& matrix, int64_t bits = 0)
-      : data(matrix.as<char>()),
+      : data(matrix.pointer<char>()),
         rows(matrix.rows),
         width(matrix.width),
         stride(matrix.stride_bytes()),
@@ -44,7 +44,7 @@ struct Table {
                                          : 8;
   }
   JO_SHARED bool has_packed_rows() const { return column_stride == element_bytes(); }
-  JO_SHARED char* row(int64_t number) const { return data + number * stride; }
+  JO_STEP char* row(int64_t number) const { return data + number * stride; }
 
   // One value, at any strides.
   template <class A>

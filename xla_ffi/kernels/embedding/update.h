@@ -30,9 +30,9 @@ JO_SHARED V randomly_rounded(V x, U noise) {
 struct Settings {
   Optimizer optimizer;
   double lr, eps, beta1, beta2, weight_decay;
-  const void* rate;  // Null, or what takes the place of `lr`, in the dtype of the sums.
+  Pointer<const void> rate;  // Null, or what takes the place of `lr`, in the dtype of the sums.
   bool is_rate_wide;
-  uint32_t* step;
+  Pointer<uint32_t> step;
 };
 
 // What one call's rows share.
@@ -42,11 +42,10 @@ struct Rule {
   A rate, kept, eps, beta1, gain1, beta2, gain2, mean_scale, square_scale;
   uint32_t seed;
 
-  JO_SHARED explicit Rule(const Settings& own) : optimizer(own.optimizer), seed(mixed(*own.step)) {
+  JO_STEP explicit Rule(const Settings& own) : optimizer(own.optimizer), seed(mixed(*own.step)) {
     double lr = own.is_rate_wide ? own.lr : static_cast<float>(own.lr);
     if (own.rate) {
-      lr = own.is_rate_wide ? *static_cast<const double*>(own.rate)
-                            : *static_cast<const float*>(own.rate);
+      lr = own.is_rate_wide ? *follow<const double>(own.rate) : *follow<const float>(own.rate);
     }
     const uint64_t calls = uint64_t{*own.step} + 1;
     rate = static_cast<A>(lr), eps = static_cast<A>(own.eps);
@@ -117,9 +116,9 @@ struct EmbeddingUpdate {
                  call.beta1.real(),
                  call.beta2.real(),
                  call.weight_decay.real(),
-                 call.rate ? call.rate->data : nullptr,
+                 call.rate ? call.rate->pointer() : nullptr,
                  bags.sums == DType::kFloat64,
-                 static_cast<uint32_t*>(call.step.data)} {
+                 pointer_cast<uint32_t>(call.step.pointer())} {
     expect(cotangent.dtype == bags.sums && (!call.rate || call.rate->dtype == bags.sums) &&
                call.step.dtype == DType::kInt32,
            "a cotangent and a rate of float32 or float64, and a step of int32");
@@ -135,7 +134,7 @@ struct EmbeddingUpdate {
       const auto state = [&](std::span<const Array> arrays) {
         if (arrays.empty()) return Table();
         const Array& x = arrays[i];
-        const Table own(x.rank == 1 ? Matrix{x.data, x.shape[0], 1, x.dtype} : x.matrix());
+        const Table own(x.rank == 1 ? Matrix{x.pointer(), x.shape[0], 1, x.dtype} : x.matrix());
         expect(own.rows == table.rows && (x.rank == 1 || own.width == table.width) &&
                    own.format == greater(table.format, Format::kFloat32),
                "states that fit their tables");
@@ -154,7 +153,7 @@ struct EmbeddingUpdate {
       for (const Table& array : {own.table, own.means, own.squares}) {
         if (array.rows == 0 || array.width == 0) continue;
         expect(array.stride >= array.width * array.element_bytes(), "rows that do not overlap");
-        starts.push_back(array.data);
+        starts.push_back(first_address(array.data));
       }
     }
     std::ranges::sort(starts);

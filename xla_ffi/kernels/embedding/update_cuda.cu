@@ -26,14 +26,15 @@ struct Work {
   DeviceBags bags;
   Matrix cotangent;
   const DeviceTable* tables = {};
-  Index keys = {}, sorted = {}, order = {};
+  Index keys = {}, order = {};
+  SortedIds sorted = {};
   int64_t key_count = 0, width = 0;  // `width` is that of a partial sum: whole quads for any table.
-  Term<A>* terms = {};               // By position.
-  unsigned long long* padding = {};  // For each bag, if any is a mean.
-  int* is_bad = {};
-  Rule<A>* rule = {};
+  Pointer<Term<A>> terms = {};       // By position.
+  Pointer<unsigned long long> padding = {};  // For each bag, if any is a mean.
+  Pointer<int> is_bad = {};
+  Pointer<Rule<A>> rule = {};
   // Level `l` has the sum of each aligned run of kFan^(l + 1) sorted uses that share their row.
-  A* partials[kMostLevels] = {};
+  Pointer<A> partials[kMostLevels] = {};
 
   JO_DEVICE const DeviceTable& table_at(int64_t place) const {
     return in_global(tables)[terms[order[place]].table];
@@ -71,8 +72,8 @@ struct Work {
   JO_DEVICE int64_t end_of_row(int64_t begin) const {
     const int64_t key = sorted[begin];
     int64_t reach = 1;
-    while (begin + reach < sorted.size && sorted[begin + reach] == key) reach *= 2;
-    const int64_t last = lesser(begin + reach, sorted.size) - 1;
+    while (begin + reach < sorted.size() && sorted[begin + reach] == key) reach *= 2;
+    const int64_t last = lesser(begin + reach, sorted.size()) - 1;
     return last_start_between(sorted, begin + reach / 2, last, key) + 1;
   }
 };
@@ -98,7 +99,7 @@ __global__ void __launch_bounds__(kBlockThreads) check_ids(const JO_CONSTANT Wor
     }
     work.keys.set(position, key);
   }
-  if (is_bad) atomicOr(work.is_bad, 1);
+  if (is_bad) atomicOr(follow<int>(work.is_bad), 1);
 }
 
 template <class A>
@@ -112,7 +113,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int number = bags.feature_at(position);
   const DeviceFeature& feature = bags.feature(number);
   const int64_t row = bags.pools ? bags.example_at(number, position) : position;
-  A scale = bags.weights ? static_cast<const A*>(bags.weights)[position] : 1;
+  A scale = bags.weights ? follow<const A>(bags.weights)[position] : 1;
   if (feature.is_mean) {
     const int64_t bag = number * bags.size + row;
     scale /= static_cast<A>(bags.offsets[bag + 1] - bags.offsets[bag] - work.padding[bag]);
@@ -127,7 +128,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     sum_level(const JO_CONSTANT Work<A> work, int level) {
   const int64_t number = global_thread() >> work.bags.lane_bits;
   const int64_t step = int64_t{1} << level * kFanBits, begin = number * step * kFan;
-  if (*work.is_bad || begin + step * kFan > work.sorted.size) return;
+  if (*work.is_bad || begin + step * kFan > work.sorted.size()) return;
   const int64_t key = work.sorted[begin];
   if (key == work.key_count || key != work.sorted[begin + step * kFan - 1]) return;
   const int64_t width = work.table_at(begin).table.width;
@@ -137,7 +138,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     Quad<A> sums{};
 #pragma unroll 4
     for (int i = 0; i < kFan; ++i) work.add(sums, level, begin + i * step, column, width - column);
-    store(in_global(work.partials[level]) + number * work.width + column, sums);
+    store(in_global<A>(work.partials[level]) + number * work.width + column, sums);
   }
 }
 
@@ -179,7 +180,7 @@ __global__ void __launch_bounds__(kBlockThreads, sizeof(A) == 4 ? 4 : 2)
     update_rows(const JO_CONSTANT Work<A> work) {
   if (*work.is_bad) return;
   const int64_t begin = global_thread() >> work.bags.lane_bits;
-  const int64_t key = begin < work.sorted.size ? work.sorted[begin] : work.key_count;
+  const int64_t key = begin < work.sorted.size() ? work.sorted[begin] : work.key_count;
   const bool is_first = key < work.key_count && (begin == 0 || work.sorted[begin - 1] != key);
   const DeviceTable& own = is_first ? work.table_at(begin) : *in_global(work.tables);
   const int64_t end = is_first ? work.end_of_row(begin) : begin, row = key - own.first_key;
@@ -234,8 +235,8 @@ void update(Stream& stream, const EmbeddingUpdate& args) {
   const bool has_means = std::ranges::any_of(args.bags.features, &Feature::is_mean);
   const int64_t counters = has_means ? args.bags.offsets.size : 1;
   work.padding = stream.scratch<unsigned long long>(counters);
-  work.is_bad = reinterpret_cast<int*>(work.padding + counters - 1);
-  stream.set_bytes(work.padding, 0, counters * sizeof *work.padding);
+  work.is_bad = pointer_cast<int>(work.padding, (counters - 1) * sizeof(long long));
+  stream.set_bytes(work.padding, 0, counters * sizeof(long long));
   int levels = 0;
   for (int64_t count = ids / kFan; count > 0; count /= kFan) {
     expect(levels < kMostLevels, "a smaller batch");

@@ -24,9 +24,9 @@ void validate_features(Stream& stream, BlockBucketize& args) {
 
 JO_DEVICE void increment(const Index& counts, int64_t i) {
   if (counts.wide) {
-    atomicAdd(static_cast<unsigned long long*>(counts.data) + i, 1ull);
+    atomicAdd(follow<unsigned long long>(counts.data) + i, 1ull);
   } else {
-    atomicAdd(static_cast<unsigned*>(counts.data) + i, 1u);
+    atomicAdd(follow<unsigned>(counts.data) + i, 1u);
   }
 }
 

@@ -27,9 +27,9 @@ JO_CUDA_KERNEL(compact_rows_v1) {
     // No mask gives two rows one place, but a caller of the raw op can. Unsigned, -1 is largest.
     using Wide = unsigned long long;
     if (origins.wide) {
-      atomicMin(static_cast<Wide*>(origins.data) + place, static_cast<Wide>(row));
+      atomicMin(follow<Wide>(origins.data) + place, static_cast<Wide>(row));
     } else {
-      atomicMin(static_cast<unsigned*>(origins.data) + place, static_cast<unsigned>(row));
+      atomicMin(follow<unsigned>(origins.data) + place, static_cast<unsigned>(row));
     }
   });
   move_rows(stream, KeptRows{origins, RowAddresses(args.values)}, args.out);

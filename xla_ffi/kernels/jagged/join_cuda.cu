@@ -26,7 +26,7 @@ struct Origin {
 
 struct JoinedRows {
   Index offsets;
-  const Part* parts;
+  Pointer<const Part> parts;
   int64_t count;
 
   JO_DEVICE Origin origin(int64_t segment, int64_t row) const {
@@ -43,7 +43,7 @@ struct JoinedRows {
 
 struct RowsOfPart {
   Index offsets, joined_offsets;
-  const Part* parts;
+  Pointer<const Part> parts;
   int64_t own;
   RowAddresses joined;
   DType dtype;
@@ -93,7 +93,7 @@ void write_rows(Stream& stream, const Rows& rows, const Matrix& out, bool conver
 }
 
 // Lists a part, and adds its lengths to the joined offsets, which stop at `limit`.
-void add_part(Stream& stream, const Bounds& given, const Part& part, Part* listed,
+void add_part(Stream& stream, const Bounds& given, const Part& part, Pointer<Part> listed,
               const Index& joined_offsets, int64_t limit) {
   const Faults faults = stream.faults(given.name);
   for_each(stream, joined_offsets.size, [=] __device__(int64_t i) {
@@ -115,13 +115,13 @@ JO_CUDA_KERNEL(join_segments_v2) {
   for_each(stream, joined_offsets.size, [=] __device__(int64_t i) {
     joined_offsets.set(i, faults.record(check_offset(origin, 0, limit)) ? limit : origin[0]);
   });
-  Part* parts = stream.scratch<Part>(count);
+  const auto parts = stream.scratch<Part>(count);
   std::vector<Index> offsets;
   for (int64_t k = 0; k < count; ++k) {
     const auto& [values, bounds] = args.parts[k];
     offsets.push_back(validated(stream, bounds).offsets);
-    add_part(stream, bounds, {offsets[k], RowAddresses(values), values.dtype}, parts + k,
-             joined_offsets, limit);
+    add_part(stream, bounds, {offsets[k], RowAddresses(values), values.dtype},
+             pointer_cast<Part>(parts, k * sizeof(Part)), joined_offsets, limit);
   }
   if (args.joined.width == 0) return;
   if (!args.transposed) {

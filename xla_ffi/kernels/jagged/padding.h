@@ -23,8 +23,8 @@ struct Padding {
 
   explicit Padding(const auto& call)
       : values(call.values.matrix()),
-        padded{call.padded.data, call.padded.shape[0] * call.padded.shape[1], call.padded.shape[2],
-               call.padded.dtype, call.padded.strides[1]},
+        padded{call.padded.pointer(), call.padded.shape[0] * call.padded.shape[1],
+               call.padded.shape[2], call.padded.dtype, call.padded.strides[1]},
         slots(call.padded.shape[0]),
         length(call.padded.shape[1]),
         bounds(Bounds::read(call, values.rows)),

@@ -39,7 +39,7 @@ struct UnpaddedRows {
       const auto [start, length] = args.bounds.segment(number);
       const Range kept = args.holding(number, length);
       RowAddresses rows = padded;
-      if (gap != 0 && kept.length > 0) rows.data += kept.start / run * gap;
+      if (gap != 0 && kept.length > 0) rows.data.first += kept.start / run * gap;
       return aligned_row(rows, kept, row - start, length, args.right);
     };
   }

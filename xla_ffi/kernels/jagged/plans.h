@@ -146,10 +146,10 @@ JO_SHARED Fault check_range(const Args& args, int64_t number, int64_t before) {
 // (offsets [S + 1], mask [N]) -> (places [N], offsets [S + 1]). With `k` rows kept before it, a row
 // that is kept has the place `k` and any other has `~k`, which as an id marks slack.
 struct MaskPlan : Plan {
-  const uint8_t* mask;
+  Pointer<const uint8_t> mask;
 
   explicit MaskPlan(const declared::mask_plan_v1& call)
-      : Plan(call, call.places), mask(static_cast<const uint8_t*>(call.mask.data)) {
+      : Plan(call, call.places), mask(pointer_cast<uint8_t>(call.mask.pointer())) {
     const Array& array = call.mask;
     expect(
         array.dtype == DType::kBool && array.shape[0] == bounds.rows && numbers.size == bounds.rows,

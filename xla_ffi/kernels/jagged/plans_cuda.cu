@@ -78,7 +78,7 @@ JO_CUDA_KERNEL(mask_plan_v1) {
   const MaskPlan args(call);
   const Index offsets = validated(stream, args.bounds).offsets;
   const Faults faults = stream.faults(args.capacity_name);
-  int64_t* total = stream.scratch<int64_t>(1);
+  const auto total = stream.scratch<int64_t>(1);
   const auto is_kept = [=] __device__(int64_t row) -> int64_t {
     return args.mask[row] && offsets[0] <= row && row < offsets[offsets.size - 1];
   };

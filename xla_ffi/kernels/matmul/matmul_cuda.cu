@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kBlockThreads, Tiles::kResidentBlocks)
 
 // Rows of floats are whole 16-bit words.
 __global__ void __launch_bounds__(kBlockThreads)
-    clear_slack(uint16_t* out, int64_t rows, int64_t words, Index offsets) {
+    clear_slack(Pointer<uint16_t> out, int64_t rows, int64_t words, Index offsets) {
   const int64_t head = offsets[0] * words, used = offsets[offsets.size - 1] * words - head;
   const int64_t threads = int64_t{gridDim.x} * kBlockThreads;
   for (int64_t i = global_thread(); i < rows * words - used; i += threads)
@@ -68,7 +68,7 @@ void multiply(Stream& stream, const JaggedMatmul& args) {
   }
   const int64_t words = args.out.row_bytes() / 2;
   stream.launch(clear_slack, {lesser<int64_t>(ceil_div(rows * words, 16 * kBlockThreads), 1024)},
-                args.out.as<uint16_t>(), rows, words, args.offsets);
+                args.out.pointer<uint16_t>(), rows, words, args.offsets);
   const bool is_large = width > 64 && rows > (kIsHalf<T> ? 64 : 128) * segments &&
                         (!kIsHalf<T> || args.values.width <= kDeepestLargeTile);
   dispatch_side<T>(is_large, [&]<int kSide>(std::integral_constant<int, kSide>) {
@@ -96,6 +96,15 @@ JO_CUDA_KERNEL(jagged_matmul_v1) {
 }
 
 JO_CUDA_BATCH_KERNEL(jagged_matmul_v1) {
+  // Merging takes six more launches, in which a GPU reads about this much.
+  constexpr int64_t kFewestSavedBytes = 64 << 20;
+  const Call element = batch.element(0);
+  const JaggedMatmul first(element);
+  const int64_t weights = first.weights.count * first.weights.flat().row_bytes();
+  if (weights < kFewestSavedBytes / batch.size() &&
+      !is_worth_rearranging(batch.size(), element.outputs[0].bytes())) {
+    return false;
+  }
   return multiply_merged(batch, Merger(stream), [&](const auto& args) { multiply(stream, args); });
 }
 

@@ -12,12 +12,8 @@ struct MergedSteps {
   Steps apart, merged;
 
   // Elements are merged along `axes`. Along the others they are in different groups.
-  MergedSteps(const Batch& batch, Batch::Axes axes, const Steps& whole)
-      : apart(whole), merged(whole) {
-    for (int axis = 0; axis < batch.call().batch_rank; ++axis) {
-      (axes >> axis & 1 ? apart : merged).extents[axis] = 1;
-    }
-  }
+  MergedSteps(Batch::Axes axes, const Steps& whole)
+      : apart(whole.only(~axes)), merged(whole.only(axes)) {}
 };
 
 // One group's offsets, and the steps that find a place for each of its rows.
@@ -25,14 +21,14 @@ struct Merging {
   Index first;  // The first element's offsets.
   Steps steps;
   int64_t elements, rows;
-  const bool* is_bad;  // For each element, or null. One with bad offsets has no rows.
-  Index offsets;       // [S + 1], for the merged call.
-  Index starts;        // [elements, S + 1]: where each element's segments begin within the merged.
-  Index places;        // [elements, rows]: each row's number in the merged call, or -1.
+  Pointer<const bool> is_bad;  // For each element, or null. One with bad offsets has no rows.
+  Index offsets;               // [S + 1], for the merged call.
+  Index starts;  // [elements, S + 1]: where each element's segments begin within the merged.
+  Index places;  // [elements, rows]: each row's number in the merged call, or -1.
 
   JO_STEP Index offsets_of(int64_t element) const {
-    return {static_cast<char*>(first.data) + (steps.at(element) << (first.wide ? 3 : 2)),
-            first.size, first.wide};
+    return {follow<char>(first.data) + (steps.at(element) << (first.wide ? 3 : 2)), first.size,
+            first.wide};
   }
 
   // First, for each of the S + 1 offsets.
@@ -86,12 +82,12 @@ class MergedCall {
   // Calls `body(group)` for each group, once its rows have their places.
   template <class Body>
   void for_each_group(const Array& array, const Index& first, int64_t rows, const Body& body) {
-    const MergedSteps offsets(batch_, axes_, batch_.offsets(array));
-    const MergedSteps numbers(batch_, axes_, batch_.numbers(batch_.all()));
+    const MergedSteps offsets(axes_, batch_.offsets(array));
+    const MergedSteps numbers(axes_, batch_.numbers(batch_.all()));
     for (int64_t group = 0; group < batch_.count(batch_.all() & ~axes_); ++group) {
       merger_.begin_group();
       Index own = first;
-      own.data = static_cast<char*>(own.data) + offsets.apart.at(group) * bytes_of(array.dtype);
+      own.data = pointer_cast<void>(own.data, offsets.apart.at(group) * bytes_of(array.dtype));
       merging_ = {own,
                   offsets.merged,
                   elements_,
@@ -108,9 +104,10 @@ class MergedCall {
   const Index& offsets() const { return merging_.offsets; }
 
   MergedRows rows_of(const Array& array, Matrix first, int64_t group) const {
-    const MergedSteps steps(batch_, axes_, batch_.offsets(array));
-    first.data = first.as<char>() + steps.apart.at(group) * bytes_of(first.dtype);
-    void* room = merger_.scratch(elements_ * first.rows, greater<int64_t>(first.row_bytes(), 1));
+    const MergedSteps steps(axes_, batch_.offsets(array));
+    first.data = pointer_cast<void>(first.data, steps.apart.at(group) * bytes_of(first.dtype));
+    const auto room =
+        merger_.scratch(elements_ * first.rows, greater<int64_t>(first.row_bytes(), 1));
     return {first, {room, elements_ * first.rows, first.width, first.dtype}, steps.merged};
   }
 
@@ -160,7 +157,7 @@ bool sum_merged(const Batch& batch, Merger&& merger, const Run& run) {
     args.x = merged.gather(inputs[0], first.x, group);
     args.y = merged.gather(inputs[1], first.y, group);
     args.offsets = merged.offsets();
-    args.out.data = first.out.address(group * first.out.count);
+    args.out.data = pointer_cast<void>(first.out.data, group * element.outputs[0].bytes());
     run(args);
   });
   return true;

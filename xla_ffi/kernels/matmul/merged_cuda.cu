@@ -32,7 +32,7 @@ void move_rows(Stream& stream, const MergedRows& rows, const Index& places, bool
 }  // namespace
 
 void Merger::place(Merging& merging, int64_t first_number, const Steps& numbers) {
-  bool* is_bad = stream_.scratch<bool>(merging.elements);
+  const auto is_bad = stream_.scratch<bool>(merging.elements);
   stream_.set_bytes(is_bad, 0, merging.elements);
   merging.is_bad = is_bad;
   const Faults faults = stream_.faults(name_);

@@ -17,9 +17,11 @@ class Merger {
     return true;
   }
 
-  void begin_group() { stream_.begin_element(-1, mark_); }
+  void begin_group() { stream_.begin_elements({}, mark_); }
 
-  void* scratch(int64_t count, int64_t bytes_each) { return stream_.reserve(count, bytes_each); }
+  Pointer<void> scratch(int64_t count, int64_t bytes_each) {
+    return stream_.reserve(count, bytes_each);
+  }
 
   void place(Merging& merging, int64_t first_number, const Steps& numbers);
   void gather(const MergedRows& rows, const Index& places) const;

@@ -13,7 +13,7 @@ struct Pieces {
 
   JaggedOuter args;
   Schedule schedule;
-  Accum<T>* partials;
+  Pointer<Accum<T>> partials;
 
   // Among any `side` rows start at most a long segment's first piece and one later piece, so two
   // matrices for each such stretch hold all partial sums.

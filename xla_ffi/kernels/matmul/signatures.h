@@ -10,26 +10,26 @@ namespace jagged {
 
 // An array of three axes: `count` matrices. Results are packed.
 struct Stack {
-  void* data = nullptr;
+  Pointer<void> data = nullptr;
   int64_t count = 0, rows = 0, width = 0;
   DType dtype = DType::kFloat32;
   int64_t step = rows * width, row_step = width, column_step = 1;
 
   static Stack of(const Array& array) {
     expect(array.rank == 3, "an array of three axes");
-    return {array.data,  array.shape[0],   array.shape[1],   array.shape[2],
-            array.dtype, array.strides[0], array.strides[1], array.strides[2]};
+    return {array.pointer(), array.shape[0],   array.shape[1],   array.shape[2],
+            array.dtype,     array.strides[0], array.strides[1], array.strides[2]};
   }
 
   Stack swapped() const { return {data, count, width, rows, dtype, step, column_step, row_step}; }
 
   template <class T>
-  JO_SHARED T* at(int64_t matrix) const {
-    return static_cast<T*>(data) + matrix * step;
+  JO_STEP T* at(int64_t matrix) const {
+    return follow<T>(data) + matrix * step;
   }
 
-  JO_SHARED char* address(int64_t matrix, int64_t row = 0) const {
-    return static_cast<char*>(data) + (matrix * step + row * row_step) * stored_bytes(dtype);
+  JO_STEP char* address(int64_t matrix, int64_t row = 0) const {
+    return follow<char>(data) + (matrix * step + row * row_step) * stored_bytes(dtype);
   }
 
   // The elements from the first to the last, which may all be read.

@@ -4,6 +4,7 @@
 
 #include "kernels/regroup/signatures.h"
 #include "kernels/shared/convert_cuda.cuh"
+#include "runtime/cuda/afresh.cuh"
 
 namespace jagged::cuda {
 namespace {
@@ -11,7 +12,7 @@ namespace {
 constexpr int kWarps = kBlockThreads / kWarpSize, kMostListed = 2 * kBlockThreads;
 
 struct Tensor {
-  char* data;
+  Pointer<char> data;
   int64_t width, stride;
   unsigned first_span;  // Among those of all targets.
   int16_t number_bytes;
@@ -28,7 +29,7 @@ struct Moves {
   Index routes, in_shapes, out_shapes;
   Faults in_faults, out_faults, route_faults;
   SomeTensors first_tensors;  // The ins, and then the outs.
-  Tensor* later_tensors;
+  Pointer<Tensor> later_tensors;
   int64_t rows, block_rows;
   unsigned spans, moving_blocks;
   int span_columns;
@@ -157,7 +158,7 @@ class Span {
   // A bad route gives nothing.
   JO_DEVICE Term term_of(int64_t row) const {
     if (row >= moves_.blocks()) return {};
-    const Block block = Block::read(moves_.routes, row);
+    const Block block = Block::read(afresh(moves_.routes), row);
     const Place from = moves_.transposed ? block.out : block.in;
     const Place to = moves_.transposed ? block.in : block.out;
     if (to.tensor != target_ || moves_.check(block, row)) return {};
@@ -165,7 +166,7 @@ class Span {
     const int64_t end = lesser<int64_t>(out.end, shift + block.length);
     if (begin >= end) return {};
     const Tensor source = moves_.tensor(moves_.transposed, from.tensor);
-    return {source.data + (from.column + begin - shift) * source.number_bytes,
+    return {afresh(source.data) + (from.column + begin - shift) * source.number_bytes,
             source.stride,
             static_cast<int16_t>(begin),
             static_cast<int16_t>(end),
@@ -273,7 +274,7 @@ auto kernel_for(DType dtype) {
   }
 }
 
-__global__ void keep_tensors(const JO_CONSTANT SomeTensors some, Tensor* to, int count) {
+__global__ void keep_tensors(const JO_CONSTANT SomeTensors some, Pointer<Tensor> to, int count) {
   if (static_cast<int>(threadIdx.x) < count) to[threadIdx.x] = some.of[threadIdx.x];
 }
 
@@ -286,7 +287,9 @@ void pass_tensors(Stream& stream, const std::vector<Tensor>& tensors, Moves& mov
     const auto count = static_cast<int>(lesser(kMost, size - first));
     SomeTensors some{};
     std::copy_n(tensors.begin() + first, count, some.of);
-    stream.launch(keep_tensors, {1}, some, moves.later_tensors + (first - kMost), count);
+    stream.launch(keep_tensors, {1}, some,
+                  pointer_cast<Tensor>(moves.later_tensors, (first - kMost) * sizeof(Tensor)),
+                  count);
   }
 }
 
@@ -311,7 +314,7 @@ JO_CUDA_KERNEL(regroup_v1) {
   int64_t spans = 0;
   for (const auto* side : {&args.ins(), &args.outs()}) {
     for (const Matrix& x : *side) {
-      tensors.push_back({x.as<char>(), x.width, x.stride_bytes(), static_cast<unsigned>(spans),
+      tensors.push_back({x.pointer<char>(), x.width, x.stride_bytes(), static_cast<unsigned>(spans),
                          static_cast<int16_t>(bytes_of(x.dtype)), static_cast<uint8_t>(x.dtype)});
       if (side == &args.targets) spans += ceil_div(x.width, moves.span_columns);
       moves.widths_pack &= x.row_bytes() % 16 == 0;

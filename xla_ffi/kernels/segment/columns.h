@@ -26,7 +26,7 @@ class ColumnTiles {
   struct Move {
     Matrix own;  // That of element 0.
     Steps offsets;
-    void* tile;
+    Pointer<void> tile;
     int64_t first, count;
     bool is_result;
   };
@@ -60,7 +60,7 @@ class ColumnTiles {
 
   // `copy` carries out a `Move`.
   template <class Copy>
-  void run(int64_t tile, char* scratch, Context& context, const Copy& copy) const {
+  void run(int64_t tile, Pointer<char> scratch, Context& context, const Copy& copy) const {
     const int64_t first = tile * elements_, count = lesser(elements_, batch_.size() - first);
     Call call = element_;
     std::vector<Move> results;
@@ -68,9 +68,9 @@ class ColumnTiles {
       if (own.rank == 1) return;
       const Move move{own.matrix(), batch_.offsets(whole), scratch, first, count, is_result};
       is_result ? results.push_back(move) : copy(move);
-      own.data = scratch, own.shape[1] *= count;
+      own.point_to(scratch), own.shape[1] *= count;
       own.set_strides(true);
-      scratch += ceil_div(own.bytes(), kAlignment) * kAlignment;
+      scratch = pointer_cast<char>(scratch, ceil_div(own.bytes(), kAlignment) * kAlignment);
     });
     kernel_.run(call, context);
     for (const Move& move : results) copy(move);

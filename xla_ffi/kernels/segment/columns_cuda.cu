@@ -17,7 +17,7 @@ struct MoveNumber {
     const int64_t element = move.first + i / width - row * move.count;
     W& apart =
         move.own.template as<W>()[move.offsets.at(element) + row * move.own.stride + i % width];
-    W& together = static_cast<W*>(move.tile)[i];
+    W& together = follow<W>(move.tile)[i];
     if (move.is_result) {
       apart = together;
     } else {
@@ -27,10 +27,12 @@ struct MoveNumber {
 };
 
 bool run_as_columns(const Batch& batch, Stream& stream) {
-  // Launches for each element would cost more than moving rows of any width.
+  if (batch.call().inputs.empty() ||
+      !is_worth_rearranging(batch.size(), batch.element(0).inputs[0].bytes()))
+    return false;
   const Tiles tiles(batch, 16 << 20, INT64_MAX);
   if (tiles.count() == 0) return false;
-  char* scratch = stream.scratch<char>(tiles.scratch_bytes());
+  const auto scratch = stream.scratch<char>(tiles.scratch_bytes());
   const auto copy = [&](const Tiles::Move& move) {
     dispatch_word(bytes_of(move.own.dtype), [&]<class W>(W) {
       for_each(stream, move.own.rows * move.own.width * move.count, MoveNumber<W>{move});
@@ -38,7 +40,7 @@ bool run_as_columns(const Batch& batch, Stream& stream) {
   };
   const int64_t mark = stream.scratch_mark();
   for (int64_t tile = 0; tile < tiles.count(); ++tile) {
-    stream.begin_element(-1, mark);
+    stream.begin_elements({}, mark);
     tiles.run(tile, scratch, stream, copy);
   }
   return true;

@@ -10,9 +10,9 @@ __global__ void __launch_bounds__(kBlockThreads) count_ids(RowSegments ids, Inde
   const unsigned peers = __match_any_sync(kWholeWarp, static_cast<long long>(segment));
   if (segment < 0 || (peers & lanes_before())) return;
   if (counts.wide) {
-    atomicAdd(static_cast<unsigned long long*>(counts.data) + segment, 0ull + __popc(peers));
+    atomicAdd(follow<unsigned long long>(counts.data) + segment, 0ull + __popc(peers));
   } else {
-    atomicAdd(static_cast<int*>(counts.data) + segment, __popc(peers));
+    atomicAdd(follow<int>(counts.data) + segment, __popc(peers));
   }
 }
 

@@ -21,7 +21,7 @@ struct TableRows {
 struct SharedRows {
   RowSegments segments;
   RowAddresses table;
-  const int64_t* distances;  // In bytes, from the first table.
+  Pointer<const int64_t> distances;  // In bytes, from the first table.
 
   JO_DEVICE auto for_rows(int64_t, int64_t) const {
     const int64_t rows = segments.grouping.rows;
@@ -44,10 +44,11 @@ JO_CUDA_BATCH_KERNEL(gather_rows_v1) {
   if (!GatherRows::shares_grouping(batch)) return false;
   const Call element = batch.element(0);
   const GatherRows args{declared::gather_rows_v1(element)};
+  if (!is_worth_rearranging(batch.size(), element.outputs[0].bytes())) return false;
   const Array& tables = batch.call().inputs[0];
   const Steps offsets = batch.offsets(tables);
   const int64_t number = bytes_of(tables.dtype);
-  int64_t* distances = stream.scratch<int64_t>(batch.size());
+  const auto distances = stream.scratch<int64_t>(batch.size());
   for_each(stream, batch.size(),
            [=] __device__(int64_t i) { distances[i] = offsets.at(i) * number; });
   const SharedRows source{RowSegments::checked(stream, args.grouping), RowAddresses(args.table),

@@ -36,7 +36,7 @@ struct RecurrenceRule : PairReader<T, Affine<T>> {
 template <int kCount, class Rule, class State = typename Rule::State>
 __global__ void __launch_bounds__(kBlockThreads, (kSweepBlocks<State, Rule>))
     scan_kernel(const JO_CONSTANT Sweep sweep, const JO_CONSTANT Rule rule,
-                typename Rule::Element* out) {
+                Pointer<typename Rule::Element> out) {
   using Open = States<State, kCount>;
   const Tiling& tiling = sweep.tiling;
   const Starts starts = checked_starts(sweep);
@@ -87,7 +87,7 @@ void scan(Stream& stream, const Grouping& grouping, const Rule& rule, const Matr
     const Sweep sweep =
         begin_sweep<kCount, State>(stream, ordering, rule, out.width, Yield::kRunningRows);
     stream.launch(scan_kernel<kCount, Rule>, sweep.grid(), sweep, rule,
-                  out.as<typename Rule::Element>());
+                  out.pointer<typename Rule::Element>());
   });
 }
 

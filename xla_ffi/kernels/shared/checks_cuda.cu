@@ -32,6 +32,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 Index valid_offsets(Stream& stream, const Index& offsets, int64_t rows, std::string_view name) {
   expect(offsets.size > 0, "at least one offset");
+  const Stream::Once once(stream, offsets.data);
   const Index valid = stream.scratch_index(offsets.size, rows);
   int64_t root = 1;
   while (2 * root <= offsets.size) root *= 2;

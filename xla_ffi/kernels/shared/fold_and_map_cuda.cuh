@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/shared/sweep_cuda.cuh"
+#include "runtime/cuda/afresh.cuh"
 
 namespace jagged::cuda {
 
@@ -64,7 +65,7 @@ struct MappedTile : SweptTile<kCount, State, Reader> {
 template <int kCount, class State, class Reader, class Rule>
 static __global__ void __launch_bounds__(kBlockThreads, (kSweepBlocks<State, Reader>))
     map_kernel(const JO_CONSTANT Sweep sweep, const JO_CONSTANT Reader reader,
-               const JO_CONSTANT Rule rule, typename Reader::Element* out) {
+               const JO_CONSTANT Rule rule, Pointer<typename Reader::Element> out) {
   const int rows = sweep.tiling.rows;
   const Starts starts = checked_starts(sweep);
   const Chunk& chunk = Chunk::of_block(sweep, starts);
@@ -83,7 +84,7 @@ static __global__ void __launch_bounds__(kBlockThreads, (kSweepBlocks<State, Rea
       tile.start_loading(begin, end);
       tile.finish_loading();
       tile.apply_own_states(segment);
-      tile.write_results(begin, out);
+      tile.write_results(begin, afresh(out));
       begin = end;
       segment = next;
       continue;
@@ -105,7 +106,7 @@ static __global__ void __launch_bounds__(kBlockThreads, (kSweepBlocks<State, Rea
       tile.start_loading(begin, end);
       tile.finish_loading();
       tile.apply(states, tile.run_begin(), tile.run_end());
-      tile.write_results(begin, out);
+      tile.write_results(begin, afresh(out));
     }
     begin = end;
     segment = tile.label(starts, segment, end, end);
@@ -121,7 +122,7 @@ void fold_and_map(Stream& stream, const Grouping& grouping, const Reader& reader
         const Sweep sweep =
             begin_sweep<kCount, State>(stream, ordering, reader, out.width, Yield::kRows);
         stream.launch(map_kernel<kCount, State, Reader, Rule>, sweep.grid(), sweep, reader, rule,
-                      out.as<typename Reader::Element>());
+                      out.pointer<typename Reader::Element>());
       });
 }
 

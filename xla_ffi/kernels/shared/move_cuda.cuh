@@ -42,8 +42,8 @@ struct RowTiles {
 };
 
 template <class W, class Source>
-__global__ void __launch_bounds__(kBlockThreads)
-    move_rows_kernel(RowTiles tiles, Source source, int64_t step, W* out, W fill) {
+__global__ void __launch_bounds__(kBlockThreads, 4)
+    move_rows_kernel(RowTiles tiles, Source source, int64_t step, Pointer<W> out, W fill) {
   __shared__ const W* origins[RowTiles::kUnits];
   const RowTiles::Tile tile = tiles.of_block();
   const auto origin_of = source.for_rows(tile.first_row, tile.first_row + tile.rows);
@@ -78,8 +78,8 @@ void move_words(Stream& stream, const Source& source, int64_t bytes, int64_t ste
                 const Matrix& out, const Fill& fill) {
   dispatch_word(bytes, [&]<class W>(W) {
     const RowTiles tiles(out.rows, out.row_bytes() / sizeof(W));
-    stream.launch(move_rows_kernel<W, Source>, {tiles.blocks()}, tiles, source, step, out.as<W>(),
-                  fill.as<W>());
+    stream.launch(move_rows_kernel<W, Source>, {tiles.blocks()}, tiles, source, step,
+                  out.pointer<W>(), fill.as<W>());
   });
 }
 
@@ -94,17 +94,17 @@ void move_table_rows(Stream& stream, const Source& source, const Array& table, c
                      const Fill& fill = {}) {
   const int64_t step = table.strides[table.rank - 1], number = bytes_of(table.dtype);
   if (step == 1 && table.has_aligned_rows()) return move_rows(stream, source, out, fill);
-  expect(reinterpret_cast<uintptr_t>(table.data) % number == 0, "a table aligned as its numbers");
+  expect(address_bits(table.pointer()) % number == 0, "a table aligned as its numbers");
   move_words(stream, source, number, step, out, fill);
 }
 
 // The addresses of a matrix's rows, of any dtype.
 struct RowAddresses {
-  const char* data;
+  Pointer<const char> data;
   int64_t stride;
 
   explicit RowAddresses(const Matrix& matrix)
-      : data(matrix.as<char>()), stride(matrix.stride_bytes()) {}
+      : data(matrix.pointer<char>()), stride(matrix.stride_bytes()) {}
 
   JO_DEVICE const void* operator[](int64_t row) const { return data + row * stride; }
 };

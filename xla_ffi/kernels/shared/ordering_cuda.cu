@@ -7,7 +7,7 @@ namespace {
 constexpr int kMostBalancers = 1024;
 
 __global__ void __launch_bounds__(kBlockThreads)
-    balance_order(Index order, uint32_t* balances, Faults faults) {
+    balance_order(Index order, Pointer<uint32_t> balances, Faults faults) {
   uint32_t sum = 0;
   bool is_outside = false;
 #pragma unroll 4
@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 __global__ void __launch_bounds__(kBlockThreads)
-    judge_prepared(Grouping ids, const uint32_t* balances, int count, Faults faults) {
+    judge_prepared(Grouping ids, Pointer<const uint32_t> balances, int count, Faults faults) {
   uint32_t sum = 0;
   for (int i = threadIdx.x; i < count; i += kBlockThreads) sum += balances[i];
   sum = block_sum(sum).total;
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 Ordering prepared_ordering(Stream& stream, const Grouping& ids) {
   const Faults faults = stream.faults(ids.name);
   const int blocks = lesser<int64_t>(kMostBalancers, ceil_div(ids.rows, 4 * kBlockThreads));
-  uint32_t* balances = stream.scratch<uint32_t>(blocks);
+  const auto balances = stream.scratch<uint32_t>(blocks);
   stream.launch(balance_order, {blocks}, ids.prepared.order, balances, faults);
   stream.launch(judge_prepared, {1}, ids, balances, blocks, faults);
   return {ids.prepared.offsets, ids.prepared.order, ids.rows, false, faults};
@@ -44,9 +44,9 @@ Ordering prepared_ordering(Stream& stream, const Grouping& ids) {
 }  // namespace
 
 void sort_by_id(Stream& stream, const RowSegments& ids, const Index& order, const Index& offsets) {
-  const Index sorted = radix_sort(stream, ids, order);
+  const SortedIds sorted = radix_sort(stream, ids, order);
   for_each(stream, offsets.size, [=] __device__(int64_t segment) {
-    offsets.set(segment, last_start_between(sorted, -1, sorted.size - 1, segment - 1) + 1);
+    offsets.set(segment, last_start_between(sorted, -1, sorted.size() - 1, segment - 1) + 1);
   });
 }
 
@@ -58,6 +58,7 @@ Ordering group(Stream& stream, const RowSegments& segments) {
     return {valid_offsets(stream, given.offsets, grouping.rows, grouping.name), given.order,
             grouping.rows};
   }
+  const Stream::Once once(stream, grouping.array.data);
   const Ordering ordering{stream.scratch_index(grouping.segments + 1, grouping.rows),
                           stream.scratch_index(grouping.rows, grouping.rows), grouping.rows};
   sort_by_id(stream, segments, ordering.order, ordering.offsets);

@@ -5,8 +5,17 @@
 
 namespace jagged::cuda {
 
+// The elements of a batch are sorted as one list, in which each has its own range of keys.
+struct SortedIds {
+  Index keys;
+  int64_t keys_each;
+
+  JO_SHARED int64_t size() const { return keys.size; }
+  JO_DEVICE int64_t operator[](int64_t i) const { return keys[i] - own_element() * keys_each; }
+};
+
 // Writes the rows to `order`, and returns their ids in that order. Slack and bad ids go last, as
 // the segment after the last.
-Index radix_sort(Stream& stream, const RowSegments& ids, const Index& order);
+SortedIds radix_sort(Stream& stream, const RowSegments& ids, const Index& order);
 
 }  // namespace jagged::cuda

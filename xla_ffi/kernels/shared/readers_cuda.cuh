@@ -30,10 +30,10 @@ struct RowReader : ByRow {
   template <int kCount>
   using Staged = Pack<T, kCount>;
 
-  const T* data;
+  Pointer<const T> data;
   int64_t stride;
 
-  explicit RowReader(const Matrix& matrix) : data(matrix.as<T>()), stride(matrix.stride) {}
+  explicit RowReader(const Matrix& matrix) : data(matrix.pointer<T>()), stride(matrix.stride) {}
 
   template <int kCount>
   JO_DEVICE Pack<T, kCount> read(int64_t row, int64_t column) const {

@@ -23,8 +23,8 @@ struct Reciprocal {
 
   template <class T>
   struct Element {
-    const T* x;
-    T* out;
+    Pointer<const T> x;
+    Pointer<T> out;
 
     JO_STEP void operator()(int64_t i) const {
       const Accum<T> value = widen(x[i]);
@@ -36,7 +36,7 @@ struct Reciprocal {
   template <class Body>
   void dispatch(const Body& body) const {
     dispatch_float(x.dtype, [&]<class T>(T) {
-      body(Element<T>{static_cast<const T*>(x.data), static_cast<T*>(out.data)});
+      body(Element<T>{pointer_cast<T>(x.pointer()), pointer_cast<T>(out.pointer())});
     });
   }
 };

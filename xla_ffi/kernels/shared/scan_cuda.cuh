@@ -43,14 +43,52 @@ struct Totals {
   JO_DEVICE void operator=(int64_t total) const { write(position, total); }
 };
 
+// CUB would run on from one element of a batch into the next. So there, blocks first sum equal
+// chunks, and then each scans its own.
+template <class Read>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    sum_chunks(const JO_CONSTANT Terms<Read> terms, int64_t each, Pointer<int64_t> sums) {
+  int64_t sum = 0;
+  JO_NO_UNROLL
+  for (int64_t i = threadIdx.x; i < each; i += kBlockThreads) {
+    sum = wrapping_add(sum, terms(blockIdx.x * each + i));
+  }
+  sum = block_sum(sum).total;
+  if (threadIdx.x == 0) sums[blockIdx.x] = sum;
+}
+
+template <class Read, class Write>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    scan_chunks(const JO_CONSTANT Terms<Read> terms, const JO_CONSTANT Write write, int64_t each,
+                Pointer<const int64_t> sums) {
+  int64_t before = block_sum<int64_t>(threadIdx.x < blockIdx.x ? sums[threadIdx.x] : 0).total;
+  JO_NO_UNROLL
+  for (int64_t i = blockIdx.x * each + threadIdx.x; i < (blockIdx.x + 1) * each;
+       i += kBlockThreads) {
+    const BlockSum<int64_t> sum = block_sum(terms(i));
+    if (i <= terms.count) write(i, wrapping_add(before, sum.before));
+    before = wrapping_add(before, sum.total);
+  }
+}
+
+template <class Read, class Write>
+void scan_each_element(Stream& stream, const Terms<Read>& terms, const Write& write) {
+  const int64_t each = ceil_div(terms.count + 1, kBlockThreads * kBlockThreads) * kBlockThreads;
+  const int64_t chunks = ceil_div(terms.count + 1, each);
+  const auto sums = stream.scratch<int64_t>(chunks - 1);
+  stream.launch(sum_chunks<Read>, {chunks - 1}, terms, each, sums);
+  stream.launch(scan_chunks<Read, Write>, {chunks}, terms, write, each, sums);
+}
+
 // Calls `write(i, sum of read(j) for j < i)` for each i from 0 to `count`, that included. Sums are
 // int64 and wrap. `read(i)` is not called after `write(i, ...)`.
 template <class Read, class Write>
 void exclusive_scan(Stream& stream, int64_t count, const Read& read, const Write& write) {
+  if (stream.elements() > 1) return scan_each_element(stream, Terms<Read>{read, count}, write);
   expect(CUB_VERSION >= 200800 || count < INT32_MAX, "under 2^31 entries, or nvcc 12.9 or later");
   // CUB can say what it needs only with a device at hand: a few words for each tile of hundreds.
   size_t bytes = count / 8 + (16 << 10);
-  char* spare = stream.scratch<char>(bytes);
+  char* spare = stream.common_scratch(bytes);
   if (stream.is_dry()) return;
   check_cuda(
       cub::DeviceScan::ExclusiveScan(spare, bytes, Computed<Terms<Read>, int64_t>{{read, count}},

@@ -20,9 +20,9 @@ struct Sweep {
   Ordering ordering;
   Tiling tiling;
   int64_t chunks, chunk_rows, chunk_segments;
-  void *tails, *heads;  // [chunk, pack]: `States` of the rows that `Chunk` calls so.
+  Pointer<void> tails, heads;  // [chunk, pack]: `States` of the rows that `Chunk` calls so.
   int checkers;
-  int64_t* good_offsets;  // For each block that checks: the first bad position that it saw.
+  Pointer<int64_t> good_offsets;  // For each block that checks: the first bad position that it saw.
 
   Grid grid() const { return {chunks * tiling.strips, kBlockThreads, tiling.shared_bytes}; }
   JO_DEVICE unsigned chunk() const { return blockIdx.x / tiling.strips; }
@@ -88,7 +88,7 @@ struct Chunk {
   }
 
   template <class Tile, class T>
-  JO_DEVICE void clear_slack(const Tile& tile, T* out) const {
+  JO_DEVICE void clear_slack(const Tile& tile, const Pointer<T>& out) const {
     tile.write_zeros(slack_begin, begin, out);
     tile.write_zeros(end, slack_end, out);
   }
@@ -138,7 +138,7 @@ static __global__ void __launch_bounds__(kBlockThreads, (kSweepBlocks<State, Rea
   const Chunk& chunk = Chunk::of_block(sweep, {sweep.ordering, size, size - 1});
   SweptTile<kCount, State, Reader> tile(sweep.ordering, sweep.tiling, reader);
   JO_NO_UNROLL
-  for (int is_head = 0; is_head <= (sweep.heads != nullptr); ++is_head) {
+  for (int is_head = 0; is_head <= static_cast<bool>(sweep.heads); ++is_head) {
     const auto states = tile.fold_positions(is_head ? chunk.begin : chunk.tail_begin,
                                             is_head ? chunk.head_end : chunk.end);
     if (tile.has_columns() && tile.walker == 0) {

@@ -46,7 +46,7 @@ struct SegmentQuantile {
   }
 
   template <class T>
-  JO_SHARED void write_shares(int64_t segment, int64_t count) const {
+  JO_STEP void write_shares(int64_t segment, int64_t count) const {
     const double share = place_among(count).share;
     shares.as<Accum<T>>()[2 * segment] = static_cast<Accum<T>>(count > 0 ? 1 - share : 0);
     shares.as<Accum<T>>()[2 * segment + 1] = static_cast<Accum<T>>(share);

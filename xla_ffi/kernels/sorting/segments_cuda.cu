@@ -21,9 +21,9 @@ struct Span {
 // Merges go back and forth between two of each array, and end in the first.
 template <class Key>
 struct Runs {
-  Key* keys[2];
+  Pointer<Key> keys[2];
   Index rows[2];
-  Span* spans;  // [tile, 2]: its first segment, and its last if that is another.
+  Pointer<Span> spans;  // [tile, 2]: its first segment, and its last if that is another.
 };
 
 template <class Key>

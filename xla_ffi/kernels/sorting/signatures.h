@@ -12,7 +12,7 @@
 namespace jagged {
 
 inline Matrix column_of(const Array& array) {
-  return {array.data, array.shape[0], 1, array.dtype, array.strides[0]};
+  return {array.pointer(), array.shape[0], 1, array.dtype, array.strides[0]};
 }
 
 inline void expect_to_number(const Index& numbers, int64_t rows) {

@@ -14,7 +14,7 @@ namespace {
 template <class Unsigned>
 void invert(Stream& stream, const InvertPermutation& args) {
   const Index order = args.order;
-  auto* out = static_cast<Unsigned*>(args.out.data);
+  const auto out = pointer_cast<Unsigned>(args.out.data);
   const Faults faults = stream.faults(args.name);
   stream.set_bytes(out, 0xff, order.size * sizeof(Unsigned));
   for_each(stream, order.size, [=] __device__(int64_t i) {

@@ -9,7 +9,7 @@ JO_CUDA_KERNEL(used_segments_v1) {
   const int64_t rows = args.grouping.rows, segments = args.grouping.segments;
   const Index ids = args.ids, used = args.used, order = stream.scratch_index(rows, rows);
   stream.set_bytes(used.data, 0xff, call.used.bytes());
-  const Index sorted = radix_sort(stream, RowSegments::checked(stream, args.grouping), order);
+  const SortedIds sorted = radix_sort(stream, RowSegments::checked(stream, args.grouping), order);
   exclusive_scan(
       stream, rows,
       [=] __device__(int64_t i) -> int64_t { return i + 1 < rows && sorted[i + 1] != sorted[i]; },

@@ -15,6 +15,7 @@ std::string in_element(int64_t element) {
 class Machine {
  public:
   using Context = Pool;
+  static constexpr int64_t kMostKeptTerms = 0;  // One element's result stays in the cache.
 
   struct Report {
     std::string_view name;

@@ -1,95 +1,10 @@
 #include <sstream>
 
 #include "runtime/backend.h"
-#include "runtime/cuda/kernel.cuh"
-#include "runtime/runner.h"
+#include "runtime/cuda/machine.cuh"
 
 namespace jagged::cuda {
 namespace {
-
-template <class Step>
-struct EachItem {
-  Step step;
-  int64_t items;
-
-  JO_DEVICE void operator()(int64_t i) const { step(step.at(i / items), i % items); }
-};
-
-template <class W>
-struct RepeatNumber {
-  const W* number;
-  W* out;
-
-  JO_DEVICE void operator()(int64_t i) const { out[i] = *number; }
-};
-
-// See runner.h.
-class Machine {
- public:
-  using Context = Stream;
-
-  struct Report {
-    Faults faults;
-    bool names_elements = false;
-
-    JO_DEVICE void operator()(int64_t element, const Fault& fault) const {
-      Faults own = faults;
-      if (names_elements) own.batch_element = element;
-      own.record(fault, names_elements ? element : 0);
-    }
-  };
-
-  explicit Machine(Stream& stream) : stream_(stream) {}
-
-  Stream& context() const { return stream_; }
-  Report report(std::string_view name, bool names_elements) const {
-    return {stream_.faults(name), names_elements};
-  }
-
-  void* scratch(int64_t count, int64_t bytes_each) { return stream_.reserve(count, bytes_each); }
-
-  template <class Step>
-  void for_each(int64_t elements, int64_t items, const Step& step) const {
-    cuda::for_each(stream_, elements * items, EachItem<Step>{step, items});
-  }
-
-  void clear(void* data, int64_t bytes) const { stream_.set_bytes(data, 0, bytes); }
-
-  void fill(const Matrix& matrix, const char* number) const {
-    const int64_t bytes = bytes_of(matrix.dtype);
-    dispatch_word(bytes, [&]<class W>(W) {
-      const RepeatNumber<W> repeat{reinterpret_cast<const W*>(number), matrix.as<W>()};
-      cuda::for_each(stream_, matrix.rows * matrix.width, repeat);
-    });
-  }
-
-  // An element's launches take as long as moving megabytes, but joined offsets have to be sorted.
-  static bool is_worth_joining(int64_t elements, int64_t, int64_t bytes) {
-    return elements >= 8 && bytes <= 1 << 20;
-  }
-
-  bool has_no_slack(const Batch&, const steps::Batched<Report>&) const { return false; }
-
-  // The elements follow each other on the stream, so they share the scratch space.
-  template <class Body>
-  void in_turn(const Batch& batch, const Body& body) {
-    Call element = batch.element(0);
-    const int64_t mark = stream_.scratch_mark(), size = stream_.is_dry() ? 1 : batch.size();
-    for (int64_t number = 0; number < size; ++number) {
-      batch.move(element, number);
-      stream_.begin_element(batch.names_elements() ? number : -1, mark);
-      body(*this, element, number);
-    }
-  }
-
-  template <class Body>
-  void side_by_side(const Batch& batch, const Body& body) {
-    in_turn(batch, body);
-  }
-
- private:
-  Stream& stream_;
-};
 
 // Kernels choose their words by shapes alone, so that where an array lies never changes a result.
 // Only those that take a table look at its address.
@@ -117,7 +32,7 @@ class CudaBackend final : public DeviceBackend {
       const bool is_idle = [&] {
         Stream stream(host);
         for (const Array& output : call.outputs) {
-          if (host.poison) stream.set_bytes(output.data, kPoisonByte, output.bytes());
+          if (host.poison) stream.set_bytes(output.pointer(), kPoisonByte, output.bytes());
         }
         Machine machine(stream);
         Runner<Machine>::run(machine, call);
@@ -139,8 +54,7 @@ class CudaBackend final : public DeviceBackend {
       Call shapes = call;
       // A table's alignment may decide the launches, so that is kept.
       for (Array& input : shapes.inputs) {
-        input.data =
-            static_cast<char*>(dry_address()) + reinterpret_cast<uintptr_t>(input.data) % 16;
+        input.data = dry_address() + reinterpret_cast<uintptr_t>(input.data) % 16;
       }
       for (Array& output : shapes.outputs) output.data = dry_address();
       Machine machine(dry);

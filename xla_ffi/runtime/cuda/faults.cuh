@@ -1,8 +1,8 @@
 // Bad data, recorded without a wait and at no cost to good data.
 //
 // The first call to meet a fault claims its device's record. Its threads race for the lowest
-// (subject, position), and each that takes the lead writes its fault to a log in host memory.
-// The host only polls that memory, until it finds something there.
+// (element, subject, position), and each that takes the lead writes its fault to a log in host
+// memory. The host only polls that memory, until it finds something there.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "runtime/fault.h"
+#include "runtime/pointer.h"
 
 namespace jagged::cuda {
 
@@ -37,23 +38,25 @@ struct Faults {
   FaultRace* race = nullptr;
   FaultLog* log = nullptr;
   unsigned long long call = 0;
-  int64_t batch_element = -1;
+  int64_t batch_element = -1, element_step = 0;  // That of the first along z, and to the next.
   int subject = 0;
   unsigned rank = 0;
 
-  // Returns whether there was a fault to record. A launch that covers a batch of small elements
+  // Returns whether there was a fault to record. A launch that has joined a batch's elements
   // says which one, so that the earliest wins.
   __device__ __forceinline__ bool record(const Fault& fault, int64_t element = 0) const {
     if (!fault) return false;
     const unsigned long long owner = atomicCAS(&race->call, 0ull, call);
     if (owner != 0 && owner != call) return true;
-    constexpr int kPositionBits = 48;
-    const unsigned long long priority = ~((static_cast<unsigned long long>(rank) << kPositionBits) +
-                                          (element << 20) + fault.position);
+    constexpr int kRankBits = 12, kPositionBits = 36;
+    const unsigned long long turn_of_subject = (own_element() << kRankBits) + rank;
+    const unsigned long long priority =
+        ~((turn_of_subject << kPositionBits) + (element << 20) + fault.position);
     if (atomicMax(&race->priority, priority) >= priority) return true;
     const unsigned long long turn = atomicAdd(&race->leaders, 1ull);
     if (atomicMax(&race->priority, priority) != priority) return true;
-    log->entries[turn % FaultLog::kEntries] = {priority, fault, batch_element, subject};
+    log->entries[turn % FaultLog::kEntries] = {
+        priority, fault, batch_element + own_element() * element_step, subject};
     __threadfence_system();
     log->is_set = 1;
     return true;

@@ -22,6 +22,12 @@ void for_each(Stream& stream, int64_t count, const Body& body) {
   stream.launch(for_each_kernel<Body>, {ceil_div(count, kBlockThreads)}, count, body);
 }
 
+// A batch's elements run side by side, each in blocks of its own. Where that would leave most
+// threads of very many blocks idle, it pays to rearrange the batch as one call.
+inline bool is_worth_rearranging(int64_t elements, int64_t bytes_each) {
+  return elements >= 512 && bytes_each <= 16 << 10;
+}
+
 }  // namespace jagged::cuda
 
 // Defines a kernel's launch code, under the name of the CPU kernel that it matches.

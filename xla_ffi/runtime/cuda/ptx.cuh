@@ -9,6 +9,13 @@
 
 namespace jagged::cuda {
 
+// `own_element()`, which nvcc cannot see to be the same as before.
+JO_DEVICE unsigned own_element_afresh() {
+  unsigned z;
+  asm volatile("mov.u32 %0, %%ctaid.z;" : "=r"(z));
+  return z;
+}
+
 JO_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

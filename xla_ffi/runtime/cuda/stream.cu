@@ -1,7 +1,7 @@
 #include <mutex>
 #include <set>
 
-#include "runtime/cuda/stream.cuh"
+#include "runtime/cuda/kernel.cuh"
 
 // Under AddressSanitizer, the gaps between scratch arrays are out of bounds too.
 #ifdef __SANITIZE_ADDRESS__
@@ -37,6 +37,14 @@ void allow_most_shared_memory(const void* kernel) {
   allowed.emplace(kernel, device);
 }
 
+template <class W>
+struct RepeatWord {
+  Pointer<W> to;
+  W word;
+
+  JO_DEVICE void operator()(int64_t i) const { to[i] = word; }
+};
+
 }  // namespace
 
 Stream::Stream(const Host& host)
@@ -46,16 +54,18 @@ Stream::Stream(const Host& host)
     scratch_ = static_cast<char*>(host.scratch) + skipped;
     scratch_bytes_ = host.scratch_bytes - skipped;
   }
-  begin_element(-1, 0);
+  begin_elements({}, 0);
 }
 
-void Stream::begin_element(int64_t element, int64_t mark) {
+void Stream::begin_elements(const Elements& elements, int64_t mark) {
   used_ = mark;
+  elements_ = elements.count;
   if (dry_) return;
   faults_ = faults_of_new_call();
-  faults_.batch_element = element;
+  faults_.batch_element = elements.first_number;
+  faults_.element_step = elements.number_step;
   ASAN_UNPOISON_MEMORY_REGION(scratch_ + mark, scratch_bytes_ - mark);
-  if (poison_) set_bytes(scratch_ + mark, kPoisonByte, scratch_bytes_ - mark);
+  if (poison_) set_bytes({scratch_ + mark, 0}, kPoisonByte, scratch_bytes_ - mark);
   ASAN_POISON_MEMORY_REGION(scratch_ + mark, scratch_bytes_ - mark);
 }
 
@@ -73,24 +83,33 @@ bool Stream::prepare(const void* kernel, const Grid& grid) const {
   return !dry_;
 }
 
-void* Stream::reserve(int64_t count, int64_t bytes_each) {
+Pointer<void> Stream::reserve(int64_t count, int64_t bytes_each) {
   constexpr int64_t kBeyondAnyDevice = int64_t{1} << 50;
-  if (count < 0 || count > kBeyondAnyDevice / bytes_each) throw std::bad_alloc();
-  const int64_t start = used_, bytes = count * bytes_each;
+  if (count < 0 || count > kBeyondAnyDevice / bytes_each / elements_) throw std::bad_alloc();
+  const int64_t start = used_, bytes = count * bytes_each * elements_;
+  const int64_t step = elements_ > 1 ? count * bytes_each : 0;
   used_ += (bytes / kScratchAlignment + 1) * kScratchAlignment;
   most_used_ = greater(most_used_, used_);
-  if (dry_) return dry_address();
+  if (dry_) return {dry_address(), step};
   if (used_ > scratch_bytes_) throw std::runtime_error("jagged-ops: too little scratch space");
   ASAN_UNPOISON_MEMORY_REGION(scratch_ + start, bytes);
-  return scratch_ + start;
+  return {scratch_ + start, step};
 }
 
 int64_t Stream::scratch_needed() const {
   return most_used_ == 0 ? 0 : most_used_ + kScratchAlignment;
 }
 
-void Stream::set_bytes(void* to, int byte, int64_t bytes) {
-  if (!dry_ && bytes > 0) check_cuda(cudaMemsetAsync(to, byte, bytes, queue()), "fill an array");
+void Stream::set_bytes(Pointer<void> to, int byte, int64_t bytes) {
+  if (dry_ || bytes <= 0) return;
+  if (to.step == 0 || to.step == bytes) {
+    const int64_t all = bytes + (elements_ - 1) * to.step;
+    return check_cuda(cudaMemsetAsync(to.first, byte, all, queue()), "fill an array");
+  }
+  const Fill fill = Fill::of(static_cast<uint8_t>(byte));
+  dispatch_word(address_bits(to) | bytes, [&]<class W>(W) {
+    for_each(*this, bytes / sizeof(W), RepeatWord<W>{pointer_cast<W>(to), fill.as<W>()});
+  });
 }
 
 Faults Stream::faults(std::string_view subject) {

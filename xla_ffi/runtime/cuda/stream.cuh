@@ -2,6 +2,9 @@
 //
 // Launch code first runs dry, to add up its scratch space: nothing is launched and no pointer is
 // real. So it may depend on shapes and parameters only, and never reads an array.
+//
+// It is written for one element of a batch. A stream repeats each launch along z for all that it
+// has begun on, and gives each its own scratch space. See pointer.h.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -26,8 +29,30 @@ struct Grid {
   int64_t blocks_y = 1;
 };
 
+// Some of a batch's elements, and the numbers by which faults name them.
+struct Elements {
+  static constexpr int64_t kMost = 65535;
+
+  int64_t count = 1, first_number = -1, number_step = 0;
+};
+
 class Stream {
  public:
+  // While this lasts, work is done once for all elements, if they share the arrays that it is on.
+  class Once {
+   public:
+    explicit Once(Stream& stream, Pointer<void> on = {}, Pointer<void> and_on = {})
+        : stream_(stream), all_(stream.elements_) {
+      if (on.step == 0 && and_on.step == 0) stream.elements_ = 1;
+    }
+    Once(const Once&) = delete;
+    ~Once() { stream_.elements_ = all_; }
+
+   private:
+    Stream& stream_;
+    const int64_t all_;
+  };
+
   // A dry run.
   Stream() = default;
   explicit Stream(const Host& host);
@@ -41,16 +66,24 @@ class Stream {
     static_assert((sizeof(Params) + ... + 0) <= 32000, "a kernel takes 32 KB of arguments");
     if (!prepare(reinterpret_cast<const void*>(kernel), grid)) return;
     void* pointers[] = {&args..., nullptr};
-    const dim3 blocks(static_cast<unsigned>(grid.blocks), static_cast<unsigned>(grid.blocks_y));
+    const dim3 blocks(static_cast<unsigned>(grid.blocks), static_cast<unsigned>(grid.blocks_y),
+                      static_cast<unsigned>(elements_));
     check_cuda(
         cudaLaunchKernel(kernel, blocks, dim3(grid.threads), pointers, grid.shared_bytes, queue()),
         "launch a kernel");
   }
 
-  // Uninitialised and aligned for any access. It lasts until the call's kernels have run.
+  // Uninitialised, and aligned as an array of that size is. The elements' lie end to end, and last
+  // until the call's kernels have run.
   template <class T>
-  T* scratch(int64_t count) {
-    return static_cast<T*>(reserve(count, sizeof(T)));
+  Pointer<T> scratch(int64_t count) {
+    return pointer_cast<T>(reserve(count, sizeof(T)));
+  }
+
+  // For all elements together.
+  char* common_scratch(int64_t bytes) {
+    const Once once(*this);
+    return reserve(bytes, 1).first;
   }
 
   // Just wide enough for values up to `largest`.
@@ -59,14 +92,15 @@ class Stream {
     return {reserve(count, wide ? 8 : 4), count, wide};
   }
 
-  void set_bytes(void* to, int byte, int64_t bytes);
+  void set_bytes(Pointer<void> to, int byte, int64_t bytes);
 
   // `subject` names the op and the argument. Of a call's faults, the subject that was asked for
   // first is raised, at its lowest position: so ask in the order in which the CPU kernel checks.
   Faults faults(std::string_view subject);
 
-  void* reserve(int64_t count, int64_t bytes_each);
+  Pointer<void> reserve(int64_t count, int64_t bytes_each);
   int64_t scratch_needed() const;
+  int64_t elements() const { return elements_; }
   bool is_dry() const { return dry_; }
   bool is_idle() const { return idle_; }
 
@@ -76,10 +110,10 @@ class Stream {
     return stream_;
   }
 
-  // Starts on an element of a batch, or with -1 on one that faults need not name. The scratch space
-  // that was taken since `scratch_mark` is used again.
+  // Starts on other elements, which use again the scratch space taken since `scratch_mark`.
   int64_t scratch_mark() const { return used_; }
-  void begin_element(int64_t element, int64_t mark);
+  void begin_elements(const Elements& elements, int64_t mark);
+  void end_elements() { elements_ = 1; }
 
  private:
   bool prepare(const void* kernel, const Grid& grid) const;
@@ -87,11 +121,11 @@ class Stream {
   bool dry_ = true, poison_ = false, idle_ = true;
   cudaStream_t stream_ = nullptr;
   char* scratch_ = nullptr;
-  int64_t scratch_bytes_ = 0, used_ = 0, most_used_ = 0;
+  int64_t scratch_bytes_ = 0, used_ = 0, most_used_ = 0, elements_ = 1;
   Faults faults_;
 };
 
 // Stands for every array in a dry run. It is aligned and not null, and reading it crashes.
-inline void* dry_address() { return reinterpret_cast<void*>(uintptr_t{1} << 62); }
+inline char* dry_address() { return reinterpret_cast<char*>(uintptr_t{1} << 62); }
 
 }  // namespace jagged::cuda
