@@ -131,11 +131,9 @@ PyObject* Launch::add_result(PyObject* dtype, std::span<const int64_t> shape) {
 bool Launch::is_read_in_place(const Array& array, Layout layout) const {
   if (!has_layout(array, call_.batch_rank, layout)) return false;
   const bool is_usual = has_layout(array, call_.batch_rank, Layout::kRows);
-  const bool is_aligned = !on_cuda_ || array.has_aligned_rows();
+  const bool is_aligned = !on_cuda_ || has_aligned_lines(array, layout);
   if (layout != Layout::kTable || (is_usual && is_aligned)) return is_aligned;
   if (array.rank == call_.batch_rank + 1) return true;  // A copy would read it the same way.
-  // Scratch space is sized for a batch's first element, so the others must be aligned as that is.
-  if (call_.batch_rank > 0 && !is_aligned) return false;
   // Such a table is read number by number, which pays only if few of its rows are read.
   int64_t ids = 0;
   for (const Array& input : call_.inputs) {

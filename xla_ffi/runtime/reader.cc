@@ -42,6 +42,14 @@ bool has_layout(const Array& array, int batch_rank, Layout layout) {
          (layout == Layout::kEitherWay && array.is_transposed());
 }
 
+bool has_aligned_lines(Array array, Layout layout) {
+  if (layout == Layout::kEitherWay && !array.is_packed(array.rank - 1)) {
+    std::swap(array.shape[array.rank - 2], array.shape[array.rank - 1]);
+    std::swap(array.strides[array.rank - 2], array.strides[array.rank - 1]);
+  }
+  return array.has_aligned_rows();
+}
+
 Grouping GroupingOperand::of(int64_t rows, int64_t segments) const {
   Grouping grouping{array.index(), kind, rows, segments, name};
   expect(grouping.is_offsets() ? grouping.array.size > 0 && grouping.array.size - 1 == segments

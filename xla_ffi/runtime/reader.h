@@ -17,6 +17,9 @@ enum class Space { kNone, kRows, kSegments, kSources };
 // Whether the axes after `batch_rank` have strides that `layout` allows.
 bool has_layout(const Array& array, int batch_rank, Layout layout);
 
+// For such an array: whether its rows are aligned, or its columns if it is those that are packed.
+bool has_aligned_lines(Array array, Layout layout);
+
 struct Role {
   int rank;
   Layout layout = Layout::kPacked;

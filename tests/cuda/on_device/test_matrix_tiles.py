@@ -160,3 +160,19 @@ def test_a_batch_with_shared_weights_names_its_first_bad_element(size):
     with pytest.raises(ValueError, match=r"offsets\[2\] = 0 .*batch element 5"):
         torch.vmap(lambda own: ops_torch.jagged_matmul(x, own, w))(offsets)
         ops_torch.check_errors()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_swapped_weights(fw, dtype):
+    rng, offsets = np.random.default_rng(0), np.array([0, 3, 8], np.int32)
+    x, weights = (rng.integers(-2, 3, shape) for shape in ((8, 40), (2, 24, 40)))
+    arrays = [fw.array(x, dtype), fw.array(offsets), fw.array(weights, dtype)]
+
+    def product(x, offsets, weights):
+        return fw.ops.jagged_matmul(x, offsets, weights.mT)
+
+    if fw.name == "jax":
+        found = fw.compile(product)(*arrays)
+    else:
+        found = product(*(array.to(DEVICE) for array in arrays))
+    fw.assert_equal(found, np.concatenate([x[:3] @ weights[0].T, x[3:] @ weights[1].T]))

@@ -55,7 +55,7 @@ struct GatedReader {
   using Place = Edge;
   template <int kCount>
   using Staged = Pack<A, kCount>;
-  static constexpr int kMostBlocks = 2;
+  static constexpr int kMostBlocks = sizeof(A) == 4 ? 4 : 2;
 
   AddendReader<A> gate, term;
   Optional<A> scales, weights;

@@ -17,7 +17,8 @@ void expect_aligned(const Call& call) {
     return;
   bool aligned = std::ranges::all_of(call.outputs, &Array::has_aligned_rows);
   for (size_t i = 0; i < call.inputs.size(); ++i) {
-    aligned &= roles.inputs[i].layout == Layout::kTable || call.inputs[i].has_aligned_rows();
+    const Layout layout = roles.inputs[i].layout;
+    aligned &= layout == Layout::kTable || has_aligned_lines(call.inputs[i], layout);
   }
   if (!aligned) throw InvalidArgument("jagged-ops: an array is not aligned to 16 bytes");
 }
