@@ -1,4 +1,7 @@
 #include "kernels/embedding/quantize.h"
+
+#include <tuple>
+
 #include "kernels/shared/reducers.h"
 #include "runtime/cpu/kernel.h"
 
@@ -7,27 +10,34 @@ namespace {
 
 constexpr int kCount = kLanes<float>;
 
+// Merges the lanes of each of `kCount` rows, so that the first ends with a lane for each row.
 template <int kDistance = kCount / 2, class Extreme>
-JO_SHARED float of_lanes(Extreme lanes) {
-  if constexpr (kDistance == 0) {
-    return lanes.value[0];
-  } else {
-    lanes.push(swap_lanes<kDistance>(lanes.value));
-    return of_lanes<kDistance / 2>(lanes);
+JO_SHARED void merge_lanes(Extreme (&rows)[kCount]) {
+  if constexpr (kDistance > 0) {
+    const auto is_upper = (lane_numbers<int32_t>() & kDistance) != 0;
+#pragma GCC unroll 8
+    for (int i = 0; i < kDistance; ++i) {
+      const Vec<float> lower = rows[i].value, upper = rows[i + kDistance].value;
+      rows[i].value = is_upper ? swap_lanes<kDistance>(upper) : lower;
+      rows[i].push(is_upper ? upper : swap_lanes<kDistance>(lower));
+    }
+    merge_lanes<kDistance / 2>(rows);
   }
 }
 
-JO_SHARED Coding coding_of(const float* values, const Table& to) {
-  if (to.width == 0) return {to.format, 0, 0};
+JO_SHARED std::pair<Min<Vec<float>>, Max<Vec<float>>> range_of(const float* values, int64_t width) {
+  if (width == 0) return {{Vec<float>{}}, {Vec<float>{}}};
   Min<Vec<float>> least;
   Max<Vec<float>> most;
-  for (int64_t at = 0; at < to.width; at += kCount) {
-    const int count = static_cast<int>(lesser<int64_t>(kCount, to.width - at));
+  int64_t at = 0;
+  for (; at + kCount <= width; at += kCount)
+    least.push(load(values + at)), most.push(load(values + at));
+  if (const int count = static_cast<int>(width - at)) {
     const Vec<float> read = load_part(values + at, count);
     const Vec<float> own = lane_numbers<int32_t>() < count ? read : splat<float>(values[0]);
     least.push(own), most.push(own);
   }
-  return {to.format, of_lanes(least), of_lanes(most)};
+  return {least, most};
 }
 
 template <class Wide, int kBytes>
@@ -60,20 +70,26 @@ JO_CPU_KERNEL(quantize_rows_v1) {
         const Table from = args.from, to = args.to;
         const bool is_plain = from.format == Format::kFloat32;
         // A coding is a long chain of steps, so those of several rows are found together.
-        constexpr int64_t kRows = 8;
+        constexpr int64_t kRows = kCount;
         const Scratch<float> widened(is_plain ? 0 : lesser(kRows, end - begin) * from.width);
         for (; begin < end; begin += kRows) {
           const int64_t count = lesser(kRows, end - begin);
           const float* rows[kRows];
-          Coding codings[kRows];
+          Min<Vec<float>> least[kRows];
+          Max<Vec<float>> most[kRows];
           for (int64_t i = 0; i < count; ++i) {
             const char* const row = from.row(begin + i);
-            prefetch_element(row, 2 * kRows * from.stride, lesser<int64_t>(4 * from.width, 512));
+            prefetch_element(row, kRows * from.stride, lesser<int64_t>(4 * from.width, 512));
             rows[i] = is_plain ? reinterpret_cast<const float*>(row) : &widened[i * from.width];
             for (int64_t at = 0; !is_plain && at < from.width; ++at) {
               widened[i * from.width + at] = from.value<float>(row, at);
             }
-            codings[i] = coding_of(rows[i], to);
+            std::tie(least[i], most[i]) = range_of(rows[i], to.width);
+          }
+          merge_lanes(least), merge_lanes(most);
+          Coding codings[kRows];
+          for (int64_t i = 0; i < count; ++i) {
+            codings[i] = {to.format, least->value[i], most->value[i]};
           }
           for (int64_t i = 0; i < count; ++i) quantize(rows[i], codings[i], to, to.row(begin + i));
         }

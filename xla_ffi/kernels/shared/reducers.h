@@ -58,7 +58,11 @@ struct Extreme {
   V value = kLargest ? lowest<V>() : highest<V>();
 
   JO_SHARED void push(V x) {
-    const V best = kLargest ? (x > value ? x : value) : (x < value ? x : value);
+    V best = kLargest ? (x > value ? x : value) : (x < value ? x : value);
+#if defined(__x86_64__) && defined(JO_VECTOR_BYTES)
+    // That is one instruction, unless GCC merges its condition with the next into a slow chain.
+    if constexpr (std::is_floating_point_v<Lane<V>>) asm("" : "+v"(best));
+#endif
     value = x != x ? x : best;
   }
   JO_SHARED void merge(const Extreme& later) { push(later.value); }
