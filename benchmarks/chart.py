@@ -11,6 +11,10 @@ from benchmarks.run import Row
 FRAMEWORKS = {"torch": "#d9541e", "jax": "#2a6fbb"}
 
 
+def times(factor: float) -> str:
+    return f"{factor:.2f}×" if factor < 10 else f"{factor:.3g}×"
+
+
 def _panel(axes: Any, title: str, rows: Sequence[Row]) -> None:
     names = list(dict.fromkeys(row.workload for row in rows))
     for framework, color in FRAMEWORKS.items():
@@ -26,7 +30,7 @@ def _panel(axes: Any, title: str, rows: Sequence[Row]) -> None:
             is_miss = ratio < row.target
             aim = f" (aim {row.target:g}×)" if is_miss and row.target != 1 else ""
             axes.annotate(
-                f"{ratio:#.3g}×{aim} {row.peer}",
+                f"{times(ratio)}{aim} {row.peer}",
                 (max(ratio, 1), place),
                 (3, 0),
                 textcoords="offset points",
@@ -54,8 +58,8 @@ def draw(panels: Mapping[str, Sequence[Row]], path: Path) -> None:
     ratios = [row.ratio or 1 for rows in panels.values() for row in rows]
     stack[-1].set(
         xscale="log",
-        xlim=(0.9 * min(0.8, *ratios), 4 * max(ratios)),
-        xlabel="The fastest peer's time over ours. Left of the line we lose. Bold misses its aim.",
+        xlim=(0.9 * min(0.8, *ratios), 8 * max(ratios)),
+        xlabel="The fastest peer's time over ours.\nLeft of the line we lose. Bold misses its aim.",
     )
     stack[-1].xaxis.set_major_formatter("{x:g}×")
     stack[0].legend(frameon=False, loc="upper right")

@@ -19,7 +19,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- Everything below is written by `make bench`. -->\n"
 # The steps of single layers that the chart shows after those of whole models.
 _STEPS = (
-    r"step, (26 tables|one table), Zipf ids|PyG \w+, train|PyG GCNConv on new molecules, train"
+    r"embedding step, (26 tables|one table), Zipf ids|PyG \w+, train|PyG GCNConv on new molecules, train"
     r"|prepared graph of [\d,]+ nodes, train|64 experts .*, train, .*"
 )
 
@@ -44,7 +44,7 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _times(factor: float, is_miss: bool = False) -> str:
-    text = f"{factor:.2f}×" if factor < 10 else f"{factor:.3g}×"
+    text = chart.times(factor)
     return f"**{text}**" if is_miss else text
 
 

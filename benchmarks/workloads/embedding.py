@@ -136,10 +136,14 @@ for _name, _shape in {
     "26 tables": (26, 200_000, 2048, 4),
     "one table": (1, 2_000_000, 4096, 20),
 }.items():
-    workload(f"step, {_name}, Zipf ids", 2.5, 6, False, "embedding")(partial(_step, *_shape, 1.05))
-    workload(f"step, {_name}, uniform ids", 1, 1, False, "embedding")(partial(_step, *_shape, 0))
+    workload(f"embedding step, {_name}, Zipf ids", 2.5, 6, False, "embedding")(
+        partial(_step, *_shape, 1.05)
+    )
+    workload(f"embedding step, {_name}, uniform ids", 1, 1, False, "embedding")(
+        partial(_step, *_shape, 0)
+    )
 # Beside the row for one table, this shows how little the time depends on the table's height.
-workload("step, one table a tenth as tall, Zipf ids", sweeps=False, kind="embedding")(
+workload("embedding step, one table a tenth as tall, Zipf ids", sweeps=False, kind="embedding")(
     partial(_step, 1, 200_000, 4096, 20, 1.05)
 )
 
