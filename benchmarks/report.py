@@ -19,7 +19,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- Everything below is written by `make bench`. -->\n"
 # The steps of single layers that the chart shows after those of whole models.
 _STEPS = (
-    r"embedding step, (26 tables|one table), Zipf ids|PyG \w+, train|PyG GCNConv on new molecules, train"
+    r"embedding step, (26 tables|one table), Zipf ids"
+    r"|PyG \w+, train|PyG GCNConv on new molecules, train"
     r"|prepared graph of [\d,]+ nodes, train|64 experts .*, train, .*"
 )
 
