@@ -98,7 +98,8 @@ void launch(const std::string& name, bool wrong, const int* in, int* out) {
   }
   if (name == "large_block") return stream.launch(copy, {1, wrong ? 2048 : kSize}, in, out, false);
   if (name == "tall_grid") {
-    return stream.launch(copy, {1, kSize, 0, wrong ? 65536 : 2}, in, out, false);
+    stream.begin_elements({{wrong ? 65536u : 2u, 1}}, 0);
+    return stream.launch(copy, {1, kSize}, in, out, false);
   }
   if (name == "much_shared") {
     return stream.launch(copy, {1, kSize, kMaxSharedBytes + wrong}, in, out, false);

@@ -167,7 +167,7 @@ const char* run_grid(dim3 grid, dim3 threads, size_t shared_bytes, void (*thread
     run_block(shared_bytes);
   }
   free(shared);
-  blockIdx.z = 0;  // For the stand-ins for CUB, which run on the host.
+  blockIdx.y = blockIdx.z = 0;  // For the stand-ins for CUB, which run on the host.
   if (!block.problem) return nullptr;
   problem_of_launch = block.problem + (", in block " + std::to_string(blockIdx.x));
   return problem_of_launch.c_str();

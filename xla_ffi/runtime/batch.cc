@@ -73,7 +73,7 @@ Steps Batch::numbers(Axes axes) const {
   return steps;
 }
 
-Batch::Axes Batch::even_axes() const {
+Batch::Axes Batch::even_axes(Axes among) const {
   const auto follow_on = [&](int outer, int inner) {
     const auto is_even = [&](const Array& array) {
       const Steps own = offsets(array);
@@ -86,6 +86,7 @@ Batch::Axes Batch::even_axes() const {
   for (int axis = 0, before = -1; axis < call_.batch_rank; ++axis) {
     if (extents_[axis] == 1) continue;
     run = (before >= 0 && follow_on(before, axis) ? run : 0) | 1u << axis;
+    if (run & ~among) run = 0;
     if (count(run) >= count(best)) best = run;
     before = axis;
   }

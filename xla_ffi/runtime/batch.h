@@ -54,8 +54,8 @@ class Batch {
   Steps offsets(const Array& array) const;
   Steps numbers(Axes axes) const;
 
-  // The neighbouring axes with the most elements that lie evenly spaced in every array.
-  Axes even_axes() const;
+  // Of some axes, the neighbours with the most elements that lie evenly spaced in every array.
+  Axes even_axes(Axes among) const;
 
   // The call for one element. `move` makes it the call for another, without allocating.
   Call element(int64_t number) const;

@@ -17,10 +17,14 @@ Array Array::packed(void* data, DType dtype, std::span<const int64_t> shape) {
   return array;
 }
 
-Array Array::of(const Index& index) {
-  Array array = packed(nullptr, index.wide ? DType::kInt64 : DType::kInt32, {&index.size, 1});
-  array.point_to(index.data);
+static Array vector_at(Pointer<void> data, DType dtype, int64_t size) {
+  Array array = Array::packed(nullptr, dtype, {&size, 1});
+  array.point_to(data);
   return array;
+}
+
+Array Array::of(const Index& index) {
+  return vector_at(index.data, index.wide ? DType::kInt64 : DType::kInt32, index.size);
 }
 
 void Array::set_strides(bool ignored) {
@@ -46,7 +50,7 @@ bool Array::is_transposed() const {
 
 bool Array::has_aligned_rows() const {
   if (size() == 0) return true;
-  uint64_t bits = reinterpret_cast<uintptr_t>(data) | element_step;
+  uint64_t bits = address_bits(pointer());
   for (int axis = 0; axis < rank - 1; ++axis) bits |= strides[axis] * bytes_of(dtype);
   return bits % word_bytes(bytes_of(dtype) * (rank ? shape[rank - 1] : 1)) == 0;
 }
@@ -68,12 +72,7 @@ Matrix Array::matrix() const {
   return {pointer(), shape[0], shape[1], dtype, strides[0], strides[1]};
 }
 
-Index Matrix::index() const {
-  const int64_t size = rows * width;
-  Array array = Array::packed(nullptr, dtype, {&size, 1});
-  array.point_to(data);
-  return array.index();
-}
+Index Matrix::index() const { return vector_at(data, dtype, rows * width).index(); }
 
 void Call::set(const Param& param) {
   const auto found = std::ranges::find(params, param.name, &Param::name);

@@ -20,14 +20,14 @@ struct Array {
   int64_t shape[kMaxRank];
   // In elements, and never negative. Where one makes no difference, it is that of a packed array.
   int64_t strides[kMaxRank];
-  int64_t element_step = 0;  // See pointer.h. Only the CUDA back end sets it.
+  Across element_steps;  // See pointer.h. Only the CUDA back end sets them.
 
   static Array packed(void* data, DType dtype, std::span<const int64_t> shape);
   static Array of(const Index& index);
 
 #ifdef JO_CUDA_BACKEND
-  Pointer<void> pointer() const { return {static_cast<char*>(data), element_step}; }
-  void point_to(const Pointer<void>& own) { data = own.first, element_step = own.step; }
+  Pointer<void> pointer() const { return {static_cast<char*>(data), element_steps}; }
+  void point_to(const Pointer<void>& own) { data = own.first, element_steps = own.steps; }
 #else
   void* pointer() const { return data; }
   void point_to(void* own) { data = own; }

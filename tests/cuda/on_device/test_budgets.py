@@ -127,15 +127,24 @@ def test_a_vmap_takes_the_launches_of_one_element(example):
         return derivatives(function, list(arrays), int(has_gradient(example.op)))
 
     alone = Counts.of(lambda: step(*(x[0] for x in stacks))).launches
-    args = example.case().args
-    # The rows of all elements' tables pass 256, so sorting them takes one more fill and pass.
-    alone += 2 * ("tables" in args)
-    # With a second batch axis, each of the three calls copies the index along that.
-    alone += 3 * (args.get("dim", 0) != 0)
     by_values = tuple(0 if x.is_floating_point() or example.op.in_place else None for x in stacks)
     for axes in {(0,) * len(stacks), by_values} - {(None,) * len(stacks)}:
         arrays = [x[0] if axis is None else x for x, axis in zip(stacks, axes)]
         assert Counts.of(partial(torch.vmap(step, axes), *arrays)).launches <= alone
+
+
+@pytest.mark.parametrize("outer", [(0, None, None), (None, 0, None)])
+def test_a_nested_vmap_takes_the_launches_of_one_element(outer):
+    """The table and the ids each vary along one of the axes."""
+    tables, ids = torch.ones(5, 2**18, 4), torch.zeros(5, 6, dtype=torch.int32)
+    offsets = torch.tensor([0, 2, 6])
+
+    def pool(table, ids, offsets):
+        return ops_torch.gather_reduce(table, ids, offsets=offsets)
+
+    nested = torch.vmap(torch.vmap(pool, (outer[1], outer[0], None)), outer)
+    alone = Counts.of(partial(pool, tables[0], ids[0], offsets)).launches
+    Counts.of(partial(nested, tables, ids, offsets)).assert_within(alone)
 
 
 def _train(op, *arrays):

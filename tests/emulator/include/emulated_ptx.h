@@ -7,7 +7,8 @@
 
 namespace jagged::cuda {
 
-inline unsigned own_element_afresh() { return blockIdx.z; }
+inline Across own_place_afresh() { return own_place(); }
+inline unsigned own_block_afresh() { return blockIdx.x; }
 
 template <int kBytes>
 void copy_async(void* to, const void* from, bool is_read = true) {

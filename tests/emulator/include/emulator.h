@@ -45,6 +45,10 @@ void forget_copies();
 // Whether a kernel is running, for which this is neither its stack nor dynamic shared memory.
 bool is_global(const void* address);
 
+// The stable order of unsigned keys, by some of their bits.
+void order_by_bits(const void* keys, size_t key_bytes, int count, int first_bit, int end_bit,
+                   int* order);
+
 struct Counts {
   long long launches, sectors, shared_packs, bank_conflicts;
 };

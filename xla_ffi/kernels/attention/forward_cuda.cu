@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) attend(Attention args, Atten
   using Line = QueryLine<T, kWidth>;
   const int query = Line::query();
   const Interval own{job.first, job.first + count}, by_all = job.segment.keys_seen_by_all(own);
-  const auto walk = Walk<int64_t, kSide>::over(job.segment.keys_seen_by_any(own));
+  const auto walk = Walk<int64_t, kSide>::over(job.segment.keys_seen_by_any(own), job.part);
   for (int64_t tile = 0; tile < walk.count; ++tile) {
     const int64_t key = walk[tile];
     const int key_count = heads_from<T, kWidth>(key, job.segment.keys);

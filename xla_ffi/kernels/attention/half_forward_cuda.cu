@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
   const OwnLines<true> own(job);
   const Sight sight(own);
   if (threadIdx.x == 0) {
-    shared.route = Route::of(own);
+    shared.route = Route::of(own, job.part);
     shared.totals = job.totals<T, kWidth>(grid.totals[0], args.out, true, own.count());
   }
   __syncthreads();

@@ -84,9 +84,9 @@ struct Route {
   int first_whole, last_whole;  // Tiles that begin between these need no mask.
 
   template <bool kOfQueries>
-  static JO_DEVICE Route of(const OwnLines<kOfQueries>& own) {
+  static JO_DEVICE Route of(const OwnLines<kOfQueries>& own, Part part = {}) {
     const Interval by_all = own.met_by_all();
-    return {Walk<int, kSide>::over(own.met_by_any(own.lines)), static_cast<int>(by_all.begin),
+    return {Walk<int, kSide>::over(own.met_by_any(own.lines), part), static_cast<int>(by_all.begin),
             static_cast<int>(by_all.end - kSide)};
   }
 

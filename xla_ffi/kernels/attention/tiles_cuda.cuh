@@ -62,10 +62,10 @@ struct Heads {
   }
 };
 
-// How blocks are numbered: by tile, then head of k, then slice; and along y by part of the keys.
+// How blocks are numbered: by part of the keys, then tile, then head of k, then slice.
 struct AttentionGrid {
   Schedule schedule;
-  unsigned slices;
+  unsigned slices, parts, blocks_of_part;
   // For `RunTotals` of the one or two results. Null if no sum can be long.
   Pointer<void> totals[2];
 };
@@ -74,11 +74,14 @@ struct AttentionJob {
   AttentionSegment segment{};
   int64_t head, first = 0;
   int slice;
+  Part part;
 
   // An unused block gets a segment without queries or keys. Under a causal mask the last queries
   // and the first keys take longest, so `last_first` is for tiles of queries.
   JO_DEVICE AttentionJob(const AttentionInputs& args, const AttentionGrid& grid, bool last_first) {
-    const unsigned block = last_first ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    part = {blockIdx.x / grid.blocks_of_part, grid.parts};
+    const unsigned own = blockIdx.x % grid.blocks_of_part;
+    const unsigned block = last_first ? grid.blocks_of_part - 1 - own : own;
     const auto heads = static_cast<unsigned>(args.k.rows);
     slice = block % grid.slices;
     head = block / grid.slices % heads;
@@ -98,7 +101,7 @@ struct AttentionJob {
   // Of the forward pass. Those of one part of the keys follow those of another.
   template <class T>
   JO_DEVICE Heads<T> results(const Stack& array) const {
-    return {array.address(blockIdx.y * array.count + segment.first_row, head * segment.group),
+    return {array.address(part.number * array.count + segment.first_row, head * segment.group),
             array.dtype, array.width,
             HeadRows{array.step, array.row_step, static_cast<unsigned>(segment.group)}};
   }
@@ -115,7 +118,7 @@ struct AttentionJob {
                                 int count) const {
     const int64_t group = of_queries ? segment.group : 1, column = int64_t{slice} * kWidth;
     const int64_t row = head * result.count + (of_queries ? segment.first_row : segment.first_key);
-    const int64_t line = blockIdx.y * result.count * result.rows + row * group + first;
+    const int64_t line = part.number * result.count * result.rows + row * group + first;
     return {scratch ? static_cast<RunTotal<T>*>(scratch) + line * result.width + column : nullptr,
             result.width, count, static_cast<int>(lesser<int64_t>(kWidth, result.width - column))};
   }
@@ -287,6 +290,8 @@ struct Pass {
     AttentionGrid grid{
         {of_queries ? args.offsets : args.kv_offsets, side, of_queries ? args.group : 1},
         static_cast<unsigned>(slices),
+        static_cast<unsigned>(parts),
+        0,
         {}};
     // A walk's two stretches may each end in a ragged tile.
     const int64_t lines = of_queries ? args.k.count : args.q.count * args.group;
@@ -294,7 +299,8 @@ struct Pass {
       grid.totals[i] = stream.scratch<RunTotal<T>>(parts * results[i].span());
     }
     const int64_t blocks = grid.schedule.slots(results[0].count) * args.k.rows * slices;
-    stream.launch(kernel, {blocks, threads, sizeof(Shared), parts}, args, grid);
+    grid.blocks_of_part = static_cast<unsigned>(blocks);
+    stream.launch(kernel, {blocks * parts, threads, sizeof(Shared)}, args, grid);
   }
 };
 

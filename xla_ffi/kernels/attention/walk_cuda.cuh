@@ -15,6 +15,11 @@ JO_DEVICE uint64_t lines_between(I begin, I end, I first) {
   return below(end - first) & ~below(begin - first);
 }
 
+// Which of `count` equal parts of the other side a block takes.
+struct Part {
+  unsigned number = 0, count = 1;
+};
+
 // The tiles of `kSide` lines that cover what the block's own lines see, or its part of those.
 template <class I, int kSide>
 struct Walk {
@@ -23,13 +28,13 @@ struct Walk {
 
   I count, start, gap_at, gap;
 
-  static JO_DEVICE Walk over(const Intervals& seen) {
+  static JO_DEVICE Walk over(const Intervals& seen, Part part = {}) {
     const int64_t before = ceil_div(seen.first.size(), kSide);
     const int64_t reached = seen.first.begin + before * kSide;
     const Interval rest = seen.second & Interval{reached, INT64_MAX};
     const int64_t all = before + ceil_div(rest.size(), kSide);
-    const int64_t each = gridDim.y == 1 ? all : ceil_div(all, gridDim.y);
-    const int64_t skipped = lesser(all, blockIdx.y * each);
+    const int64_t each = part.count == 1 ? all : ceil_div(all, part.count);
+    const int64_t skipped = lesser(all, part.number * each);
     return {static_cast<I>(lesser(each, all - skipped)),
             static_cast<I>(seen.first.begin + skipped * kSide), static_cast<I>(before - skipped),
             static_cast<I>(rest.begin - reached)};

@@ -142,10 +142,12 @@ struct ProductReader {
   JO_DEVICE Place locate(int64_t position) const {
     int64_t edge = position;
     if (order.data) edge = is_within(order[position], order.size) ? order[position] : 0;
-    const V weight = weights.data && weights.heads.count > 0 ? weights.read(edge, 0) * sign : 1;
+    const V weight =
+        weights.data && weights.heads.count > 0 ? afresh(weights).read(edge, 0) * sign : 1;
     const int64_t source = sources.rows[position];
     if (is_within(source, source_count)) return {edge, source, weight};
-    if (unchecked.array.data) faults.record(unchecked.check_id(edge, unchecked.array[edge]));
+    if (unchecked.array.data)
+      faults.record(unchecked.check_id(edge, afresh(unchecked.array)[edge]));
     return {edge, -1, 1};
   }
 

@@ -32,7 +32,7 @@ struct PaddedWriter {
   template <int kCount, class State>
   JO_DEVICE void write(int64_t segment, int64_t column, int64_t count,
                        const States<State, kCount>& states) const {
-    if (degrees.data && count > 0) count = degrees[segment];
+    if (degrees.data && count > 0) count = afresh(degrees)[segment];
     writer.write(segment, column, count, states);
   }
 };

@@ -6,6 +6,7 @@
 
 #include "kernels/embedding/bags.h"
 #include "kernels/shared/search_cuda.cuh"
+#include "runtime/cuda/afresh.cuh"
 
 namespace jagged::cuda {
 
@@ -52,7 +53,7 @@ struct DeviceBags {
 
   // For an id that is out of range. Returns whether that is bad data.
   JO_DEVICE bool check_outside(const DeviceFeature& of, int64_t position) const {
-    const int64_t id = indices[position];
+    const int64_t id = afresh(indices)[position];
     if (ignores || id == -1) return false;
     Faults own = indices_faults;
     own.subject = of.indices_subject;

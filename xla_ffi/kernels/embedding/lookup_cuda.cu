@@ -1,6 +1,5 @@
 // Each group of threads pools a short bag, or copies an id's row. A block shares its long bags.
 #include "kernels/embedding/bags_cuda.cuh"
-#include "runtime/cuda/afresh.cuh"
 
 namespace jagged::cuda {
 namespace {
@@ -20,7 +19,8 @@ JO_DEVICE Pooled<A> pool_piece(const DeviceBags& bags, const DeviceFeature& feat
   // The ids are loaded first and then all their rows, so that the waits overlap.
   constexpr int kAtOnce = std::is_same_v<Kind, AnyQuad<A>> ? 1 : kMostAtOnce;
   const Table& table = feature.table;
-  const A* const weights = follow<const A>(bags.weights);
+  const A* const weights = follow<const A>(afresh(bags.weights));
+  const char* const rows = afresh(table.data);
   const bool has_columns = column < table.width;
   Pooled<A> pooled;
   bool has_met_outside = false;
@@ -31,14 +31,14 @@ JO_DEVICE Pooled<A> pool_piece(const DeviceBags& bags, const DeviceFeature& feat
     unsigned live = 0;
     JO_UNROLL
     for (int k = 0; k < kAtOnce; ++k) {
-      ids[k] = first + k < size ? bags.indices[begin + first + k] : -1;
+      ids[k] = first + k < size ? afresh(bags.indices)[begin + first + k] : -1;
     }
     JO_UNROLL
     for (int k = 0; k < kAtOnce; ++k) {
       const bool is_live = is_within(ids[k], table.rows);
       live |= is_live << k;
       has_met_outside |= !is_live && ids[k] != -1;
-      if (is_live && has_columns) quads[k] = Kind::at(table, table.row(ids[k]), column);
+      if (is_live && has_columns) quads[k] = Kind::at(table, rows + ids[k] * table.stride, column);
     }
     pooled.count += __popc(live);
     JO_UNROLL
@@ -62,7 +62,7 @@ JO_DEVICE Pooled<A> checked_piece(const DeviceBags& bags, const DeviceFeature& f
   if (pooled.count >= 0) return pooled;
   JO_NO_UNROLL
   for (int i = 0; i < size && column == 0; ++i) {
-    if (!is_within(bags.indices[begin + i], feature.table.rows)) {
+    if (!is_within(afresh(bags.indices)[begin + i], feature.table.rows)) {
       bags.check_outside(feature, begin + i);
     }
   }
@@ -121,11 +121,10 @@ JO_DEVICE void pool_long_bag(const DeviceBags& bags, const DeviceFeature& featur
 
 template <class A>
 __global__ void __launch_bounds__(kBlockThreads, sizeof(A) == 4 ? 4 : 2)
-    look_up_bags(const JO_CONSTANT DeviceBags bags, const JO_CONSTANT Table out) {
-  if (blockIdx.y == 0) bags.check_offsets();
-  const int64_t first_row = int64_t{blockIdx.x} * bags.groups();
-  const int64_t row = first_row + bags.group();
-  int number = blockIdx.y;
+    look_up_bags(const JO_CONSTANT DeviceBags bags, const JO_CONSTANT Table out, unsigned tiles) {
+  bags.check_offsets();
+  const int64_t row = int64_t{blockIdx.x % tiles} * bags.groups() + bags.group();
+  int number = blockIdx.x / tiles;
   int64_t begin = 0, end = 0;
   if (row < out.rows && bags.pools) {
     begin = bags.offsets[number * bags.size + row],
@@ -147,12 +146,15 @@ __global__ void __launch_bounds__(kBlockThreads, sizeof(A) == 4 ? 4 : 2)
     write_pooled(out, feature, row, column, pooled.sums, pooled.count);
   }
   if (!__syncthreads_or(is_long)) return;
+  const unsigned block = own_block_afresh(), pooled_feature = block / tiles;
+  const int64_t first_row = int64_t{block % tiles} * bags.groups();
   JO_NO_UNROLL
   for (int64_t own = first_row; own < lesser(first_row + bags.groups(), out.rows); ++own) {
-    const int64_t bag = blockIdx.y * bags.size + own;
+    const int64_t bag = pooled_feature * bags.size + own;
     const Index offsets = afresh(bags.offsets);
     if (offsets[bag + 1] - offsets[bag] > kPieceIds) {
-      pool_long_bag<A>(bags, bags.feature(blockIdx.y), out, own, offsets[bag], offsets[bag + 1]);
+      pool_long_bag<A>(bags, bags.feature(pooled_feature), out, own, offsets[bag],
+                       offsets[bag + 1]);
     }
   }
 }
@@ -195,8 +197,8 @@ JO_CUDA_KERNEL(embedding_lookup_v1) {
   const DeviceBags bags(stream, args.bags);
   const int64_t tiles = greater<int64_t>(1, ceil_div(args.out.rows, bags.groups()));
   dispatch_sums(args.bags, [&]<class A>(A) {
-    stream.launch(look_up_bags<A>, {tiles, kBlockThreads, 0, bags.pools ? bags.feature_count : 1},
-                  bags, Table(args.out));
+    stream.launch(look_up_bags<A>, {tiles * (bags.pools ? bags.feature_count : 1)}, bags,
+                  Table(args.out), static_cast<unsigned>(tiles));
   });
 }
 

@@ -15,7 +15,8 @@ struct Merge {
 };
 
 // A warp takes each row.
-__global__ void __launch_bounds__(kBlockThreads) quantize(Table from, Table to) {
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    quantize(const JO_CONSTANT Table from, const JO_CONSTANT Table to) {
   const int64_t number = global_thread() / kWarpSize;
   if (number >= from.rows) return;
   const auto value = [&](int64_t column) { return from.value<float>(from.row(number), column); };

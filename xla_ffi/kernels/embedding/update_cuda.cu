@@ -147,9 +147,9 @@ JO_DEVICE void take_step(const Rule<A>& rule, const Trained& own, int64_t row, i
                          const Quad<A>& gradient, A rate) {
   using State = Accum<T>;
   const int64_t count = own.table.width - column;
-  T* const stored = reinterpret_cast<T*>(own.table.row(row)) + column;
+  T* const stored = reinterpret_cast<T*>(afresh(own.table).row(row)) + column;
   const auto state = [&](const Table& of) {
-    return reinterpret_cast<State*>(of.row(row)) + column;
+    return reinterpret_cast<State*>(afresh(of).row(row)) + column;
   };
   const bool has_means = rule.optimizer == Optimizer::kAdam;
   const bool has_squares = rule.has_squares();
@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(kBlockThreads, sizeof(A) == 4 ? 4 : 2)
     total = warp_reduce(total, Plus{}, work.bags.lanes());
     if (width > 0 && first_column == 0) {
       dispatch_format<A>(own.squares.format, [&]<class T>(T) {
-        Accum<T>& square = *in_global(reinterpret_cast<Accum<T>*>(own.squares.row(row)));
+        Accum<T>& square = *in_global(reinterpret_cast<Accum<T>*>(afresh(own.squares).row(row)));
         rate = rule.row_rate(square += static_cast<Accum<T>>(total / static_cast<A>(width)));
       });
     }

@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kBlockThreads, (kSweepBlocks<State, Rule>))
       tile.set_result(i, result);
       if (tile.label_of(i) >= first_segment) earlier = within = {};
     }
-    tile.write_results(begin, out);
+    tile.write_results(begin, afresh(out));
   }
 }
 

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "kernels/shared/sweep_cuda.cuh"
-#include "runtime/cuda/afresh.cuh"
 
 namespace jagged::cuda {
 

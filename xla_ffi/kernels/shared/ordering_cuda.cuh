@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/shared/row_segments_cuda.cuh"
+#include "runtime/cuda/afresh.cuh"
 
 namespace jagged::cuda {
 
@@ -23,7 +24,7 @@ struct Ordering {
   }
   JO_DEVICE int64_t row(int64_t position) const {
     if (!order.data) return unmirrored(position);
-    const int64_t own = order[unmirrored(position)];
+    const int64_t own = afresh(order)[unmirrored(position)];
     return is_within(own, positions) ? own : 0;  // A prepared order may hold anything.
   }
 };

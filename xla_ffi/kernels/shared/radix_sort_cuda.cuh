@@ -1,11 +1,13 @@
-// A device-wide stable sort of rows by their ids.
+// A stable sort of rows by their ids.
 #pragma once
 
 #include "kernels/shared/row_segments_cuda.cuh"
 
 namespace jagged::cuda {
 
-// The elements of a batch are sorted as one list, in which each has its own range of keys.
+JO_DEVICE int64_t own_element() { return blockIdx.y * gridDim.z + blockIdx.z; }
+
+// Elements of a batch that are sorted as one list each have their own range of keys.
 struct SortedIds {
   Index keys;
   int64_t keys_each;

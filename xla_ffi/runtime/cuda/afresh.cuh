@@ -9,7 +9,7 @@ namespace jagged::cuda {
 
 template <class T>
 JO_DEVICE Pointer<T> afresh(const Pointer<T>& pointer) {
-  return {pointer.first + own_element_afresh() * pointer.step, 0};
+  return {pointer.at(own_place_afresh()), {}};
 }
 
 // For an `Index`, a `Matrix` or the like.

@@ -9,8 +9,8 @@
 
 #include <vector>
 
+#include "runtime/cuda/ptx.cuh"
 #include "runtime/fault.h"
-#include "runtime/pointer.h"
 
 namespace jagged::cuda {
 
@@ -38,7 +38,9 @@ struct Faults {
   FaultRace* race = nullptr;
   FaultLog* log = nullptr;
   unsigned long long call = 0;
-  int64_t batch_element = -1, element_step = 0;  // That of the first along z, and to the next.
+  // The number of a launch's first element, how it grows along y and z, and the count along z.
+  int64_t batch_element = -1, step_y = 0, step_z = 0;
+  unsigned count_z = 1;
   int subject = 0;
   unsigned rank = 0;
 
@@ -49,14 +51,15 @@ struct Faults {
     const unsigned long long owner = atomicCAS(&race->call, 0ull, call);
     if (owner != 0 && owner != call) return true;
     constexpr int kRankBits = 12, kPositionBits = 36;
-    const unsigned long long turn_of_subject = (own_element() << kRankBits) + rank;
+    const auto [y, z] = own_place_afresh();
+    const unsigned long long turn_of_subject = ((y * count_z + z) << kRankBits) + rank;
     const unsigned long long priority =
         ~((turn_of_subject << kPositionBits) + (element << 20) + fault.position);
     if (atomicMax(&race->priority, priority) >= priority) return true;
     const unsigned long long turn = atomicAdd(&race->leaders, 1ull);
     if (atomicMax(&race->priority, priority) != priority) return true;
-    log->entries[turn % FaultLog::kEntries] = {
-        priority, fault, batch_element + own_element() * element_step, subject};
+    log->entries[turn % FaultLog::kEntries] = {priority, fault,
+                                               batch_element + y * step_y + z * step_z, subject};
     __threadfence_system();
     log->is_set = 1;
     return true;

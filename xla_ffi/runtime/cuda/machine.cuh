@@ -22,15 +22,6 @@ struct RepeatNumber {
   JO_DEVICE void operator()(int64_t i) const { out[i] = *number; }
 };
 
-template <class W>
-struct CopyStrided {
-  Pointer<const W> from;
-  Steps places;
-  Pointer<W> to;
-
-  JO_DEVICE void operator()(int64_t i) const { to[i] = from[places.at(i)]; }
-};
-
 class Machine {
  public:
   using Context = Stream;
@@ -81,99 +72,90 @@ class Machine {
 
   template <class Body>
   void in_turn(const Batch& batch, const Body& body) {
-    run_in_groups(batch, 0, 1, body);
+    run_in_groups({batch, 0, 0}, {1, 1}, body);
   }
 
-  // As many elements at once as lie evenly spaced, and as the scratch space allows.
+  // As many elements at once as a grid's two axes and the scratch space allow.
   template <class Body>
-  void side_by_side(const Batch& given, const Body& body) {
-    const Call call = evened(given);
-    const Batch batch(call);
-    const Batch::Axes axes = batch.even_axes();
-    const auto scratch_for = [&](int64_t count) {
+  void side_by_side(const Batch& batch, const Body& body) {
+    const Plane plane = Plane::largest(batch);
+    const auto scratch_for = [&](Across counts) {
       Stream dry;
-      Machine(dry).run_group(batch, axes, 0, count, 0, body);
+      Machine(dry).run_group(plane, 0, counts, 0, body);
       return dry.scratch_needed();
     };
-    int64_t most = lesser(batch.count(axes), Elements::kMost);
-    while (most > 1 && scratch_for(most) > kMostScratchBytes) most = ceil_div(most, 2);
-    run_in_groups(batch, axes, most, body);
+    const auto z = lesser(batch.count(plane.z), Elements::kMost);
+    const auto y = lesser(batch.count(plane.y), Elements::kMost / z);
+    Across most{static_cast<uint32_t>(y), static_cast<uint32_t>(z)};
+    while (most != Across{1, 1} && scratch_for(most) > kMostScratchBytes) {
+      uint32_t& count = most.y > 1 ? most.y : most.z;
+      count -= count / 2;
+    }
+    run_in_groups(plane, most, body);
   }
 
  private:
-  // An operand that is shared along only some axes, as ids are in a `vmap` of a `dim` other than 0,
-  // is not evenly spaced. It is copied for each element, if that costs less than the launches
-  // would. An operand that is updated is never shared.
-  Call evened(const Batch& batch) {
-    constexpr int64_t kBytesWorthALaunch = 4 << 20;
-    const Call& given = batch.call();
-    const int64_t lines = batch.size() / batch.count(batch.even_axes());
-    if (lines == 1) return given;
-    const int64_t most_bytes =
-        lesser(lines, kMostScratchBytes / kBytesWorthALaunch) * kBytesWorthALaunch;
-    const Call element = batch.element(0);
-    Call call = given;
-    for (size_t i = 0; i < call.inputs.size(); ++i) {
-      Array& copy = call.inputs[i];
-      const Batch::Axes varying = batch.varying(copy);
-      if (varying == 0 || varying == batch.all() || copy.size() == 0) continue;
-      if (element.inputs[i].bytes() > most_bytes / batch.size()) return given;
-      for (int axis = 0; axis < call.batch_rank; ++axis) copy.shape[axis] = batch.count(1u << axis);
-      copy.set_strides(true);
-      copy.data = nullptr;
-    }
-    if (Batch(call).even_axes() != batch.all()) return given;
-    for (size_t i = 0; i < call.inputs.size(); ++i) {
-      if (call.inputs[i].data != given.inputs[i].data)
-        expand(batch, given.inputs[i], call.inputs[i]);
-    }
-    return call;
-  }
+  // The batch axes that lie along a grid's y and z. Two are needed if an operand is shared along
+  // only some, as ids are in a `vmap` of a `dim` other than 0. Any others become a loop.
+  struct Plane {
+    const Batch& batch;
+    Batch::Axes y, z;
 
-  void expand(const Batch& batch, const Array& from, Array& to) {
-    Steps places = batch.offsets(from);
-    for (; places.rank < from.rank; ++places.rank) {
-      places.extents[places.rank] = from.shape[places.rank];
-      places.steps[places.rank] = from.strides[places.rank];
+    static Plane largest(const Batch& batch) {
+      Batch::Axes near = batch.all();
+      for (const auto* arrays : {&batch.call().inputs, &batch.call().outputs}) {
+        for (const Array& array : *arrays) {
+          const Steps offsets = batch.offsets(array);
+          for (int axis = 0; axis < offsets.rank; ++axis) {
+            if (offsets.steps[axis] > UINT32_MAX / bytes_of(array.dtype)) near &= ~(1u << axis);
+          }
+        }
+      }
+      const Batch::Axes first = batch.even_axes(near), second = batch.even_axes(near & ~first);
+      return {batch, lesser(first, second), greater(first, second)};
     }
-    to.point_to(scratch(to.size(), bytes_of(to.dtype)));
-    dispatch_word(bytes_of(to.dtype), [&]<class W>(W) {
-      const CopyStrided<W> copy{pointer_cast<W>(from.pointer()), places,
-                                pointer_cast<W>(to.pointer())};
-      cuda::for_each(stream_, to.size(), copy);
-    });
-  }
+  };
 
   // Groups follow each other on the stream, so they share the scratch space.
   template <class Body>
-  void run_in_groups(const Batch& batch, Batch::Axes axes, int64_t most, const Body& body) {
-    const Steps numbers = batch.numbers(batch.all());
-    const Steps lines = numbers.only(~axes), along = numbers.only(axes);
-    const int64_t mark = stream_.scratch_mark(), length = batch.count(axes);
-    for (int64_t line = 0; line < batch.size() / length; ++line) {
-      for (int64_t done = 0; done < length; done += most) {
-        run_group(batch, axes, lines.at(line) + along.at(done), lesser(most, length - done), mark,
-                  body);
+  void run_in_groups(const Plane& plane, Across most, const Body& body) {
+    const Batch& batch = plane.batch;
+    const Steps numbers = batch.numbers(batch.all()), others = numbers.only(~(plane.y | plane.z));
+    const int64_t mark = stream_.scratch_mark();
+    const int64_t ys = batch.count(plane.y), zs = batch.count(plane.z);
+    for (int64_t other = 0; other < batch.size() / (ys * zs); ++other) {
+      for (int64_t y = 0; y < ys; y += most.y) {
+        for (int64_t z = 0; z < zs; z += most.z) {
+          const int64_t first =
+              others.at(other) + numbers.only(plane.y).at(y) + numbers.only(plane.z).at(z);
+          const Across counts{static_cast<uint32_t>(lesser<int64_t>(most.y, ys - y)),
+                              static_cast<uint32_t>(lesser<int64_t>(most.z, zs - z))};
+          run_group(plane, first, counts, mark, body);
+        }
       }
     }
     stream_.end_elements();
   }
 
-  // For `count` elements from number `first` on, along `axes`.
+  // For `counts` elements from number `first` on.
   template <class Body>
-  void run_group(const Batch& batch, Batch::Axes axes, int64_t first, int64_t count, int64_t mark,
-                 const Body& body) {
-    const auto step = [&](const Steps& steps) { return count > 1 ? steps.only(axes).at(1) : 0; };
+  void run_group(const Plane& plane, int64_t first, Across counts, int64_t mark, const Body& body) {
+    const Batch& batch = plane.batch;
+    const auto along_y = [&](const Steps& own) { return own.only(plane.y).at(counts.y > 1); };
+    const auto along_z = [&](const Steps& own) { return own.only(plane.z).at(counts.z > 1); };
     const auto spread = [&](const std::vector<Array>& wholes, std::vector<Array>& own) {
       for (size_t i = 0; i < own.size(); ++i) {
-        own[i].element_step = step(batch.offsets(wholes[i])) * bytes_of(own[i].dtype);
+        const Steps offsets = batch.offsets(wholes[i]);
+        own[i].element_steps = {static_cast<uint32_t>(along_y(offsets) * bytes_of(own[i].dtype)),
+                                static_cast<uint32_t>(along_z(offsets) * bytes_of(own[i].dtype))};
       }
     };
     Call element = batch.element(first);
     spread(batch.call().inputs, element.inputs);
     spread(batch.call().outputs, element.outputs);
-    const Elements named{count, first, step(batch.numbers(batch.all()))};
-    stream_.begin_elements(batch.names_elements() ? named : Elements{count}, mark);
+    const Steps numbers = batch.numbers(batch.all());
+    const Elements named{counts, first, along_y(numbers), along_z(numbers)};
+    stream_.begin_elements(batch.names_elements() ? named : Elements{counts}, mark);
     body(*this, element, first);
   }
 

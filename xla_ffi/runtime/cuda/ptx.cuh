@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/cuda/memory.cuh"
+#include "runtime/pointer.h"
 
 #ifndef __CUDACC__
 #include <emulated_ptx.h>
@@ -9,11 +10,19 @@
 
 namespace jagged::cuda {
 
-// `own_element()`, which nvcc cannot see to be the same as before.
-JO_DEVICE unsigned own_element_afresh() {
-  unsigned z;
-  asm volatile("mov.u32 %0, %%ctaid.z;" : "=r"(z));
-  return z;
+// `own_place()`, which nvcc cannot see to be the same as before.
+JO_DEVICE Across own_place_afresh() {
+  Across place;
+  asm volatile("mov.u32 %0, %%ctaid.y;" : "=r"(place.y));
+  asm volatile("mov.u32 %0, %%ctaid.z;" : "=r"(place.z));
+  return place;
+}
+
+// The same for `blockIdx.x`.
+JO_DEVICE unsigned own_block_afresh() {
+  unsigned block;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(block));
+  return block;
 }
 
 JO_DEVICE uint32_t shared_address(const void* pointer) {

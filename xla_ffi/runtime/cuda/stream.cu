@@ -37,6 +37,12 @@ void allow_most_shared_memory(const void* kernel) {
   allowed.emplace(kernel, device);
 }
 
+// The steps of arrays that follow each other. Only a dry run may have ones that are too long.
+Across end_to_end(int64_t bytes, Across counts) {
+  return {static_cast<uint32_t>(counts.y > 1 ? bytes * counts.z : 0),
+          static_cast<uint32_t>(counts.z > 1 ? bytes : 0)};
+}
+
 template <class W>
 struct RepeatWord {
   Pointer<W> to;
@@ -59,22 +65,22 @@ Stream::Stream(const Host& host)
 
 void Stream::begin_elements(const Elements& elements, int64_t mark) {
   used_ = mark;
-  elements_ = elements.count;
+  counts_ = elements.counts;
   if (dry_) return;
   faults_ = faults_of_new_call();
   faults_.batch_element = elements.first_number;
-  faults_.element_step = elements.number_step;
+  faults_.step_y = elements.step_y, faults_.step_z = elements.step_z;
+  faults_.count_z = counts_.z;
   ASAN_UNPOISON_MEMORY_REGION(scratch_ + mark, scratch_bytes_ - mark);
-  if (poison_) set_bytes({scratch_ + mark, 0}, kPoisonByte, scratch_bytes_ - mark);
+  if (poison_) set_bytes({scratch_ + mark, {}}, kPoisonByte, scratch_bytes_ - mark);
   ASAN_POISON_MEMORY_REGION(scratch_ + mark, scratch_bytes_ - mark);
 }
 
 Stream::~Stream() { ASAN_UNPOISON_MEMORY_REGION(scratch_, scratch_bytes_); }
 
 bool Stream::prepare(const void* kernel, const Grid& grid) const {
-  if (grid.blocks == 0 || grid.blocks_y == 0) return false;
+  if (grid.blocks == 0) return false;
   require(grid.blocks > 0 && grid.blocks <= INT32_MAX, "blocks", grid.blocks);
-  require(grid.blocks_y > 0 && grid.blocks_y <= 65535, "blocks along y", grid.blocks_y);
   require(grid.threads > 0 && grid.threads <= 1024 && grid.threads % kWarpSize == 0,
           "threads in a block", grid.threads);
   require(grid.shared_bytes >= 0 && grid.shared_bytes <= kMaxSharedBytes, "bytes of shared memory",
@@ -85,15 +91,15 @@ bool Stream::prepare(const void* kernel, const Grid& grid) const {
 
 Pointer<void> Stream::reserve(int64_t count, int64_t bytes_each) {
   constexpr int64_t kBeyondAnyDevice = int64_t{1} << 50;
-  if (count < 0 || count > kBeyondAnyDevice / bytes_each / elements_) throw std::bad_alloc();
-  const int64_t start = used_, bytes = count * bytes_each * elements_;
-  const int64_t step = elements_ > 1 ? count * bytes_each : 0;
+  if (count < 0 || count > kBeyondAnyDevice / bytes_each / elements()) throw std::bad_alloc();
+  const int64_t start = used_, bytes = count * bytes_each * elements();
+  const Across steps = end_to_end(count * bytes_each, counts_);
   used_ += (bytes / kScratchAlignment + 1) * kScratchAlignment;
   most_used_ = greater(most_used_, used_);
-  if (dry_) return {dry_address(), step};
+  if (dry_) return {dry_address(), steps};
   if (used_ > scratch_bytes_) throw std::runtime_error("jagged-ops: too little scratch space");
   ASAN_UNPOISON_MEMORY_REGION(scratch_ + start, bytes);
-  return {scratch_ + start, step};
+  return {scratch_ + start, steps};
 }
 
 int64_t Stream::scratch_needed() const {
@@ -102,8 +108,8 @@ int64_t Stream::scratch_needed() const {
 
 void Stream::set_bytes(Pointer<void> to, int byte, int64_t bytes) {
   if (dry_ || bytes <= 0) return;
-  if (to.step == 0 || to.step == bytes) {
-    const int64_t all = bytes + (elements_ - 1) * to.step;
+  if (const Across counts = distinct(to.steps); to.steps == end_to_end(bytes, counts)) {
+    const int64_t all = bytes * counts.y * counts.z;
     return check_cuda(cudaMemsetAsync(to.first, byte, all, queue()), "fill an array");
   }
   const Fill fill = Fill::of(static_cast<uint8_t>(byte));

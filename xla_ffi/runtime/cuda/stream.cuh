@@ -3,8 +3,8 @@
 // Launch code first runs dry, to add up its scratch space: nothing is launched and no pointer is
 // real. So it may depend on shapes and parameters only, and never reads an array.
 //
-// It is written for one element of a batch. A stream repeats each launch along z for all that it
-// has begun on, and gives each its own scratch space. See pointer.h.
+// It is written for one element of a batch. A stream repeats each launch along y and z for all
+// that it has begun on, and gives each its own scratch space. See pointer.h.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -26,31 +26,31 @@ struct Grid {
   int64_t blocks;
   int threads = kBlockThreads;
   int64_t shared_bytes = 0;  // See `dynamic_shared`.
-  int64_t blocks_y = 1;
 };
 
 // Some of a batch's elements, and the numbers by which faults name them.
 struct Elements {
   static constexpr int64_t kMost = 65535;
 
-  int64_t count = 1, first_number = -1, number_step = 0;
+  Across counts{1, 1};
+  int64_t first_number = -1, step_y = 0, step_z = 0;
 };
 
 class Stream {
  public:
-  // While this lasts, work is done once for all elements, if they share the arrays that it is on.
+  // While this lasts, work is done once for the elements that share the arrays that it is on.
   class Once {
    public:
     explicit Once(Stream& stream, Pointer<void> on = {}, Pointer<void> and_on = {})
-        : stream_(stream), all_(stream.elements_) {
-      if (on.step == 0 && and_on.step == 0) stream.elements_ = 1;
+        : stream_(stream), all_(stream.counts_) {
+      stream.counts_ = stream.distinct({on.steps.y | and_on.steps.y, on.steps.z | and_on.steps.z});
     }
     Once(const Once&) = delete;
-    ~Once() { stream_.elements_ = all_; }
+    ~Once() { stream_.counts_ = all_; }
 
    private:
     Stream& stream_;
-    const int64_t all_;
+    const Across all_;
   };
 
   // A dry run.
@@ -66,8 +66,7 @@ class Stream {
     static_assert((sizeof(Params) + ... + 0) <= 32000, "a kernel takes 32 KB of arguments");
     if (!prepare(reinterpret_cast<const void*>(kernel), grid)) return;
     void* pointers[] = {&args..., nullptr};
-    const dim3 blocks(static_cast<unsigned>(grid.blocks), static_cast<unsigned>(grid.blocks_y),
-                      static_cast<unsigned>(elements_));
+    const dim3 blocks(static_cast<unsigned>(grid.blocks), counts_.y, counts_.z);
     check_cuda(
         cudaLaunchKernel(kernel, blocks, dim3(grid.threads), pointers, grid.shared_bytes, queue()),
         "launch a kernel");
@@ -100,7 +99,7 @@ class Stream {
 
   Pointer<void> reserve(int64_t count, int64_t bytes_each);
   int64_t scratch_needed() const;
-  int64_t elements() const { return elements_; }
+  int64_t elements() const { return int64_t{counts_.y} * counts_.z; }
   bool is_dry() const { return dry_; }
   bool is_idle() const { return idle_; }
 
@@ -113,15 +112,19 @@ class Stream {
   // Starts on other elements, which use again the scratch space taken since `scratch_mark`.
   int64_t scratch_mark() const { return used_; }
   void begin_elements(const Elements& elements, int64_t mark);
-  void end_elements() { elements_ = 1; }
+  void end_elements() { counts_ = {1, 1}; }
 
  private:
   bool prepare(const void* kernel, const Grid& grid) const;
 
+  // How many different arrays the elements have, if those lie `steps` apart.
+  Across distinct(Across steps) const { return {steps.y ? counts_.y : 1, steps.z ? counts_.z : 1}; }
+
   bool dry_ = true, poison_ = false, idle_ = true;
   cudaStream_t stream_ = nullptr;
   char* scratch_ = nullptr;
-  int64_t scratch_bytes_ = 0, used_ = 0, most_used_ = 0, elements_ = 1;
+  int64_t scratch_bytes_ = 0, used_ = 0, most_used_ = 0;
+  Across counts_{1, 1};
   Faults faults_;
 };
 

@@ -1,8 +1,6 @@
 // Stands in for CUB's header of this name.
 #pragma once
 
-#include <algorithm>
-#include <numeric>
 #include <vector>
 
 #include "cuda_runtime.h"
@@ -17,13 +15,8 @@ struct DeviceRadixSort {
     // Its counts, their scan, and for each digit a fill and a pass.
     emulator::count_launches(4 + (end_bit - first_bit + 7) / 8 * 2);
     memset(spare, 0xff, bytes);
-    const auto digits = [&](Count i) {
-      return uint64_t{keys[i]} << (64 - end_bit) >> (64 - end_bit + first_bit);
-    };
-    std::vector<Count> order(count);
-    std::iota(order.begin(), order.end(), 0);
-    std::stable_sort(order.begin(), order.end(),
-                     [&](Count a, Count b) { return digits(a) < digits(b); });
+    std::vector<int> order(count);
+    emulator::order_by_bits(keys, sizeof(Key), count, first_bit, end_bit, order.data());
     for (Count i = 0; i < count; ++i) {
       sorted_keys[i] = keys[order[i]];
       sorted_values[i] = values[order[i]];
