@@ -24,7 +24,7 @@ struct Ordering {
   }
   JO_DEVICE int64_t row(int64_t position) const {
     if (!order.data) return unmirrored(position);
-    const int64_t own = afresh(order)[unmirrored(position)];
+    const int64_t own = order[unmirrored(position)];
     return is_within(own, positions) ? own : 0;  // A prepared order may hold anything.
   }
 };
@@ -36,7 +36,8 @@ struct Starts {
   int64_t size, last_good;
 
   JO_DEVICE int64_t operator[](int64_t i) const {
-    const int64_t own = ordering.offsets[lesser(ordering.mirrored ? size - 1 - i : i, last_good)];
+    const int64_t own =
+        afresh(ordering.offsets)[lesser(ordering.mirrored ? size - 1 - i : i, last_good)];
     const int64_t start = is_within(own, ordering.positions) ? own : ordering.positions;
     return ordering.mirrored ? ordering.positions - start : start;
   }
