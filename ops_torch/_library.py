@@ -165,8 +165,9 @@ def define(xp: AnyBackend, primitive: Primitive) -> None:
         )
 
     def count_updates(keyset: Any, *values: Any) -> Any:
-        count_update(primitive, arguments_of(primitive, values))
-        return _private.below_updates(op, keyset)(*values)
+        arguments = arguments_of(primitive, values)
+        count_update(primitive, arguments)
+        return _private.below_updates(op, keyset)(*_for_schema(primitive, arguments))
 
     def vmap(*values: Any) -> Any:
         # `register_vmap` would take several times as long as a small kernel, in walking trees.

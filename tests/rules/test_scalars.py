@@ -175,7 +175,9 @@ def test_saved_programs_keep_a_real(key):
 
 @pytest.mark.parametrize("ops", ["with reals", pytest.param("all", marks=pytest.mark.slow)])
 def test_ahead_of_time_programs_run_and_keep_a_real(tmp_path, ops):
-    calls = [with_each_value(TORCH, key) for key in QUICK]
+    # SGD keeps no state, so its lists of tensors are empty.
+    (update,) = (x for x in EXAMPLES if str(x).startswith("tables.update-SGD"))
+    calls = [*(with_each_value(TORCH, key) for key in QUICK), call_of(TORCH, update.case())]
     if ops == "all":
         calls = [call_of(TORCH, x.case()) for x in {x.op.name: x for x in EXAMPLES}.values()]
 
