@@ -104,12 +104,13 @@ def _lookup_gradient(cotangents: Sequence[NDArray], **args: Any) -> Args:
 
 
 def _with_embedding_bag(tables: Any, indices: Any, offsets: Any, features: Any, **args: Any) -> Any:
+    """In float64: torch keeps one running sum, which in float32 drifts on a giant bag."""
     import torch
 
     size, bags = (len(offsets) - 1) // len(features), []
     for f, table in enumerate(features):
         bounds = offsets[f * size : (f + 1) * size + 1].long()
-        ids, rows = indices[bounds[0] : bounds[-1]].long(), tables[table]
+        ids, rows = indices[bounds[0] : bounds[-1]].long(), tables[table].double()
         padded = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
         bags.append(
             torch.nn.functional.embedding_bag(
@@ -120,7 +121,7 @@ def _with_embedding_bag(tables: Any, indices: Any, offsets: Any, features: Any, 
                 padding_idx=len(rows),
             )
         )
-    return torch.cat(bags, 1)
+    return torch.cat(bags, 1).to(tables[0].dtype)
 
 
 def _suits_embedding_bag(args: Args) -> bool:
