@@ -61,7 +61,7 @@ def _topk(
 ) -> tuple[NDArray, NDArray]:
     segments, order = sorted_rows(data, largest, keys)
     places = np.where(np.arange(k) < segments.lengths[:, None], segments.starts[:, None], -1 - k)
-    rows = np.append(order, -1).astype(order.dtype)[np.maximum(places + np.arange(k), -1)]
+    rows = np.append(order, order.dtype.type(-1))[np.maximum(places + np.arange(k), -1)]
     return np.append(data, np.array(fill_value, data.dtype))[rows], rows
 
 
