@@ -167,6 +167,11 @@ def sequence(op: str, name: str, value: Any) -> Sequence[Any]:
     return value
 
 
+def function(op: str, name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(wrong(op, name, "be callable", type(value).__name__))
+
+
 def _number(value: Any) -> Any:
     """Converts a NumPy scalar or a concrete 0-D JAX array to a Python number.
 

@@ -159,6 +159,13 @@ def sliced(rows: Rows, axis: int, start: int, stop: int) -> Rows:
     return rows.mapped(lambda term: term.sliced(axis, start, stop))
 
 
+def without_kept_axes(graph: Graph, rows: Rows | None, shape: Shape) -> Rows | None:
+    """Gives the result of a sum, which keeps its axes, the shape that the program expects."""
+    if rows is None or rows.shape == shape:
+        return rows
+    return reshape(rows, shape) or Rows.of_array(graph.evaluate(rows).reshape(shape))
+
+
 def reshape(rows: Rows, shape: Shape) -> Rows | None:
     """Reshapes each row."""
     old = rows.shape

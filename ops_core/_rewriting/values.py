@@ -155,6 +155,12 @@ class Rows:
     def has_gathers(self) -> bool:
         return any(term.gathers for term in self.terms)
 
+    @property
+    def is_free(self) -> bool:
+        """Whether it only selects and joins, so that using it twice repeats no arithmetic."""
+        is_plain = all(x.factor_count == 1 and not x.projection for x in self.terms)
+        return is_plain and len(self.terms) == len(self.parts)
+
     def spans(self) -> Iterator[tuple[Sum, int, int]]:
         return zip(self.parts, self.bounds, self.bounds[1:])
 

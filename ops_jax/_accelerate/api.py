@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from ops_core._checks import wrong
+from ops_core import _checks as check
 from ops_core._rewriting.report import Entry, Report
 from ops_jax import _portable
 from ops_jax._accelerate.rewrite import entries_left, rewrite
@@ -52,7 +52,7 @@ def accelerate(f: Callable[_P, _R]) -> Callable[_P, _R]:
     >>> jax.jit(accelerate(layer))(array([1.0, 2.0]), array([0, 1]), array([1, 1])).tolist()
     [0.0, 3.0]
     """
-    _check_callable("accelerate", f)
+    check.function("accelerate", "f", f)
     # Whether eager calls gain, by their arguments' shapes. A stale answer costs only time.
     gains: dict[Hashable, bool] = {}
 
@@ -103,7 +103,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     >>> entry.is_rewritten, entry.outcome
     (False, 'its rows are too narrow to gain')
     """
-    _check_callable("explain", f)
+    check.function("explain", "f", f)
     try:
         with _IS_EXPLAINING(True):
             call = Call(f, args, kwargs)
@@ -114,11 +114,6 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if reason := _why_untouched():
         return Report(entries_left(call.jaxpr.jaxpr, reason))
     return Report(rewrite(call.jaxpr).entries)
-
-
-def _check_callable(op: str, f: Any) -> None:
-    if not callable(f):
-        raise TypeError(wrong(op, "f", "be callable", type(f).__name__))
 
 
 def _is_staged() -> bool:

@@ -155,10 +155,8 @@ class Interpreter:
                 return fit_tangent(self._graph.evaluate(rows), node.aval)
 
         value = Value(node.aval.shape, node.aval.dtype.name, build, rows)
-        is_free = all(x.factor_count == 1 and not x.projection for x in rows.terms)
-        is_free = is_free and len(rows.terms) == len(rows.parts)
         is_edges = node.aval.ndim > 1 and node.aval.shape[0] in self._edge_counts
-        if not is_edges or (node in self._needed and not is_free):
+        if not is_edges or (node in self._needed and not rows.is_free):
             result = _known(node, value.array)
             self._improved.discard(node)
             return result

@@ -104,20 +104,12 @@ def _split(graph: Graph, step: Step, operands: Sequence[Value]) -> list[Rows] | 
     return [rules.sliced(rows, axis, *span) for span in itertools.pairwise(bounds)]
 
 
-def _as_result(graph: Graph, step: Step, rows: Rows | None) -> Rows | None:
-    """Drops the axes that a sum has kept."""
-    if rows is None:
-        return None
-    shape = _shape(step)
-    return rules.reshape(rows, shape) or Rows.of_array(graph.evaluate(rows).reshape(shape))
-
-
 def _reduce_sum(graph: Graph, step: Step, operands: Sequence[Value]) -> Rows | None:
     (x,), axes = operands, step.params["axes"]
     if not x.formula or not _is_of_one_float(step):
         return None
     if 0 not in axes:
-        return _as_result(graph, step, sums.sum_within_rows(graph, x, axes))
+        return rules.without_kept_axes(graph, sums.sum_within_rows(graph, x, axes), _shape(step))
     if len(x.shape) - 1 in axes and x.shape[-1] > 1:
         dots = sums.sum_within_rows(graph, x, [len(x.shape) - 1])
         return dots and Rows.of_array(graph.evaluate(dots).sum(axes))
@@ -141,7 +133,7 @@ def _dot_general(graph: Graph, step: Step, operands: Sequence[Value]) -> Rows | 
         is_by_row = (left, batch) == (right, other_batch) and batch == leading[: len(batch)]
         if not is_by_row or a.shape != b.shape or len(left + batch) <= last:
             return None
-        return _as_result(graph, step, sums.dot_rows(graph, a, b, left))
+        return rules.without_kept_axes(graph, sums.dot_rows(graph, a, b, left), shape)
     if left == right == leading and len(b.shape) == len(a.shape):
         contract = partial(dot, (leading, leading))
         if (out := sums.outer(graph, a, b, contract)) is not None:
@@ -152,7 +144,7 @@ def _dot_general(graph: Graph, step: Step, operands: Sequence[Value]) -> Rows | 
         return None
     matrix = jnp.reshape(b.array if right == [0] else b.array.T, (a.shape[-1], -1))
     rows = sums.matmul(graph, a, matrix, lambda x, y: dot(([x.ndim - 1], [0]), x, y))
-    return rows if rows is None or rows.shape == shape else _as_result(graph, step, rows)
+    return rules.without_kept_axes(graph, rows, shape)
 
 
 _ELEMENTWISE = (

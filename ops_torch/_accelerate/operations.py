@@ -64,13 +64,6 @@ class Step:
     def constant(self, x: Any) -> Value:
         return Value(x.shape, self.xp.dtype(x), lambda: x)
 
-    def as_result(self, rows: Rows | None) -> Rows | None:
-        """Drops the axes that a sum has kept."""
-        if rows is None or rows.shape == self.shape:
-            return rows
-        reshaped = rules.reshape(rows, self.shape)
-        return reshaped or Rows.of_array(self.graph.evaluate(rows).reshape(self.shape))
-
 
 def _elementwise(step: Step, *args: Any, **kwargs: Any) -> Rows | None:
     node = step.node
@@ -180,7 +173,8 @@ def _sum(step: Step, input: Any, dim: Any, keepdim: bool = False) -> Rows | None
     if not x.formula or not dims or not all(isinstance(i, int) and i % len(x.shape) for i in dims):
         return None
     axes = [i % len(x.shape) for i in dims if x.shape[i] > 1]
-    return step.as_result(sums.sum_within_rows(step.graph, x, axes)) if axes else None
+    rows = sums.sum_within_rows(step.graph, x, axes) if axes else None
+    return rules.without_kept_axes(step.graph, rows, step.shape)
 
 
 def _einsum(step: Step, equation: Any, a: Any, b: Any) -> Rows | None:
@@ -191,7 +185,8 @@ def _einsum(step: Step, equation: Any, a: Any, b: Any) -> Rows | None:
     left, right, axes = step.value(a), step.value(b), range(len(found[2]), len(found[1]))
     if left.shape != right.shape or not left.is_precise or math.prod(left.shape[axes.start :]) < 2:
         return None
-    return step.as_result(sums.dot_rows(step.graph, left, right, axes))
+    rows = sums.dot_rows(step.graph, left, right, axes)
+    return rules.without_kept_axes(step.graph, rows, step.shape)
 
 
 def _times_matrix(step: Step, x: Value, matrix: Any, bias: Any) -> Rows | None:
