@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import logging
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from torch import fx
 from torch._C._dynamo.eval_frame import _FrameAction as FrameAction
 from torch._C._dynamo.eval_frame import _FrameExecStrategy as FrameExecStrategy
 from torch._dynamo import config, optimize, register_backend
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.types import ConvertFrameReturn
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_impls import register_op_impl
@@ -128,6 +130,24 @@ def trace_any_grouped_mm(is_wanted: Callable[[], bool]) -> None:
             return NotImplemented
         with mode:
             return a.new_empty(a.shape[0], b.shape[2])
+
+
+def keep_unused_indexing(is_wanted: Callable[[], bool]) -> None:
+    """Dynamo drops an `x[ids]` that nothing uses, and with it the error for an id out of range."""
+    prune = OutputGraph.remove_unused_graphargs
+
+    def is_by_tensor(node: fx.Node) -> bool:
+        return any(is_fake(x.meta.get("example_value")) for x in node.all_input_nodes[1:])
+
+    def prune_the_rest(output: Any) -> None:
+        if not is_wanted():
+            return prune(output)
+        subscripts = output.graph.find_nodes(op="call_function", target=operator.getitem)
+        user = output.graph.call_function(tuple, ([*filter(is_by_tensor, subscripts)],))
+        prune(output)
+        output.graph.erase_node(user)
+
+    OutputGraph.remove_unused_graphargs = prune_the_rest  # type: ignore[assignment, method-assign]
 
 
 def is_fake(x: Any) -> bool:

@@ -18,16 +18,20 @@ RADIAL_FUNCTIONS = 20
 
 
 def _race(
-    model: nn.Module, *inputs: Any, loss: Callable[..., Tensor] | None = None, compiles: bool = True
+    model: nn.Module,
+    *inputs: Any,
+    loss: Callable[..., Tensor] | None = None,
+    compiles: bool = True,
+    accelerate: Callable[[Any], Any] = ops_torch.accelerate,
 ) -> Race:
     def step(contender: Any) -> Any:
         value = loss(contender, *inputs) if loss else contender(*inputs).square().mean()
         parameters = list(contender.parameters())
         return value, torch.autograd.grad(value, parameters, allow_unused=True)[0]
 
-    models = {OURS: ops_torch.accelerate(copy.deepcopy(model)), "as written": model}
+    models = {OURS: accelerate(copy.deepcopy(model)), "as written": model}
     if compiles:
-        models["compiled"] = torch.compile(copy.deepcopy(model), dynamic=False)  # type: ignore[assignment]
+        models["compiled"] = torch.compile(copy.deepcopy(model), dynamic=False)
     steps = {label: partial(step, contender) for label, contender in models.items()}
     return Race((), torch=steps, peers_compile=False, memory=True)
 
@@ -76,15 +80,16 @@ def subclass(data: Data) -> Race:
     return _race(Layer(), *_graph(data, 30_000, 10, 64))
 
 
-def _pyg_layer(name: str, data: Data) -> Race:
+def _pyg_layer(name: str, data: Data, **options: Any) -> Race:
     from torch_geometric import nn as pyg
 
+    race: Callable[..., Race] = partial(_race, **options)
     x, edges = _graph(data, 30_000, 10, 64)
     if name == "GCN2Conv":
-        return _race(pyg.GCN2Conv(64, 0.1), x, x, edges)
+        return race(pyg.GCN2Conv(64, 0.1), x, x, edges)
     if name == "CGConv":
         features = torch.tensor(data.normal(edges.shape[1], 16, stream=3))
-        return _race(pyg.CGConv(64, 16), x, edges, features)
+        return race(pyg.CGConv(64, 16), x, edges, features)
     if name == "HGTConv":
         kinds = [("a", "to", "b"), ("b", "to", "a")]
         nodes, halves = dict(zip("ab", x.detach().chunk(2))), (edges // 2).chunk(2, 1)
@@ -93,10 +98,10 @@ def _pyg_layer(name: str, data: Data) -> Race:
             return torch.cat(list(model(*inputs).values())).square().mean()
 
         layer = pyg.HGTConv(64, 64, (["a", "b"], kinds), heads=4)
-        return _race(layer, nodes, dict(zip(kinds, halves)), loss=loss)
+        return race(layer, nodes, dict(zip(kinds, halves)), loss=loss)
     if name == "EdgeConv":
-        return _race(pyg.EdgeConv(_mlp(128, 64, 64)), x, edges)
-    return _race(getattr(pyg, name)(64, 64, *[3] * (name == "ChebConv")), x, edges)
+        return race(pyg.EdgeConv(_mlp(128, 64, 64)), x, edges)
+    return race(getattr(pyg, name)(64, 64, *[3] * (name == "ChebConv")), x, edges)
 
 
 _AIMS = {"GCN2Conv": 2.3, "ChebConv": 2.3, "CGConv": 2.5}
@@ -104,6 +109,25 @@ for _name, _aim in (
     _AIMS | dict.fromkeys(("ResGatedGraphConv", "HGTConv", "EdgeConv"), 1.5)
 ).items():
     _program(f"PyG's {_name}", _aim)(partial(_pyg_layer, _name))
+_BACK_END = partial(torch.compile, backend="jagged_ops")
+for _name in ("GCN2Conv", "CGConv"):
+    _program(f"PyG's {_name} by the back end", _AIMS[_name])(
+        partial(_pyg_layer, _name, accelerate=_BACK_END)
+    )
+
+
+class _SparseConvolution(nn.Linear):
+    def forward(self, x: Tensor, matrix: Tensor) -> Tensor:  # type: ignore[override]
+        return torch.sparse.mm(matrix, super().forward(x))
+
+
+@_program("a product with a CSR matrix", 1)
+def sparse_product(data: Data) -> Race:
+    x, edges = _graph(data, 30_000, 10, 64)
+    values, shape = torch.full(edges.shape[1:], 0.1), (len(x), len(x))
+    matrix = torch.sparse_coo_tensor(edges, values, shape, check_invariants=True).to_sparse_csr()
+    # Dynamo captures no sparse tensor.
+    return _race(_SparseConvolution(64, 64), x, matrix, compiles=False)
 
 
 class _MeshBlock(nn.Module):

@@ -11,10 +11,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.compiler import is_compiling
 
-from ops_core._checks import wrong
+from ops_core import _checks as check
 from ops_core._rewriting.report import Report
 from ops_torch._accelerate import backends, modules
-from ops_torch._accelerate.function import Calls, traced
+from ops_torch._accelerate.function import Calls, tensors_in
+from ops_torch._accelerate.uncaptured import UncapturedIndexing
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -38,10 +39,10 @@ def accelerate(f: _F) -> _F:
     >>> accelerate(layer)(array([1.0, 2.0]), array([0, 1]), array([1, 1])).tolist()
     [0.0, 3.0]
     """
-    _check_callable("accelerate", f)
+    check.function("accelerate", "f", f)
     if isinstance(f, torch.nn.Module):
         if "torch_geometric" in sys.modules:
-            importlib.import_module("ops_torch.compat.pyg").accelerate(f)
+            importlib.import_module("ops_torch.compat.pyg._models").fuse(f, keeps_ties=True)
         return modules.accelerated(f)
     calls = Calls(f)
 
@@ -68,12 +69,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     >>> entry.is_rewritten, entry.outcome
     (False, 'it is too small to gain')
     """
-    _check_callable("explain", f)
-    with backends.collecting() as entries:
-        traced(f)(*args, **kwargs)
+    check.function("explain", "f", f)
+    with backends.collecting() as entries, UncapturedIndexing():
+        Calls(f).traced(args, kwargs, tensors_in(args, kwargs))
     return Report(tuple(entries))
-
-
-def _check_callable(op: str, f: Any) -> None:
-    if not callable(f):
-        raise TypeError(wrong(op, "f", "be callable", type(f).__name__))

@@ -117,3 +117,4 @@ def _lifetime(x: torch.Tensor) -> tuple[bool, bool, int]:
 
 dynamo.register_backend(with_inductor, name="jagged_ops")
 dynamo.trace_any_grouped_mm(is_collecting)
+dynamo.keep_unused_indexing(is_collecting)

@@ -21,7 +21,8 @@ _REFUSED: weakref.WeakSet[CodeType] = weakref.WeakSet()
 _CURRENT: ContextVar[CodeType] = ContextVar("the code that is being compiled")
 # These call the user's code, which is still to be compiled. The rest of ours is as fast without.
 _CALLERS = (
-    *(f"ops_torch._accelerate.{name}" for name in ("api", "function", "modules", "sparse")),
+    *(f"ops_torch._accelerate.{name}" for name in ("api", "function", "modules")),
+    *(f"ops_torch._accelerate.{mode}" for mode in ("sparse", "uncaptured")),
     "ops_torch.compat.pyg._fused",
 )
 
@@ -30,10 +31,22 @@ def _is_long(x: Any) -> bool:
     return isinstance(x, (list, tuple)) and len(x) > _MAX_LIST
 
 
+def module_of(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_internal(frame: Any) -> bool:
+    """Whether it runs code of ours that calls none of the user's."""
+    module = module_of(frame)
+    return module.startswith(("ops_core.", "ops_torch.", "xla_ffi.")) and module not in _CALLERS
+
+
 def on_frame(frame: Any, compile_frame: Callable[[], Any]) -> Any:
-    module, code = str(frame.f_globals.get("__name__")), frame.f_code
-    if module.startswith(("ops_core.", "ops_torch.", "xla_ffi.")):
-        return Skip.FRAME if module in _CALLERS else Skip.CALLEES_TOO
+    code = frame.f_code
+    if module_of(frame) in _CALLERS:
+        return Skip.FRAME
+    if is_internal(frame):
+        return Skip.CALLEES_TOO
     if _SECONDS.get(code, 0) > _MAX_SECONDS or any(map(_is_long, frame.f_locals.values())):
         return Skip.CALLEES_TOO
     if code in _REFUSED:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import types
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -34,29 +35,24 @@ def _tensors(x: Any, found: list[torch.Tensor], depth: int = _DEPTH) -> list[tor
     return found
 
 
+def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    return _tensors((*args, *kwargs.values()), [])
+
+
 def _is_sparse(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.layout in (torch.sparse_coo, torch.sparse_csr)
 
 
-def _has_sparse_attribute(candidates: Iterable[Any]) -> bool:
-    parts = [y for x in candidates if isinstance(x, torch.nn.Module) for y in x.modules()]
-    return any(_is_sparse(x) for y in parts for x in (*vars(y).values(), *y.buffers(False)))
-
-
-def traced(f: Callable[..., Any]) -> Callable[..., Any]:
-    """`f`, with its graphs rewritten. Whatever dynamo cannot capture runs as written."""
-    compiled, holds_sparse = dynamo.optimized(f, backends.as_it_is, frames.on_frame), None
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        nonlocal holds_sparse
-        if holds_sparse is None:
-            holds_sparse = _has_sparse_attribute((f, getattr(f, "__self__", None), *args))
-        # A mode slows every op, so it is there only for the programs that need it.
-        is_sparse = holds_sparse or any(map(_is_sparse, _tensors((args, kwargs), [])))
-        with SparseProducts() if is_sparse else nullcontext():
-            return compiled(*args, **kwargs)
-
-    return call
+def _holds_sparse(f: Callable[..., Any], args: Sequence[Any]) -> bool:
+    """Whether a sparse matrix is among the names that `f` reads, or in one of its modules."""
+    reached = [f, getattr(f, "__self__", None), *args]
+    # `f` may be no function, or read a variable that has no value yet.
+    with suppress(TypeError, ValueError):
+        names = inspect.getclosurevars(f)
+        reached += [*names.nonlocals.values(), *names.globals.values()]
+    modules = [y for x in reached if isinstance(x, torch.nn.Module) for y in x.modules()]
+    reached += [x for y in modules for x in (*vars(y).values(), *y.buffers(False))]
+    return any(map(_is_sparse, _tensors(reached, [], depth=1)))
 
 
 class Calls:
@@ -64,23 +60,34 @@ class Calls:
 
     def __init__(self, f: Callable[..., Any]) -> None:
         self.f, self._edges = f, RecentEdges()
-        # Calls up to the first size skip dynamo, as it costs tens of microseconds for each graph.
-        # None from the second size up does. A stale answer costs only time.
-        self._idle, self._gaining = -1, math.inf
+        # Dynamo costs tens of microseconds for each graph, so calls of a size that has had nothing
+        # to rewrite skip it. A size counts the arguments' elements. A stale one costs only time.
+        self._largest_skipped, self._smallest_rewritten = -1, math.inf
+        self._holds_sparse: bool | None = None
 
     @functools.cached_property
-    def _traced(self) -> Callable[..., Any]:
-        return traced(self.f)
+    def _compiled(self) -> Callable[..., Any]:
+        return dynamo.optimized(self.f, backends.as_it_is, frames.on_frame)
+
+    def traced(self, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Any]) -> Any:
+        """Calls `f` with its graphs rewritten. Whatever dynamo cannot capture runs as written."""
+        if self._holds_sparse is None:
+            self._holds_sparse = _holds_sparse(self.f, args)
+        # A mode slows every op, so it is there only for the programs that need it.
+        is_sparse = self._holds_sparse or any(map(_is_sparse, tensors))
+        with self._edges.in_use(), SparseProducts() if is_sparse else nullcontext():
+            return self._compiled(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        size = sum([x.numel() for x in _tensors((*args, *kwargs.values()), [])])
-        is_idle = size <= self._idle and size < self._gaining
-        if is_idle or backends.is_collecting() or not dynamo.can_start_dynamo():
+        tensors = tensors_in(args, kwargs)
+        size = sum([x.numel() for x in tensors])
+        is_skipped = size <= self._largest_skipped and size < self._smallest_rewritten
+        if is_skipped or backends.is_collecting() or not dynamo.can_start_dynamo():
             return self.f(*args, **kwargs)
-        with self._edges.in_use(), backends.collecting() as entries:
-            result = self._traced(*args, **kwargs)
+        with backends.collecting() as entries:
+            result = self.traced(args, kwargs, tensors)
         if any(x.is_rewritten and x.operation != backends.WHOLE_LAYER for x in entries):
-            self._gaining = min(self._gaining, size)
+            self._smallest_rewritten = min(self._smallest_rewritten, size)
         else:
-            self._idle = max(self._idle, size + size // 2)
+            self._largest_skipped = max(self._largest_skipped, size + size // 2)
         return result

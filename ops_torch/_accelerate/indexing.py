@@ -174,12 +174,15 @@ _READERS: dict[str, Callable[..., Site | str | None]] = {
 }
 
 
-def is_candidate(node: fx.Node) -> bool:
-    """Whether a node gathers or scatters, and so has an entry in the report."""
-    name = name_of(node).removesuffix("_")
+def is_indexing(name: str, tensor_count: int) -> bool:
+    """Whether an op of that many tensors gathers or scatters, and so has an entry in the report."""
     if name == "getitem":
-        return is_tensor(node.args[0]) and sum(map(is_tensor, node.all_input_nodes)) > 1
-    return name in _READERS or name in ("scatter", "index_reduce", "index_copy")
+        return tensor_count > 1
+    return name.removesuffix("_") in (*_READERS, "scatter", "index_reduce", "index_copy")
+
+
+def is_candidate(node: fx.Node) -> bool:
+    return is_indexing(name_of(node), sum(map(is_tensor, node.all_input_nodes)))
 
 
 def read(node: fx.Node) -> Site | str:

@@ -15,7 +15,7 @@ from ops_core._rewriting.graph import Graph
 from ops_core._rewriting.values import Rows, Value
 from ops_torch import _private_dynamo as dynamo
 from ops_torch._accelerate import operations, products, softmax
-from ops_torch._accelerate.indexing import Site
+from ops_torch._accelerate.indexing import Site, is_candidate
 from ops_torch._accelerate.program import (
     METADATA,
     ZEROS,
@@ -45,7 +45,8 @@ class Interpreter:
         self, module: fx.GraphModule, sites: Mapping[fx.Node, Site], needed: Collection[fx.Node]
     ) -> None:
         self._module, self._sites, self._needed = module, sites, needed
-        results = [example(x) for x in module.graph.nodes if is_readable(x) and x.op[:4] == "call"]
+        calls = [x for x in module.graph.nodes if x.op.startswith("call")]
+        results = [example(x) for x in calls if is_readable(x)]
         self._xp = Recorder(results[0].fake_mode, any(x.requires_grad for x in results))
         self._graph = Graph(self._xp, OurIndexing(self._xp))
         self._pure = {x for x in module.graph.nodes if operations.is_pure(x)}
@@ -102,7 +103,9 @@ class Interpreter:
         copy = self._xp.graph.node_copy(node, argument)
         if target := products.faster_target(node):
             copy.op, copy.target = "call_function", target
-        if node in self._pure or name_of(node) in (*METADATA, *ZEROS, "repeat", "tile"):
+        is_pure = node in self._pure or name_of(node) in (*METADATA, *ZEROS, "repeat", "tile")
+        # An unused gather still has to raise for an id out of range.
+        if is_pure and not is_candidate(node):
             self._xp.removable.add(copy)
         return self._known(self._xp.known(copy, example(node)))
 
@@ -217,8 +220,7 @@ class Interpreter:
             return array
 
         value = Value(rows.shape, self._xp.dtype(fake), build, rows)
-        is_free = all(x.factor_count == 1 and not x.projection for x in rows.terms)
-        is_repeated = node in self._needed and not (is_free and len(rows.terms) == len(rows.parts))
+        is_repeated = node in self._needed and not rows.is_free
         is_array = is_repeated or self._is_exposed(node) or self._is_overwritten(node)
         if is_array or not self._has_edge_rows(fake):
             array = Built(value.array)

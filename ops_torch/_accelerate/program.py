@@ -7,6 +7,7 @@ import inspect
 import operator
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import fx
 from ops_torch import _private
 from ops_torch import _private_dynamo as dynamo
 
+_HERE = Path(__file__).parent
 _NAMESPACES = torch, torch.nn.functional, torch.Tensor, operator, builtins
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 # Dynamo keeps one example of each tensor, so after these it describes the tensor's past wrongly.
@@ -88,8 +90,10 @@ def readers_of(node: fx.Node) -> list[fx.Node]:
 
 def source_line(node: fx.Node) -> str:
     """Such as `models.py:12`."""
-    frames = re.findall(r'File "(?:[^"]*/)?([^"/]*)", line (\d+)', node.stack_trace or "")
-    return ":".join(frames[-1]) if frames else "unknown"
+    frames = re.findall(r'File "([^"]*)", line (\d+)', node.stack_trace or "")
+    # Dynamo traces through our function modes, which are no part of the program.
+    lines = [f"{Path(path).name}:{line}" for path, line in frames if Path(path).parent != _HERE]
+    return lines[-1] if lines else "unknown"
 
 
 def _tensors_of(node: fx.Node) -> list[torch.Tensor]:

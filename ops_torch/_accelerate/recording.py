@@ -68,7 +68,7 @@ class Recorded:
         raise TypeError("a recorded tensor has no value yet")
 
     to, detach, clamp = _method("to"), _method("detach"), _method("clamp")
-    __neg__ = _method("neg")
+    eq, __neg__ = _method("eq"), _method("neg")
     __add__, __mul__ = _operator(operator.add), _operator(operator.mul)
     __truediv__, __gt__ = _operator(operator.truediv), _operator(operator.gt)
     __getitem__ = _operator(operator.getitem)
@@ -83,7 +83,7 @@ class Built(Value):
     """A tensor that the new graph holds. Only the rules ask for its shape, as that fixes widths."""
 
     def __init__(self, x: Recorded) -> None:
-        self.dtype, self.formula, self.array = str(x.dtype).removeprefix("torch."), None, x
+        self.dtype, self.formula, self.array = x.recorder.dtype(x), None, x
 
     @property
     def shape(self) -> tuple[Any, ...]:  # type: ignore[override]

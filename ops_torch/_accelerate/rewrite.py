@@ -13,7 +13,7 @@ from ops_torch import _private
 from ops_torch import _private_dynamo as dynamo
 from ops_torch._accelerate import gains, indexing, products
 from ops_torch._accelerate.interpreter import Interpreter
-from ops_torch._accelerate.program import changes_metadata, example, name_of, source_line
+from ops_torch._accelerate.program import changes_metadata, example, is_tensor, name_of, source_line
 
 _DTYPES = {"float": "f", "bfloat": "bf", "int": "i"}
 
@@ -44,7 +44,9 @@ def rewrite(module: fx.GraphModule, inputs: Sequence[Any]) -> Result:
     entries: list[Entry] = []
     for node in module.graph.nodes:
         if node in outcomes:
-            entries.append(Entry(source_line(node), _operation(node), *outcomes[node]))
+            tensors = [example(x) for x in node.all_input_nodes if is_tensor(x)]
+            described = operation(name_of(node), tensors, example(node))
+            entries.append(Entry(source_line(node), described, *outcomes[node]))
         entries += inner.get(node, ())
     return Result(faster, tuple(entries))
 
@@ -86,14 +88,14 @@ def _rewrite(
     return faster, outcomes
 
 
-def _operation(node: fx.Node) -> str:
+def operation(name: str, tensors: Sequence[torch.Tensor], result: torch.Tensor) -> str:
+    """Describes a call in the report, as in `index f32[5,4] -> f32[9,4]`."""
+
     def shown(x: torch.Tensor) -> str:
         dtype = str(x.dtype).removeprefix("torch.")
         kind = dtype.rstrip("0123456789")
         sizes = ",".join(str(dynamo.hint(n) or n) for n in x.shape)
         return f"{_DTYPES.get(kind, kind)}{dtype.removeprefix(kind)}[{sizes}]"
 
-    result, name = example(node), name_of(node)
-    tensors = [x for x in map(example, node.all_input_nodes) if isinstance(x, torch.Tensor)]
     given = tensors[0 if name in ("getitem", "index_select", "gather", "_grouped_mm") else -1]
     return f"{'index' if name == 'getitem' else name.lstrip('_')} {shown(given)} -> {shown(result)}"

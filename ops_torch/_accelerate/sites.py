@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from ops_core._ops import edges
+from ops_core._arrays import as_matrix
 from ops_core._ops.segment.indexing import index_select, scatter
 from ops_core._ops.segment.reductions import segment_max, segment_min, segment_sum
+from ops_core._primitives.edges import gather_reduce
 from ops_core._rewriting import kernels, sums
 from ops_core._rewriting.graph import Graph
 from ops_core._rewriting.values import Gather, Ids, Rows, Term, Value
@@ -100,6 +101,10 @@ class SiteWriter:
         table = self._values[site.table].array
         if is_added:
             out = _summed(self._graph, self._xp, site, rows, ids)
+        elif is_new and site.reduce in ("min", "max") and not site.includes_table:
+            out = _extreme(self._graph, rows, ids, site.reduce)
+            if example(node).requires_grad:
+                out = _tied_with_zeros(self._graph, rows, ids, out)
         else:
             out = _reduced(
                 self._graph, self._xp, site, rows, ids, table, example(node).requires_grad
@@ -160,11 +165,28 @@ def _reduced(
 
 
 def _extreme(graph: Graph, rows: Value, ids: Ids, reduce: str) -> Any:
+    """Each segment's "min" or "max", or 0 if it is empty."""
     term = rows.formula and rows.formula.only
     if term and term.is_gather:
         graph.notes.append("gather_reduce")
-        table, sources = graph.spread(term.gathers[0], term.shape), term.gathers[0].ids.array
-        return edges.gather_reduce(graph.xp, table, sources, ids.array, ids.size, reduce=reduce)
+        (gather,) = term.gathers
+        table, edges = as_matrix(graph.spread(gather, term.shape)), graph.edges(gather.ids, ids)
+        out = gather_reduce(graph.xp, table, edges, ids.size, reduce=reduce)
+        return out.reshape((ids.size, *term.shape[1:]))
     graph.notes.append(f"segment_{reduce}")
     op = segment_max if reduce == "max" else segment_min
-    return op(graph.xp, rows.array, ids.array, ids.size)
+    return op(graph.xp, rows.array, ids.array, ids.size, fill_value=0)
+
+
+def _tied_with_zeros(graph: Graph, rows: Value, ids: Ids, extremes: Any) -> Any:
+    """The same extremes, with torch's gradient for a table of zeros, which shares in a tie at 0."""
+    term = rows.formula and rows.formula.only
+    if term and term.is_gather:
+        (gather,) = term.gathers
+        zeros = graph.xp.cast(gather.table.eq(0), "float32")
+        ties = kernels.gather_reduce(graph, Term(term.shape, (Gather(gather.ids, zeros),)), ids)
+    else:
+        ties = graph.segment_sum(graph.xp.cast(rows.array.eq(0), "float32"), ids)
+    ties = ties.to(torch.promote_types(extremes.dtype, torch.float32))
+    # A factor on an extreme of 0 changes its gradient, and not its value.
+    return extremes * torch.where(extremes.eq(0), ties / (ties + 1), 1).to(extremes.dtype)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import traceback
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from ops_core._rewriting import costs
 from ops_core._rewriting.report import Entry
 from ops_torch import _private
 from ops_torch._accelerate import backends, ids
+from ops_torch._accelerate.uncaptured import calling_line
 from ops_torch._backend import TORCH
 from ops_torch._devices import why_no_kernels
 
@@ -53,7 +52,7 @@ def _why_left(matrix: Tensor, x: Tensor) -> str | None:
 def _product(function: Any, matrix: Tensor, x: Tensor) -> Tensor:
     reason = _why_left(matrix, x)
     operation = f"sparse product {list(matrix.shape)} by {list(x.shape)}"
-    backends.note(Entry(_source_line(), operation, not reason, reason or "gather_reduce"))
+    backends.note(Entry(calling_line(), operation, not reason, reason or "gather_reduce"))
     if reason:
         return function(matrix, x)
     if matrix.is_sparse:
@@ -67,14 +66,6 @@ def _product(function: Any, matrix: Tensor, x: Tensor) -> Tensor:
     edges = EdgeEnds(*(Grouping(end, "ids", name) for end, name in zip(ends, names)))
     edges = edges.with_prepared(ids.prepared(ends[0], ends[1], sources, targets))
     return gather_reduce(TORCH, x, edges, targets, values[:, None])
-
-
-def _source_line() -> str:
-    hidden = tuple(os.path.dirname(x) + os.sep for x in (torch.__file__, __file__))
-    for frame, line in traceback.walk_stack(None):
-        if not (path := frame.f_code.co_filename).startswith(hidden):
-            return f"{os.path.basename(path)}:{line}"
-    return "unknown"
 
 
 class SparseProducts(TorchFunctionMode):

@@ -235,6 +235,17 @@ def test_explain_gives_lines_and_reasons():
         accelerate(3)
 
 
+@pytest.mark.usefixtures("any_size")
+def test_explain_lists_what_dynamo_did_not_capture():
+    def f(x):
+        return summed(Cube.apply(x[S]))
+
+    line = f"test_torch_calls.py:{f.__code__.co_firstlineno + 1}"
+    left, rewritten = explain(f, X.clone().requires_grad_())
+    assert left == (line, "index f64[5,4] -> f64[9,4]", False, "dynamo did not capture it")
+    assert rewritten.is_rewritten and rewritten.source.startswith("torch_programs.py:")
+
+
 def test_a_module_that_0_3_0_pickled():
     model = pickle.loads(
         (Path(__file__).parents[1] / "fixtures/0.3.0/accelerated.pickle").read_bytes()

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from support.torch_programs import spy
-from torch_geometric.nn import GCNConv, Sequential, SSGConv
+from torch_geometric.nn import GCNConv, SAGEConv, Sequential, SSGConv, aggr, global_max_pool
 
 from benchmarks import pyg_layers
 from ops_torch import accelerate, explain
@@ -47,6 +47,20 @@ def test_fused_and_rewritten_layers_in_one_model_that_is_pickled():
     ours = accelerate(copy.deepcopy(stock))
     outcomes = {entry.outcome for entry in explain(ours, *arguments) if entry.is_rewritten}
     assert {"its fused form", "gather_reduce"} <= outcomes
+
+
+@pytest.mark.parametrize("pool", [global_max_pool, aggr.MinAggregation()], ids=["max", "min"])
+def test_an_extreme_of_zero_has_the_gradient_of_stock_layers(pool):
+    layer = SAGEConv(8, 8, aggr="max")
+    steps = [(layer, "x, edges -> y"), (pool, "x, batch -> z"), (torch.add, "y, z -> z")]
+    stock = Sequential("x, edges, batch", steps)
+    x, (_, edges) = pyg_layers.inputs("SAGEConv", 30, 4, 8)
+    x = x.detach().relu().requires_grad_()
+    arguments = x, edges, torch.arange(30)
+    ours = pickle.loads(pickle.dumps(accelerate(copy.deepcopy(stock))))
+    # The second call is small enough to skip dynamo.
+    for _ in range(2):
+        torch.testing.assert_close(*(pyg_layers.step(y, x, arguments) for y in (ours, stock)))
 
 
 @pytest.mark.slow

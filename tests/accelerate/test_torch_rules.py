@@ -123,6 +123,17 @@ def test_a_table_and_its_ties_count_as_in_torch(reduce, include_self):
     assert outcomes(f, *args) == {"gather_reduce"}
 
 
+@pytest.mark.parametrize("message", [lambda x: x[S], lambda x: x[S] * x[R]], ids=["rows", "built"])
+@pytest.mark.usefixtures("any_size")
+def test_a_table_of_zeros_shares_in_a_tie_at_zero(message):
+    def f(x):
+        index = R[:, None].expand(9, 4)
+        return x.new_zeros(5, 4).scatter_reduce_(0, index, message(x), "amin", include_self=False)
+
+    assert_alike(f, normal(5, 4).relu())
+    assert outcomes(f, normal(5, 4)) & {"gather_reduce", "segment_min"}
+
+
 @pytest.mark.usefixtures("any_size")
 def test_a_softmax_is_nan_where_the_programs_is():
     scores = E.clone()
@@ -156,7 +167,7 @@ def test_a_difference_still_cancels():
 @pytest.mark.usefixtures("any_size")
 def test_ids_out_of_range_fare_as_in_torch(bad):
     ids, x = S.index_fill(0, torch.tensor(3), bad), normal(5, 4)
-    for f in (_indexed, _selected, _indexed_and_scattered):
+    for f in (_indexed, _selected, _indexed_and_scattered, _unused, _unused_beside_a_sum):
         try:
             expected = f(x, ids)
         except (IndexError, RuntimeError) as error:
@@ -172,6 +183,16 @@ def _indexed(x, ids):
 
 def _selected(x, ids):
     return summed(x.index_select(0, ids))
+
+
+def _unused(x, ids):
+    x[ids]
+    return x
+
+
+def _unused_beside_a_sum(x, ids):
+    S[:5][ids]
+    return summed(x[S])
 
 
 def _indexed_and_scattered(x, ids):
@@ -214,7 +235,8 @@ def test_sparse_products(layout):
     torch.testing.assert_close(*([y, *torch.autograd.grad(y.sin().sum(), x)] for y in results))
     report = explain(f, x, matrix)
     assert [entry.outcome for entry in report] == ["gather_reduce"] * 5
-    assert all(entry.source.startswith("test_torch_rules.py:") for entry in report[:3])
+    assert all(entry.source.startswith("test_torch_rules.py:") for entry in report[:4])
+    assert outcomes(lambda x: matrix @ x, x.detach()) == {"gather_reduce"}
 
 
 def test_tall_products_beside_a_sum():

@@ -42,6 +42,8 @@ class Fused:
     original: Any
     fused_method: str
     last_refusal: str | None = NOT_CALLED
+    # Whether a min or max must have PyG's gradient where it is 0, which no fused form gives.
+    keeps_ties = False
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         """PyG generates `propagate` when it loads a layer, and needs the original class for it."""
@@ -142,8 +144,12 @@ def check_module(module: Any) -> None:
     """Raises the reasons against fusing that do not depend on a call's arguments."""
     if isinstance(module, MessagePassing):
         _check_layer(module)
+        reductions = reductions_of(module)
     else:
         _check_stock(module, ("reduce",))
+        reductions = [_REDUCTIONS.get(module.original, "")]
+    has_extreme = "min" in reductions or "max" in reductions
+    require(not (module.keeps_ties and has_extreme), "accelerate rewrites its min or max instead")
 
 
 def _check_layer(layer: Any) -> None:
@@ -156,7 +162,7 @@ def _check_layer(layer: Any) -> None:
     # features belongs to the sources.
     is_generated = layer.original.propagate is not MessagePassing.propagate
     require(layer.flow == "source_to_target" or is_generated, "PyG did not generate its propagate")
-    reductions_of(layer)
+    require(layer.aggr_module is not None, "it has no aggregation")
     for part in _aggregations_of(layer):
         require(not has_hooks(part), "its aggregation has a hook")
         _check_stock(part, AGGREGATION_METHODS)
@@ -179,7 +185,6 @@ def _aggregations_of(layer: Any) -> list[Any]:
 def reductions_of(layer: Any) -> list[str]:
     """The reductions in a layer's aggregation, whose `combine` merges the results of several."""
     module = layer.aggr_module
-    require(module is not None, "it has no aggregation")
     parts = module.aggrs if type(module) in _MULTIPLE else [module]
     names = [_REDUCTIONS.get(_original_of(part), "") for part in parts]
     require(all(names), "its aggregation is not sum, mean, min or max")

@@ -8,7 +8,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import MessagePassing, global_max_pool
 from torch_geometric.nn.aggr import Aggregation, MultiAggregation, StdAggregation
 
 from ops_torch._devices import why_no_kernels
@@ -54,12 +54,19 @@ def accelerate(model: _Model) -> _Model:
     >>> layer(array([[1.0] * 4] * 3), array([[0, 1], [1, 2]])).shape
     torch.Size([3, 2])
     """
+    fuse(model, keeps_ties=False)
+    return model
+
+
+def fuse(model: torch.nn.Module, keeps_ties: bool) -> None:
+    """With `keeps_ties`, each min and max stays PyG's code, and so keeps PyG's gradient."""
     for _, module in _modules("accelerate", model):
         if type(module) in FUSED:
             module.__class__ = FUSED[type(module)]  # type: ignore[assignment]
+            vars(module).update({"keeps_ties": True} if keeps_ties else {})
         for name, function in _functions(module):
-            setattr(module, name, POOLS.get(function, function))
-    return model
+            if not (keeps_ties and function is global_max_pool):
+                setattr(module, name, POOLS.get(function, function))
 
 
 def fusion_report(model: torch.nn.Module) -> dict[str, str]:
