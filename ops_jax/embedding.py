@@ -45,10 +45,13 @@ class Adam(_optimizers.Adam):
 
 
 def _sample(x: _Any, rows: slice) -> _Any:
-    if not _Jagged._is_readable(x):
+    if not _Jagged._is_readable(x) or (isinstance(x, jax.Array) and x.is_deleted()):
         return None
-    is_elsewhere = isinstance(x, jax.Array) and (x.is_deleted() or len(x.devices()) > 1)
-    return None if is_elsewhere or not _Jagged._is_on_cpu(x) else _Jagged._to_host(x, rows)
+    if isinstance(x, jax.Array) and x.sharding.shard_shape(x.shape)[1] < x.shape[1]:
+        return None
+    shard = x.addressable_data(0) if isinstance(x, jax.Array) else x
+    with jax.ensure_compile_time_eval():
+        return _Jagged._to_host(shard if _Jagged._is_on_cpu(shard) else shard[rows], rows)
 
 
 _quantized.SAMPLERS.append(_sample)

@@ -42,9 +42,11 @@ class Adam(_optimizers.Adam):
 
 
 def _sample(x: _Any, rows: slice) -> _Any:
-    is_readable = _Jagged._is_readable(x) and x.is_cpu and not _private.has_lost_storage(x)
+    if not _Jagged._is_readable(x) or _private.has_lost_storage(x):
+        return None
+    is_capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
     # A storage that NumPy has seen can no longer be resized.
-    return _Jagged._to_host(x[rows].clone()) if is_readable else None
+    return None if is_capturing else _Jagged._to_host(x[rows].clone())
 
 
 _quantized.SAMPLERS.append(_sample)

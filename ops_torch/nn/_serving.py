@@ -62,8 +62,7 @@ class QuantizedTables(WithSchema):
             if data.dtype != torch.uint8:
                 got = f"{data.dtype}. Load floats into the model before it is quantised"
                 raise TypeError(check.wrong("QuantizedTables", key, "be uint8", got))
-            if bits == 8 and data.ndim == 2:
-                check_layout("QuantizedTables", key, data)
+            check_layout("QuantizedTables", key, data, bits)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

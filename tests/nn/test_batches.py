@@ -147,7 +147,7 @@ def test_a_call_takes_raw_ids_too(fw, dtype):
     ]
     ids, rows = zip(*pairs)
     offsets = np.arange(2 * len(ids) + 1, dtype=np.int32)
-    with jax.enable_x64("64" in dtype):
+    with jax.enable_x64(True):
         tables = hashed_tables(fw.name)
         indices = fw.array(np.array([*ids, *[4] * len(ids), 77]).astype(dtype), dtype)
         assert tables(indices, fw.array(offsets)).tolist() == [[row, 4] for row in rows]
@@ -155,11 +155,24 @@ def test_a_call_takes_raw_ids_too(fw, dtype):
         fw.assert_bad_data("'plain'", lambda: tables(bad, fw.array(offsets)))
 
 
+def test_raw_ids_in_jax_without_x64_are_whole_or_refused():
+    tables, offsets = hashed_tables("jax"), np.arange(2 * len(RAW) + 1)
+    ids, jitted = np.array([*RAW, *[4] * (len(RAW) - 1), -1]), jax.jit(tables.__call__)
+    expected = [[row, 4] for row in ROWS[:-1]] + [[ROWS[-1], 0]]
+    assert tables(ids, offsets).tolist() == expected
+    assert jitted(ids.view("uint32").reshape(-1, 2), offsets).tolist() == expected
+    with pytest.raises(Exception, match="raw ids may have been cut to 32 bits"):
+        jitted(ids, offsets).block_until_ready()
+    ids[-1] = 2**32 + 4
+    with pytest.raises(Exception, match="'plain'"):
+        tables(ids, offsets).block_until_ready()
+
+
 def test_hashed_tables_train_the_rows_that_they_read():
     tables = hashed_tables("torch")
     tables(torch.tensor([RAW[-1], 2]), torch.arange(3)).sum().backward()
     assert (tables["raw"].grad + 0)[:, 0].nonzero().tolist() == [[ROWS[-1]]]
     tables = hashed_tables("jax")
-    batch = jax.numpy.array([-7, 2]), jax.numpy.arange(3)
+    batch = np.array([-7, 2]), jax.numpy.arange(3)
     _, gradients = nnx.jit(ops_jax.nn.value_and_grad(lambda x: x(*batch).sum()))(tables)
     assert gradients["tables"]["raw"][...].nonzero()[0].tolist() == [ROWS[4]]

@@ -138,11 +138,22 @@ def test_what_0_3_0_pickled():
     assert served(*served.batch(columns)).tolist() == expected
 
 
+def test_constant_rows_of_4_bits_are_not_taken_for_fbgemms(fw):
+    table = (torch.logspace(-9, 4, 64) * (-1) ** torch.arange(64))[:, None].repeat(1, 8)
+    data = torch.ops.quantized.embedding_bag_4bit_prepack(table)
+    assert (data[:, -4:].contiguous().view(torch.half)[:, 0] < 0).any()
+    rows = fw.ops.embedding.dequantize(
+        fw.ops.embedding.Quantized(fw.array(data.numpy(), "uint8"), 4)
+    )
+    fw.assert_close(rows, table.numpy(), rtol=1e-3, atol=1e-6)
+
+
 @pytest.mark.parametrize("alignment", [1, 16])
-def test_fbgemms_rows_are_refused_and_the_advice_converts_them(fw, alignment):
+@pytest.mark.parametrize("bits", [8, 4])
+def test_fbgemms_rows_are_refused_and_the_advice_converts_them(fw, bits, alignment):
     from fbgemm_gpu import split_table_batched_embeddings_ops_inference as tbe
 
-    specs = [("", 40, 24, tbe.SparseType.INT8, tbe.EmbeddingLocation.HOST)]
+    specs = [("", 40, 32, tbe.SparseType(f"int{bits}"), tbe.EmbeddingLocation.HOST)]
     options = {"row_alignment": alignment, "output_dtype": tbe.SparseType.FP32}
     theirs = tbe.IntNBitTableBatchedEmbeddingBagsCodegen(specs, device="cpu", **options)
     torch.manual_seed(0)
@@ -151,11 +162,13 @@ def test_fbgemms_rows_are_refused_and_the_advice_converts_them(fw, alignment):
     codes.random_()
     scales.copy_(torch.rand(40, 2).half().view(torch.uint8))
     rows = theirs.weights_host[: 40 * codes.stride(0)].view(40, -1)
-    with pytest.raises(ValueError, match="Convert FBGEMM's"):
-        fw.ops.embedding.Quantized(fw.array(rows.numpy(), "uint8"), 8)
-    data = torch.cat([codes, scales.contiguous().view(torch.half).float().view(torch.uint8)], 1)
+    with pytest.raises(ValueError, match="Convert FBGEMM's") as refusal:
+        fw.ops.embedding.Quantized(fw.array(rows.numpy(), "uint8"), bits)
+    data = eval(
+        str(refusal.value).split(" by ")[-1], {"torch": torch, "codes": codes, "scales": scales}
+    )
     ours = fw.ops.embedding.dequantize(
-        fw.ops.embedding.Quantized(fw.array(data.numpy(), "uint8"), 8)
+        fw.ops.embedding.Quantized(fw.array(data.numpy(), "uint8"), bits)
     )
     ids = torch.arange(41, dtype=torch.int32)
     fw.assert_close(ours, theirs(ids[:-1], ids).numpy(), atol=1e-4)

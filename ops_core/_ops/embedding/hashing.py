@@ -14,6 +14,7 @@ import numpy as np
 
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Tensor
+from ops_core._container.data_checks import zeros_if_below
 from ops_core._container.host import NDArray, are_offsets
 from ops_core._primitives.jagged.labels import label_rows
 
@@ -54,6 +55,34 @@ def _heights(*heights: int) -> list[tuple[Sequence[int], tuple[int, ...]]]:
     return [([*heights, 0], (len(heights) + 1,))]  # Slack has the feature -1, and reads the 0.
 
 
+def _words(xp: AnyBackend, op: str, indices: Any, word: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The ids as indices, which saturate if those are narrower, and their low and high words."""
+    is_on_host = type(indices) is np.ndarray and indices.ndim == 1 and indices.dtype.kind in "iu"
+    if word == "uint32" and is_on_host:
+        indices = indices.astype("<u8").view("<u4").reshape(-1, 2)
+    raw = xp.array(op, "indices", indices)
+    if word == "uint32" and raw.shape[1:] == (2,) and xp.dtype(raw) == word:
+        low, high, signed = raw[:, 0], raw[:, 1], xp.cast(raw[:, 0], "int32")
+        return xp.where(xp.cast(signed >> 31, word) == high, signed, 2**31 - 1), low, high
+    ids, mask = check.index(xp, op, "indices", raw), _mask(word)
+    if raw.dtype.itemsize == 8 or word == "int64":
+        raw = xp.cast(raw, "int64")
+        return ids, xp.cast(raw, word) & mask, xp.cast(raw >> 32, word) & mask
+    return ids, xp.cast(raw, word), xp.cast(raw < 0, word) * mask
+
+
+def _mask(word: str) -> Any:
+    return _WORD if word == "int64" else np.uint32(_WORD)
+
+
+def _may_be_cut(xp: AnyBackend, op: str, indices: Any) -> bool:
+    """Without x64, JAX drops the high words of 64-bit ids in silence, as they enter `jit`."""
+    if isinstance(indices, np.ndarray):
+        return False
+    raw = xp.array(op, "indices", indices)
+    return raw.ndim == 1 and raw.dtype.itemsize == xp.cast(raw[:0], "int64").dtype.itemsize == 4
+
+
 def rows_of(
     xp: AnyBackend, op: str, heights: Sequence[int], indices: Any, offsets: Any, word: str
 ) -> Tensor:
@@ -61,20 +90,20 @@ def rows_of(
 
     Args:
         heights: For each feature, the rows of its table if that is hashed, and otherwise 0.
+        indices: The ids, or in JAX also their low and high words, as `[N, 2]` of uint32.
         word: The dtype in which the framework does arithmetic on 32-bit words.
     """
-    ids, bounds = check.index(xp, op, "indices", indices), check.offsets(xp, op, "offsets", offsets)
-    raw, count = xp.array(op, "indices", indices), len(heights)
-    mask: Any = _WORD if word == "int64" else np.uint32(_WORD)
-    if raw.dtype.itemsize == 8 or word == "int64":
-        raw = xp.cast(raw, "int64")
-        high = xp.cast(raw >> 32, word) & mask
-    else:
-        high = xp.cast(raw < 0, word) * mask
-    low = xp.cast(raw, word) & mask
+    ids, low, high = _words(xp, op, indices, word)
+    bounds, count = check.offsets(xp, op, "offsets", offsets), len(heights)
     starts = bounds[xp.arange(count + 1, bounds.dtype, bounds) * ((bounds.shape[0] - 1) // count)]
     features = label_rows(xp, starts, ids.shape[0], f"{op}: offsets")
     rows = xp.cast(xp.constants(_heights, tuple(heights), ids)[0][features], word)
     is_kept = (rows == 0) | ((high == 0) & (low < rows))
-    hashed = _hash(low, high, mask) % xp.where(is_kept, 1, rows)
+    if word == "uint32" and _may_be_cut(xp, op, indices):
+        problem = (
+            f"{op}: raw ids may have been cut to 32 bits, as jax_enable_x64 is off. Make the batch "
+            "with `batch`, or pass int64 ids as `ids.view('uint32').reshape(-1, 2)`. Their count"
+        )
+        return ids + zeros_if_below(xp, xp.cast((~is_kept).sum(), "int32")[None], 1, problem)
+    hashed = _hash(low, high, _mask(word)) % xp.where(is_kept, 1, rows)
     return xp.where(is_kept, ids, xp.cast(hashed, ids.dtype))

@@ -14,28 +14,34 @@ from ops_core._container.host import NDArray
 from ops_core._primitives.embedding import lookup
 from ops_core._primitives.embedding.bags import Bags
 
-# Each front end adds a function that gives an array's first rows, if it can read them at no cost.
+# Each front end adds a function that gives an array's first rows, if it has values to read.
 SAMPLERS: list[Callable[[Any, slice], NDArray | None]] = []
+_FROM_FBGEMM = {
+    8: "torch.cat([codes, scales.contiguous().view(torch.half).float().view(torch.uint8)], 1)",
+    4: "torch.cat([codes, scales], 1)",
+}
 
 
-def check_layout(op: str, name: str, data: Any) -> None:
-    """Refuses the 8-bit rows of FBGEMM's tables, which start with their scale and bias in float16.
+def check_layout(op: str, name: str, data: Any, bits: int) -> None:
+    """Refuses the rows of FBGEMM's tables, which start with their scale and bias in float16.
 
     Our scale would be read from their codes, which make it negative in half of the rows, or from
     their padding, which makes it 0 beside codes that are not.
     """
     for sample in SAMPLERS:
-        rows = sample(data, slice(64))
-        if rows is None or rows.dtype != np.uint8 or rows.shape[1] < 8:
+        rows = sample(data, slice(64)) if getattr(data, "ndim", 0) == 2 else None
+        if rows is None or rows.dtype != np.uint8 or rows.shape[1] < bits:
             continue
-        scales = rows[:, -8:-4].copy().view(np.float32)[:, 0]
-        if ((scales < 0) | ((scales == 0) & rows[:, :-8].any(1))).any():
+        ends = rows[:, -bits:].copy().view(np.float32 if bits == 8 else np.float16)
+        scales, biases = ends.T
+        # At 4 bits the minimum is rounded first, which can take it just past the maximum.
+        is_negative = scales < (0 if bits == 8 else -abs(biases) / 1024 - 2.0**-23)
+        if (is_negative | ((scales == 0) & rows[:, :-bits].any(1))).any():
             got = (
                 "other rows. Convert FBGEMM's `codes, scales` from split_embedding_weights() by "
-                "torch.cat([codes, scales.contiguous().view(torch.half).float()"
-                ".view(torch.uint8)], 1)"
+                + _FROM_FBGEMM[bits]
             )
-            raise ValueError(check.wrong(op, name, "end each row in a float32 scale and bias", got))
+            raise ValueError(check.wrong(op, name, "end each row in its scale and bias", got))
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +51,7 @@ class Quantized:
     Args:
         data: The bytes, a row of them for each row of the table. They are laid out as by torch's
             `embedding_bag_byte_prepack` or `embedding_bag_4bit_prepack`, so those fit here too.
-            Rows of FBGEMM's `IntNBit` tables do not, and on the CPU 8-bit ones are refused.
+            Rows of FBGEMM's `IntNBit` tables do not, and are refused.
         bits: 8 or 4.
     """
 
@@ -53,8 +59,8 @@ class Quantized:
     bits: int
 
     def __post_init__(self) -> None:
-        if self.bits == 8 and getattr(self.data, "ndim", 0) == 2:
-            check_layout("Quantized", "data", self.data)
+        if self.bits in (4, 8):
+            check_layout("Quantized", "data", self.data, self.bits)
 
     @property
     def shape(self) -> tuple[Size, Size]:
