@@ -180,7 +180,8 @@ def test_errors_keep_their_words(example):
     assert not (is_slow and is_fast(example, trains=False))
     for position, x in enumerate(arrays):
         changes = [x[:-1], x[:1], x[:0], torch.cat([x, x])] if x.ndim else []
-        for changed in changes + ([] if x.is_floating_point() else [x * -7]):
+        is_table = x.is_floating_point() or (x.dtype == torch.uint8 and x.ndim == 2)
+        for changed in changes + ([] if is_table else [x * -7]):
             bad = [*arrays[:position], changed, *arrays[position + 1 :]]
             try:
                 with Watching():

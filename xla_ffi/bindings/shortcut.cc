@@ -17,7 +17,7 @@ struct Setting {
 PyObject *plain_type, *parameter_type, *is_grad_enabled, *is_autocasting, *saving_is_watched;
 std::vector<PyObject*> switches;
 std::vector<Setting> settings;
-const Name kIsCpu("is_cpu"), kIsCuda("is_cuda"), kIsNeg("is_neg"), kRequiresGrad("requires_grad");
+const Name kIsNeg("is_neg"), kRequiresGrad("requires_grad");
 
 bool is_on(PyObject* function) {
   return PyObject_IsTrue(Owned(PyObject_CallNoArgs(function))) != 0;
@@ -41,7 +41,8 @@ class Arguments {
 
   explicit Arguments(Py_ssize_t count) {
     values.reserve(count + 1);  // There is usually one result as well.
-    key.reserve(160);
+    is_size.reserve(count);
+    key.reserve(160 + 32 * count);
   }
 
   // The `add` functions return false for an argument that the fast path cannot handle.
@@ -89,16 +90,16 @@ class Arguments {
   }
 
   bool add_tensor(Value& value) {
-    // `tensor_of` would throw for other devices, such as meta, but torch takes a millisecond for
-    // that.
-    if (kIsCpu.of(value.object) != Py_True && kIsCuda.of(value.object) != Py_True) return false;
-    const Tensor& tensor = value.tensor = tensor_of(value.object);
+    const std::optional<Tensor> found = tensor_on_cpu_or_cuda(value.object);
+    if (!found) return false;
+    const Tensor& tensor = value.tensor = *found;
     const Array& array = tensor.array;
     if (array.rank == 0 || array.size() == 0 || array.dtype >= DType::kComplex32) return false;
     if (std::exchange(has_tensor_, true) && tensor.device != device) return false;
     device = tensor.device;
     const bool is_float = array.dtype >= DType::kFloat8;
-    if (kIsNeg.call_on(value.object) == Py_True) return false;
+    // No public function negates bytes lazily, and a served model has many tables of them.
+    if (array.dtype != DType::kUint8 && kIsNeg.call_on(value.object) == Py_True) return false;
     value.size = array.shape[0];
     add_to_key(tensor.dtype), add_to_key(array.rank),
         add_to_key(value.size == 1);  // An extent of 1 may broadcast.
@@ -119,7 +120,7 @@ class Shortcut {
  public:
   Shortcut(PyObject* record, PyObject* sizes)
       : record_(Py_NewRef(record)), sizes_(Py_NewRef(sizes)) {
-    for (int position = 0; position < kMaxArguments; ++position) {
+    for (int position = 0; position < kMaxSizes; ++position) {
       is_size_at_[position] = is_size(Owned(PyLong_FromLong(position)));
     }
   }
@@ -137,7 +138,8 @@ class Shortcut {
   }
 
  private:
-  static constexpr int kMaxArguments = 64;
+  // Only this many leading arguments can be symbolic sizes. Later ones are part of the key.
+  static constexpr int kMaxSizes = 64;
 
   struct Entry {
     bool is_recorded = false;
@@ -149,9 +151,9 @@ class Shortcut {
 
   bool read(PyObject* args, PyObject* kwargs, Arguments& arguments) const {
     const Py_ssize_t count = PyTuple_Size(args);
-    if (count < 0 || count > kMaxArguments) return false;
+    if (count < 0) return false;
     for (Py_ssize_t i = 0; i < count; ++i) {
-      if (!arguments.add(PyTuple_GetItem(args, i), is_size_at_[i])) return false;
+      if (!arguments.add(PyTuple_GetItem(args, i), i < kMaxSizes && is_size_at_[i])) return false;
     }
     arguments.key += is_on(is_autocasting);
     PyObject *name, *value;
@@ -190,7 +192,7 @@ class Shortcut {
   }
 
   const Owned record_, sizes_;
-  bool is_size_at_[kMaxArguments];
+  bool is_size_at_[kMaxSizes];
   std::unordered_map<std::string, Entry> entries_;
 };
 

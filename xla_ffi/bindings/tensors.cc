@@ -16,8 +16,13 @@ PyObject *dtype_codes, *byte_dtype, *empty_cpu;
 PyObject *empty_cuda, *select_device, *restore_device, *current_stream;
 const dlpack::Exchange* exchange;
 int cuda_device_type;
-const Name kDtype("dtype"), kCopy("copy_"), kStorageOffset("storage_offset"),
-    kStorage("untyped_storage");
+const Name kDtype("dtype"), kCopy("copy_"), kImplementation("_cdata");
+
+void* implementation_of(PyObject* tensor) {
+  void* address = PyLong_AsVoidPtr(kImplementation.of(tensor));
+  if (!address) throw PythonError();
+  return address;
+}
 
 dlpack::View view_of(PyObject* tensor) {
   dlpack::View view;
@@ -27,12 +32,15 @@ dlpack::View view_of(PyObject* tensor) {
 }
 
 // DLPack does not tell how large a tensor's storage is.
-void check_storage(PyObject* tensor, const Array& array) {
+void check_storage(void* tensor, const Array& array) {
   const int64_t bytes = spanned_bytes(array);
   if (bytes == 0) return;
-  const int64_t offset = integer_of(kStorageOffset.call_on(tensor)) * bytes_of(array.dtype);
+  int64_t offset = 0, stored = 0;
+  torch_functions.storage_offset(&tensor, &offset);
+  torch_functions.storage_bytes(&tensor, &stored);
+  offset *= bytes_of(array.dtype);
   // A tensor keeps its shape when its storage is resized, which is how FSDP frees parameters.
-  if (PyObject_Size(kStorage.call_on(tensor)) < offset + bytes) {
+  if (stored < offset + bytes) {
     throw InvalidArgument("jagged-ops: a tensor's storage was freed or shrunk");
   }
   // If the storage has a null address, a view's address is just its offset.
@@ -70,7 +78,7 @@ void attach_tensors(const char* library_path, PyObject* capsule, PyObject* dtype
   exchange = static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
   if (!exchange) throw PythonError();
   if (exchange->major_version != 1) throw std::runtime_error("jagged-ops needs DLPack 1.x");
-  pool.attach(library_path);
+  torch_functions.attach(library_path);
   dtype_codes = Py_NewRef(dtypes);
   empty_cpu = Py_NewRef(empty_on_cpu);
   PyObject *dtype, *code;
@@ -93,7 +101,7 @@ DType dtype_of(PyObject* dtype) {
   return static_cast<DType>(integer_of(code));
 }
 
-Tensor tensor_of(PyObject* object) {
+static Tensor read_tensor(PyObject* object, void* implementation) {
   Tensor tensor;
   Array& array = tensor.array;
   tensor.dtype = kDtype.of(object);
@@ -108,8 +116,18 @@ Tensor tensor_of(PyObject* object) {
   std::copy_n(view.shape, view.rank, array.shape);
   std::copy_n(view.strides, view.rank, array.strides);
   array.set_strides(false);
-  check_storage(object, array);
+  check_storage(implementation, array);
   return tensor;
+}
+
+Tensor tensor_of(PyObject* object) { return read_tensor(object, implementation_of(object)); }
+
+std::optional<Tensor> tensor_on_cpu_or_cuda(PyObject* object) {
+  void* implementation = implementation_of(object);
+  int32_t type = -1;
+  torch_functions.device_type(&implementation, &type);
+  if (type != TorchFunctions::kCpu && type != TorchFunctions::kCuda) return {};
+  return read_tensor(object, implementation);
 }
 
 Launch::Launch(Call& call, Device device, size_t operands)

@@ -2,6 +2,7 @@
 // allocated by a Python function, since a tensor that DLPack makes cannot have its storage resized.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "bindings/dlpack.h"
@@ -31,6 +32,8 @@ void attach_cuda(int device_type, PyObject* hooks);
 
 // Throws for a tensor that is not dense memory on a device with a back end.
 Tensor tensor_of(PyObject* object);
+// The same, but empty on other devices, such as meta, where torch takes a millisecond to throw.
+std::optional<Tensor> tensor_on_cpu_or_cuda(PyObject* object);
 DType dtype_of(PyObject* dtype);
 
 // One call of a kernel on tensors, on any device. `call` holds the kernel's name and parameters.
