@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -185,6 +186,18 @@ def process_group_named(name: Any) -> Any:
 def has_hooks(module: torch.nn.Module) -> bool:
     forward = module._forward_hooks or module._forward_pre_hooks
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_gradient_hooks(x: torch.Tensor) -> bool:
+    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
+
+
+def is_swappable(x: Any) -> bool:
+    """Whether nothing but its Python object refers to it, as `swap_tensors` needs."""
+    return x._use_count() == 1 and not weakref.getweakrefs(x)
+
+
+has_global_hooks = torch.nn.modules.module._has_any_global_hook
 
 
 def is_data_parallel(least_ranks: int = 2) -> bool:

@@ -17,7 +17,7 @@ jagged_all_to_all = _public(_exchange.jagged_all_to_all)
 
 
 class Sharding(_tables.Sharding):
-    __doc__, _xp = _tables.Sharding.__doc__, _ACROSS
+    __doc__, _xp, _word = _tables.Sharding.__doc__, _ACROSS, "int64"
 
 
 __all__ = [

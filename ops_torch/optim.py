@@ -18,6 +18,7 @@ from ops_torch._tables.formulas import ParamState
 from ops_torch._tables.gradient import RowGradient
 from ops_torch._tables.parameter import local_part
 from ops_torch._tables.settings import saved_states, settings_of
+from ops_torch._tables.sharded_rows import ShardedRows, laid_out_as
 from ops_torch._tables.steps import KINDS, local_state, state_beside, state_types, take_steps
 
 
@@ -72,7 +73,9 @@ class _Optimizer(torch.optim.Optimizer):
             raise TypeError(check.wrong(settings._kind, "parameters", "be floats", x.dtype))
         state = self.state[x]
         for kind, (shape, dtype) in state_types(settings, x).items():
-            state[kind] = state_beside(state.get(kind), shape, dtype, x)
+            kept = state.get(kind)
+            kept = laid_out_as(x, kept) if isinstance(x, ShardedRows) else kept
+            state[kind] = state_beside(kept, shape, dtype, x)
         state.setdefault("step", 0)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -106,7 +109,9 @@ class _Optimizer(torch.optim.Optimizer):
 
 
 def _fits(state: Tensor, x: Tensor) -> bool:
-    """Whether the parameter has not been moved or cast since its state was made."""
+    """Whether the parameter has not been moved, cast or sharded since its state was made."""
+    if type(x) is ShardedRows and type(state) is not ShardedRows:
+        return False
     return state.device == x.device and (state.itemsize == 8) == (x.itemsize == 8)
 
 

@@ -3,18 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Size, Tensor
+from ops_core._container.data_checks import zeros_if_below
 from ops_core._distributed.group import Group
+from ops_core._ops.embedding.hashing import rows_of
+from ops_core._ops.embedding.schema import Schema
 from ops_core._primitives.embedding.bags import Bags, Uses
 from ops_core._primitives.embedding.lookup import dots
 
 
+def _harmless(xp: AnyBackend, offsets: Tensor, count: Size) -> tuple[Tensor, Tensor]:
+    """The offsets of `count` ids, or zeros if any is bad, and the number of bad ones."""
+    faults = (offsets[1:] < offsets[:-1]).sum(0) + ((offsets < 0) | (offsets > count)).sum(0)
+    return xp.where(faults > 0, 0, offsets), faults
+
+
+def hashed_rows(
+    xp: AnyBackend, devices: Group, schema: Schema, indices: Any, offsets: Any, word: str
+) -> Tensor:
+    """`hashing.rows_of`, which no device fails alone. Bad offsets are left for `agreed`."""
+    op, raw = schema.op, xp.array(schema.op, "indices", indices)
+    count = raw.shape[0] if raw.ndim else 0
+    bounds = _harmless(xp, check.offsets(xp, op, "offsets", offsets), count)[0]
+    if raw.ndim != 1 or xp.cast(raw[:0], "int64").dtype.itemsize == 8:
+        return rows_of(xp, op, schema.hashed, raw, bounds, word)
+    # JAX without x64 may have dropped the high words, so only ids that need no hashing are taken.
+    ids = check.index(xp, op, "indices", raw)
+    words = xp.cast(xp.concat([ids[:, None], ids[:, None] >> 31], 1), word)
+    changed = (rows_of(xp, op, schema.hashed, words, bounds, word) != ids).sum()
+    problem = (
+        f"{op}: raw ids may have been cut to 32 bits, as jax_enable_x64 is off. Make the batch "
+        "with `batch`, or pass int64 ids as `ids[..., None].view('uint32')`. Their count"
+    )
+    return ids + zeros_if_below(xp, devices.max(xp.cast(changed, "int32")[None]), 1, problem)
+
+
 def without_raising(xp: AnyBackend, bags: Bags, heights: Sequence[int]) -> tuple[Uses, Tensor]:
     """Returns the batch's `Uses`, and a flag for bad data, without letting any kernel report it."""
-    indices, offsets, count = bags.indices, bags.offsets, bags.indices.shape[0]
-    faults = (offsets[1:] < offsets[:-1]).sum(0) + ((offsets < 0) | (offsets > count)).sum(0)
-    uses = Uses(xp, bags.with_(offsets=xp.where(faults > 0, 0, offsets)), heights)
+    indices = bags.indices
+    offsets, faults = _harmless(xp, bags.offsets, indices.shape[0])
+    uses = Uses(xp, bags.with_(offsets=offsets), heights)
     if not bags.ignores:
         faults = faults + ((uses.bag >= 0) & ~uses.is_live & (indices != -1)).sum(0)
     return uses, faults > 0

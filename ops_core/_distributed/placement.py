@@ -16,6 +16,9 @@ import numpy as np
 from ops_core import _checks as check
 from ops_core._ops.embedding.schema import Schema, by_name
 
+# Left to "auto", a device may hold this share of bytes above an even one, or else this many.
+_UNEVEN_SHARE, _UNEVEN_BYTES = 1 / 4, 2**25
+
 
 class Piece(NamedTuple):
     """A shard: rows `first:first + rows` of a table, stored from row `start` of a stack."""
@@ -43,6 +46,30 @@ class Stack(NamedTuple):
     dtype: str
 
 
+def _by_size(sizes: dict[int, int], columns: list[int], loads: list[float]) -> dict[int, int]:
+    """The device for each table that stays whole, given the bytes that each device has already.
+
+    A whole table sends the fewest rows, so only as many of the largest are split as it takes to
+    even out the bytes. Among the devices with room, a table goes to the one that has the fewest
+    columns to look up, since a step waits for the busiest.
+    """
+    devices, largest = range(len(loads)), sorted(sizes, key=lambda table: -sizes[table])
+    even = (sum(loads) + sum(sizes.values())) / len(loads)
+    limit = even + max(even * _UNEVEN_SHARE, _UNEVEN_BYTES)
+    for count in range(len(largest)):
+        share = sum(sizes[table] for table in largest[:count]) / len(loads)
+        held, work, owners = [x + share for x in loads], [0] * len(loads), {}
+        for table in largest[count:]:
+            if not (room := [d for d in devices if held[d] + sizes[table] <= limit]):
+                break
+            owner = owners[table] = min(room, key=lambda d: (work[d], held[d]))
+            held[owner] += sizes[table]
+            work[owner] += columns[table]
+        else:
+            return owners
+    return {}
+
+
 @dataclass(frozen=True)
 class Placement:
     schema: Schema
@@ -64,15 +91,20 @@ class Placement:
         # Tables with a given device are placed first. The rest follow from largest to smallest,
         # each on the device with the fewest bytes so far.
         for table in sorted(range(len(given)), key=lambda t: (given[t] == "tables", -sizes[t])):
-            if (owner := given[table]) == "rows":
+            if (owner := given[table]) in ("rows", "auto"):
                 continue
             if owner == "tables":
                 owner = loads.index(min(loads))
             elif type(owner) is not int or not 0 <= owner < devices:
-                expected = f"be 'rows', 'tables' or a device in [0, {devices})"
+                expected = f"be 'auto', 'rows', 'tables' or a device in [0, {devices})"
                 raise ValueError(check.wrong(op, "placement", expected, repr(owner)))
             owners[table] = owner
             loads[owner] += sizes[table]
+        split = sum(size for size, x in zip(sizes, given) if x == "rows")
+        chosen = {table: sizes[table] for table, x in enumerate(given) if x == "auto"}
+        columns = [schema.features.count(t) * width for t, width in enumerate(schema.widths)]
+        for table, owner in _by_size(chosen, columns, [x + split / devices for x in loads]).items():
+            owners[table] = owner
         return Placement(schema, devices, tuple(owners))
 
     def devices_of(self, table: int) -> range:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from ops_core import _checks as check
 from ops_core._backend import Size, Tensor
-from ops_core._distributed.agreement import agreed, report_refusal
+from ops_core._distributed.agreement import agreed, hashed_rows, report_refusal
 from ops_core._distributed.exchange import jagged_all_to_all
 from ops_core._distributed.group import AnyGroupBackend, Group
 from ops_core._distributed.placement import Piece, Placement, Stack
@@ -39,16 +39,19 @@ class Routed(NamedTuple):
 class Sharding:
     """Says where the rows of some tables lie, and looks up and updates them there.
 
-    `tables`, `features`, `reduce`, `dtype` and `out_of_range` are those of `nn.EmbeddingTables`.
-    `placement` is "rows", to split each table evenly, or "tables", to give each whole to one device
-    so that their bytes are even. A mapping by table may hold either, or the number of a device.
+    `tables`, `features`, `reduce`, `dtype`, `out_of_range` and `hashed` are those of
+    `nn.EmbeddingTables`. `placement` is "rows", to split each table evenly; "tables", to give each
+    whole to one device so that their bytes are even; or "auto", to split only those that are too
+    large for that. A mapping by table may hold any of these, or the number of a device, and leaves
+    the other tables at "rows".
 
     Each of the `devices` holds one array for each of `stacks`. All make the same calls, with a
     `group` as in the rest of this module. `pair_capacity` is the most ids that a device sends to
     any other. The default is all of its ids in JAX, and in torch the most that any device sends.
     """
 
-    _xp: ClassVar[AnyGroupBackend]  # Each front end has a subclass that sets it.
+    _xp: ClassVar[AnyGroupBackend]  # Each front end has a subclass that sets these.
+    _word: ClassVar[str]  # The dtype in which it hashes ids.
 
     def __init__(
         self,
@@ -60,10 +63,19 @@ class Sharding:
         reduce: str | Mapping[str, str] = "sum",
         dtype: Any = "float32",
         out_of_range: str = "raise",
+        hashed: bool | Mapping[str, bool] = False,
         pair_capacity: int | None = None,
     ) -> None:
         schema = Schema.of(
-            self._xp, _OP, tables, features, reduce, dtype, out_of_range, is_sharded=True
+            self._xp,
+            _OP,
+            tables,
+            features,
+            reduce,
+            dtype,
+            out_of_range,
+            is_sharded=True,
+            hashed=hashed,
         )
         self._schema, self._placement = schema, Placement.of(schema, devices, placement)
         for stack in self.stacks:
@@ -94,6 +106,8 @@ class Sharding:
         """Sends a device's ids to those that hold their rows. Bad data is raised on all devices."""
         xp, schema, plan, devices = self._xp, self._schema, self._placement, self._devices(group)
         try:
+            if schema.hashed:
+                indices = hashed_rows(xp, devices, schema, indices, offsets, self._word)
             bags = checked_bags(
                 xp, _OP, schema.widths, indices, offsets, weights, **schema.options()
             )
@@ -103,7 +117,7 @@ class Sharding:
             raise
         if bags.weights is not None:
             bags = bags.with_(weights=xp.cast(bags.weights, self._sums))
-        uses, is_bad, size = agreed(xp, devices, bags, [rows for rows, _ in schema.shapes])
+        uses, is_bad, size = agreed(xp, devices, bags, schema.heights)
         places = [plan.places[table] for table in schema.features]
         slots, count = plan.slots[0], len(plan.slots[1])
 

@@ -16,15 +16,17 @@ from jax.sharding import NamedSharding, PartitionSpec
 from ops_core import _checks as check
 from ops_core._distributed.placement import Place
 from ops_core._ops.embedding.optimizers import Optimizer, State
+from ops_core._ops.embedding.schema import Schema
+from ops_jax._backend import narrowed
 from ops_jax._dispatch.sharding import sharded_as
 from ops_jax.distributed import Sharding
-from ops_jax.nn._tables import Init, initializers
+from ops_jax.nn._tables import Init, WithSchema, initializers
 from ops_jax.nn._trained import Trained, check_optimizer
 
 _OP, _WHOLE = "ShardedEmbeddingTables", PartitionSpec()
 
 
-class ShardedEmbeddingTables(Trained):
+class ShardedEmbeddingTables(Trained, WithSchema):
     """`EmbeddingTables`, of which each device along `axis` of `mesh` holds a part.
 
     `placement` and `pair_capacity` are those of `distributed.Sharding`. `init` draws a device's
@@ -44,6 +46,7 @@ class ShardedEmbeddingTables(Trained):
         reduce: str | Mapping[str, str] = "sum",
         dtype: Any = "float32",
         out_of_range: str = "raise",
+        hashed: bool | Mapping[str, bool] = False,
         pair_capacity: int | None = None,
         init: Init | Mapping[str, Init] | None = None,
         schedule: Callable[[jax.Array], Any] | None = None,
@@ -59,21 +62,25 @@ class ShardedEmbeddingTables(Trained):
             reduce=reduce,
             dtype=dtype,
             out_of_range=out_of_range,
+            hashed=hashed,
             pair_capacity=pair_capacity,
         )
 
-        def start(key: jax.Array) -> Any:
+        def start(key: jax.Array, number: jax.Array) -> Any:
             stacks = [jnp.zeros(stack[:2], stack.dtype) for stack in sharding.stacks]
-            key = jax.random.fold_in(key, lax.axis_index(axis))
+            key = jax.random.fold_in(key, number[0])
             for i, initializer in enumerate(initializers(sharding._schema, init)):
                 place, stack = self._places[i], stacks[self._places[i].stack]
                 part = initializer(
                     jax.random.fold_in(key, i), (place.share, stack.shape[1]), stack.dtype
                 )
-                stacks[place.stack] = self._with_part(place, stack, part)
+                stacks[place.stack] = self._with_part(place, stack, part, number[0])
             return stacks
 
-        stacks = jax.jit(self._on_devices(start, (_WHOLE,), self._split))(rngs.params())
+        # With `axis_index` and an `init` that ignores its key, XLA fails for lack of an operand.
+        numbers = self._spread("devices", np.arange(mesh.shape[axis]))
+        on_devices = self._on_devices(start, (_WHOLE, self._split), self._split)
+        stacks = jax.jit(on_devices)(rngs.params(), numbers)
         super().__init__(optimizer, schedule, [str(i) for i in range(len(stacks))], stacks)
 
     def __call__(self, indices: Any, offsets: Any, weights: Any = None) -> jax.Array:
@@ -89,21 +96,24 @@ class ShardedEmbeddingTables(Trained):
             routed = routed._replace(offsets=jnp.where(routed.is_bad, 0, routed.offsets))
             return self.sharding.lookup(stacks, routed, group=self.axis)
 
-        count, batch = self.mesh.shape[self.axis], (indices, offsets, weights)
-        for name, x in zip(("indices", "offsets", "weights"), batch):
-            if x is not None and (x.ndim != 2 or len(x) != count):
+        count = self.mesh.shape[self.axis]
+        batch = {"indices": indices, "offsets": offsets, "weights": weights}
+        for name, x in batch.items():
+            ranks = (2, 3) if name == "indices" and self._schema.hashed else (2,)
+            if x is not None and (x.ndim not in ranks or len(x) != count):
                 raise ValueError(
                     check.wrong(_OP, name, f"have a row for each of {count} devices", x.shape)
                 )
         run = self._on_devices(look_up, self._split, self._split)
-        return run(self._tables_to_read(), jax.tree.map(self._spread, batch))
+        spread = [x if x is None else self._spread(name, x) for name, x in batch.items()]
+        return run(self._tables_to_read(), spread)
 
     def checkpoint(self) -> dict[str, Any]:
         """The variables of `EmbeddingTables`, as a dict of arrays that are split by rows.
 
         Each is padded to a multiple of the number of devices, and "rows" has its true height.
         """
-        schema = self.sharding._schema
+        schema = self._schema
         heights = {name: rows for name, (rows, _) in zip(schema.names, schema.shapes)}
         saved: dict[str, Any] = {"rows": heights}
         if self.optimizer is not None:
@@ -118,7 +128,7 @@ class ShardedEmbeddingTables(Trained):
 
     def restore(self, checkpoint: Mapping[str, Any]) -> None:
         """Loads a `checkpoint()` from any mesh and placement, or the state of `EmbeddingTables`."""
-        schema, count = self.sharding._schema, self.mesh.shape[self.axis]
+        schema, count = self._schema, self.mesh.shape[self.axis]
         kinds = {kind: list(self._arrays(getattr(self, kind))) for kind in self._kinds}
         tables = list(zip(schema.names, schema.shapes, self._places))
         for kind, stacks in kinds.items():
@@ -153,6 +163,10 @@ class ShardedEmbeddingTables(Trained):
         return jax.device_put(x, NamedSharding(self.mesh, _WHOLE))
 
     @property
+    def _schema(self) -> Schema:  # type: ignore[override]
+        return self.sharding._schema
+
+    @property
     def _kinds(self) -> tuple[str, ...]:
         return ("tables",) if self.optimizer is None else ("tables", "means", "squares")
 
@@ -172,23 +186,24 @@ class ShardedEmbeddingTables(Trained):
         on_devices = self._on_devices(partial(f, place), self._split, self._split)
         return jax.jit(on_devices, donate_argnums=donated)
 
-    def _spread(self, x: Any) -> jax.Array:
+    def _spread(self, name: str, x: Any) -> jax.Array:
+        if isinstance(x, np.ndarray):  # Without x64, `device_put` would cut ids in silence.
+            is_raw = name == "indices" and self._schema.hashed and x.dtype.kind in "iu"
+            if is_raw and x.ndim == 2 and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+                x = x.astype("<u8", "C")[..., None].view("<u4")
+            x = narrowed(_OP, name, x)
         if isinstance(x, jax.core.Tracer):
             return sharded_as(x, NamedSharding(self.mesh.abstract_mesh, self._split))
         return jax.device_put(x, NamedSharding(self.mesh, self._split))
 
-    def _is_here(self, place: Place) -> Any:
-        return place.is_split | (lax.axis_index(self.axis) == place.owner)
-
-    def _with_part(self, place: Place, stack: jax.Array, part: jax.Array) -> jax.Array:
+    def _with_part(self, place: Place, stack: jax.Array, part: jax.Array, device: Any) -> jax.Array:
         rows = slice(place.start, place.start + place.share)
-        return stack.at[rows].set(
-            jnp.where(self._is_here(place), part.astype(stack.dtype), stack[rows])
-        )
+        is_here = place.is_split | (device == place.owner)
+        return stack.at[rows].set(jnp.where(is_here, part.astype(stack.dtype), stack[rows]))
 
     def _stacked(self, place: Place, stack: jax.Array, x: jax.Array) -> jax.Array:
         part = x if place.is_split else lax.all_gather(x, self.axis, tiled=True)[: place.share]
-        return self._with_part(place, stack, part)
+        return self._with_part(place, stack, part, lax.axis_index(self.axis))
 
     def _unstacked(self, place: Place, stack: jax.Array) -> jax.Array:
         part, count = stack[place.start : place.start + place.share], self.mesh.shape[self.axis]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ops_torch._migrations.checkpoints import with_floats
-from ops_torch._tables.sharded_rows import ShardedRows
+from ops_torch._tables.sharded_rows import RowLayout, ShardedRows
 from ops_torch.nn import EmbeddingTables, ShardedEmbeddingTables
 
 
@@ -62,7 +62,7 @@ class _OldShardedTables(ShardedEmbeddingTables):
         old = _OldModule(state, "sharding", "_group", "_rank")
         sharding, rank = old.fields["sharding"], old.fields["_rank"]
         pieces = {piece.table: piece for piece in sharding.pieces(rank)}
-        layouts = self._layouts(sharding, old.fields["_group"], rank, 1)
+        layouts = RowLayout.of_tables(sharding._placement, old.fields["_group"], rank, 1)
 
         def rows_of(number: int, stacks: list[Tensor]) -> Tensor:
             stack, _, _, start, _ = sharding._placement.places[number]
@@ -73,7 +73,7 @@ class _OldShardedTables(ShardedEmbeddingTables):
         for kind, stacks in old.arrays.items():
             old.arrays[kind] = stacks and [rows_of(i, stacks) for i in range(len(layouts))]
         Module.__setstate__(self, state)
-        self._hold_shards(sharding, old.parameters(), old.optimizer)
+        self._hold_shards(sharding._schema, old.parameters(), old.optimizer)
         self.tables.train(self.training)
         old.resume(self, ShardedEmbeddingTables)
 

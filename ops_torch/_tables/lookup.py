@@ -41,7 +41,8 @@ def look_up(
 ) -> Tensor:
     """What `embedding.lookup` gives, in float32 or wider. Only the batch is checked here.
 
-    Tables that `are_shards` are no leaves, but hand their gradients on to leaves as they are.
+    Tables that `are_shards` are no leaves, but hand their gradients on to leaves as they are. Their
+    batch and cotangent are buffers of the exchange, which nothing else writes to.
     """
     if isinstance(indices, Proxy):  # torch.fx records the call whole.
         arguments = (list(tables), params, indices, offsets, weights, stepper)
@@ -56,7 +57,7 @@ def look_up(
         if can_be_lazy(tables, are_shards):
             if is_dynamo_compiling():
                 return _in_graph(MARKER, tuple(_checked(bags)), dtype, *tables)
-            return _apply((bags, dtype, stepper), weights, *tables)
+            return _apply((bags, dtype, stepper, are_shards), weights, *tables)
     return _run(bags, tables, dtype)[1]
 
 
@@ -83,13 +84,13 @@ def can_be_lazy(tables: Sequence[Tensor], are_shards: bool = False) -> bool:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _in_graph(marker: Tensor, bags: tuple[Any, ...], dtype: str, *tables: Tensor) -> Tensor:
-    return _apply((Bags(*bags), dtype, None), bags[2], *tables)
+    return _apply((Bags(*bags), dtype, None, False), bags[2], *tables)
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, weights: Tensor | None, *tables: Tensor) -> Tensor:
-        bags, dtype, ctx.stepper = call
+        bags, dtype, ctx.stepper, ctx.is_private = call
         bags, result = _run(bags, tables, dtype)
         ctx.params, ctx.tables = bags.params, tables
         ctx.set_materialize_grads(False)
@@ -112,7 +113,7 @@ class _Lookup(torch.autograd.Function):
             and stepper.takes(bags, tables, wanted, cotangent)
         ):
             return None, of_weights, *[None] * len(tables)
-        return None, of_weights, *row_gradients(bags, tables, wanted, cotangent)
+        return None, of_weights, *row_gradients(bags, tables, wanted, cotangent, ctx.is_private)
 
 
 def _has_to_be_dense(cotangent: Tensor) -> bool:
@@ -124,12 +125,16 @@ def _has_to_be_dense(cotangent: Tensor) -> bool:
     return is_traced or torch.is_grad_enabled() or _private.is_batched(cotangent)
 
 
-def _copy(x: Tensor | None) -> Any:
-    return None if x is None else x.clone(memory_format=torch.contiguous_format)
+def _kept(x: Tensor | None, is_private: bool) -> Any:
+    return x if x is None or is_private else x.clone(memory_format=torch.contiguous_format)
 
 
 def row_gradients(
-    bags: Bags, tables: Sequence[Tensor], wanted: Sequence[bool], cotangent: Tensor
+    bags: Bags,
+    tables: Sequence[Tensor],
+    wanted: Sequence[bool],
+    cotangent: Tensor,
+    is_private: bool = False,
 ) -> Sequence[Tensor | None]:
     """What a lookup's backward pass returns for its tables."""
     if _has_to_be_dense(cotangent):
@@ -137,7 +142,7 @@ def row_gradients(
         widths = [x.shape[1] for x in tables]
         return table_gradients(TORCH, bags, tables, widths, cotangent, names)
     # A loader may fill the same buffers again before the step.
-    indices, offsets, weights, copy = (_copy(x) for x in (*bags[:3], cotangent))
+    indices, offsets, weights, copy = (_kept(x, is_private) for x in (*bags[:3], cotangent))
     shapes, used = [x.shape for x in tables], set(bags.tables)
     lookup = SavedLookup(Bags(indices, offsets, weights, *bags.params), shapes, copy)
     is_traced, device = _private.is_fake_or_traced(), cotangent.device

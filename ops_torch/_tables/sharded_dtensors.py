@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 from typing import Any, TypeAlias
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -83,6 +84,25 @@ def as_dtensor(x: ShardedRows) -> DTensor:
     return saved
 
 
+def _gathered(given: DTensor, like: ShardedRows) -> Tensor | None:
+    """The whole of `given`, or None if any rank has read the file of another.
+
+    A DTensor from a file trusts the mesh that it was saved with, and would gather in silence.
+    """
+    if given.placements != (Shard(0),):
+        return given.full_tensor()
+    mesh, here, local = given.device_mesh, _mesh_of_group(like), given.to_local()
+    if mesh.mesh.tolist() != here.mesh.tolist():
+        is_live = dist.get_process_group_ranks(mesh.get_group()) == mesh.mesh.tolist()
+        return given.full_tensor() if is_live else None
+    local = local if like.is_meta else local.to(like.device)
+    is_foreign = mesh.get_coordinate() != here.get_coordinate()
+    if like.row_layout.ranks().max(local.new_full((1,), is_foreign, dtype=torch.int32)):
+        return None
+    layout: Any = {"shape": given.shape, "stride": given.stride()}
+    return DTensor.from_local(local, here, given.placements, **layout).full_tensor()
+
+
 def rows_in(given: DTensor, like: ShardedRows) -> Tensor:
     """This rank's rows of `like`, taken from a DTensor. Only another layout needs a gather."""
     wanted = _plain_dtensor(like)
@@ -90,7 +110,7 @@ def rows_in(given: DTensor, like: ShardedRows) -> Tensor:
     if (mesh.mesh.tolist(), given.placements) == (here.mesh.tolist(), wanted.placements):
         if mesh.get_coordinate() == here.get_coordinate():
             return given.to_local().reshape(len(like.local_rows), *given.shape[1:])
-    elif len(whole := given.full_tensor()) == len(like):
+    elif (whole := _gathered(given, like)) is not None and len(whole) == len(like):
         return whole[like.row_layout.rows]
     raise ValueError(
         "a sharded table: this rank's rows were saved by another rank. To load with another "

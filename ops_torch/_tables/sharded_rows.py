@@ -6,14 +6,16 @@ to meet plain tensors, as it must when one call clips or steps a whole model.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ops_core._distributed.group import Group
+from ops_core._distributed.placement import Placement
 from ops_torch import _private
 from ops_torch._group import ACROSS
 from ops_torch._tables.gradient import Contents, RowGradient
@@ -30,6 +32,12 @@ class RowLayout(NamedTuple):
     group: Any
     rank: int
     gradient_scale: float  # 1 for the gradient of the ranks' summed losses, or 1 / ranks.
+
+    @staticmethod
+    def of_tables(plan: Placement, group: Any, rank: int, scale: float) -> list[RowLayout]:
+        held = [{x.table: x.rows for x in plan.pieces(other)} for other in range(plan.devices)]
+        counts = [[rows.get(name, 0) for rows in held] for name in plan.schema.names]
+        return [RowLayout((0, *accumulate(rows)), group, rank, scale) for rows in counts]
 
     @property
     def rows(self) -> slice:
@@ -111,17 +119,22 @@ class ShardedRows(Tensor):
         return f"ShardedRows(rows {rows.start}:{rows.stop} of {len(self)}, {self.local_rows!r})"
 
 
-def local_parts(tables: Sequence[ShardedRows], read: set[int]) -> Sequence[Tensor]:
-    """This rank's rows of each table. Those numbered in `read` get a gradient on every rank."""
+def local_parts(
+    tables: Sequence[ShardedRows], read: set[int], scales: bool = True
+) -> Sequence[Tensor]:
+    """This rank's rows of each table. Those numbered in `read` get a gradient on every rank.
+
+    Without `scales`, the caller applies the layouts' `gradient_scale`.
+    """
     if torch.is_grad_enabled():
-        return _ToLocal.apply(read, *tables)
+        return _ToLocal.apply(read, scales, *tables)
     return [x.local_rows for x in tables]
 
 
 class _ToLocal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, read: set[int], *tables: ShardedRows) -> Any:
-        ctx.read, ctx.tables, ctx.is_taken = read, tables, False
+    def forward(ctx: Any, read: set[int], scales: bool, *tables: ShardedRows) -> Any:
+        ctx.read, ctx.scales, ctx.tables, ctx.is_taken = read, scales, tables, False
         ctx.set_materialize_grads(False)
         parts = tuple(x.local_rows.detach() for x in tables)
         ctx.mark_non_differentiable(*[y for x, y in zip(tables, parts) if not x.requires_grad])
@@ -132,17 +145,17 @@ class _ToLocal(torch.autograd.Function):
         gradients: list[Tensor | None] = [None] * len(cotangents)
         for number in ctx.read:
             table, g = ctx.tables[number], cotangents[number]
-            if not ctx.needs_input_grad[1 + number]:
+            if not ctx.needs_input_grad[2 + number]:
                 continue
             if g is None and ctx.is_taken:  # A stepper has the gradient already.
                 continue
             if g is None:  # Clipping and unscaling are collective, so no rank may skip a table.
                 g = RowGradient(Contents([]), table.local_rows.shape, table.dtype, table.device)
-            elif (scale := table.row_layout.gradient_scale) != 1:
+            elif ctx.scales and (scale := table.row_layout.gradient_scale) != 1:
                 g = g * scale
             wrap = _FromLocal.apply if g.requires_grad else ShardedRows
             gradients[number] = wrap(g, table.row_layout)
-        return None, *gradients
+        return None, None, *gradients
 
 
 class _FromLocal(torch.autograd.Function):
@@ -203,6 +216,15 @@ def laid_out_as(table: ShardedRows, x: Any) -> Any:
         local = _rows_beside(like, x.detach() if type(x) is torch.nn.Parameter else x)
     is_slice = local.untyped_storage().nbytes() > local.nbytes  # It would keep the rest alive.
     return table._with(local.clone() if is_slice else local)
+
+
+def lay_out_entries(state_dict: dict[str, Any], entries: Mapping[str, ShardedRows]) -> None:
+    """Shards a checkpoint's entries like those of the module that is about to load them."""
+    for key, x in entries.items():
+        if key in state_dict:
+            state_dict[key] = laid_out_as(x, state_dict[key])
+        elif len(x.local_rows) == 0:  # A rank needs no entry for a table that it has none of.
+            state_dict[key] = x.detach()
 
 
 @contextmanager

@@ -99,14 +99,35 @@ def check_way(way, placement, other_placement, folder):
 
 
 def check_the_file_of_another_rank():
-    tables = ShardedEmbeddingTables({"a": (6, 1), "b": (9, 1)})
+    tables = ShardedEmbeddingTables({"a": (6, 1), "b": (9, 1)}, placement="rows")
     files = [None] * dist.get_world_size()
     dist.all_gather_object(files, stored([tables.state_dict(), tables]))
     state, other = torch.load(io.BytesIO(files[dist.get_rank() - 1]), weights_only=False)
     with pytest.raises(ValueError, match="saved by another rank"):
         tables.load_state_dict(state)
+    first = torch.load(io.BytesIO(files[0]), weights_only=False)[0]
+    with pytest.raises(ValueError, match="saved by another rank"):
+        ShardedEmbeddingTables({"a": (6, 1), "b": (9, 1)}).load_state_dict(first)
     with pytest.raises(ValueError, match=r"has the rows that rank \d saved"):
         other(torch.tensor([0, 0]), torch.arange(3))
+
+
+def check_files_from_when_the_default_was_rows():
+    """Each rank's own file, with the flat keys that release 0.2.0 gave an optimiser's state."""
+    old = ShardedEmbeddingTables(SHAPES, embedding.Adam(0.1), placement="rows", **POOLED)
+    old(*batch(dist.get_rank(), 0)).sin().sum().backward()
+    state = old.state_dict()
+    flat = {key: x for key, x in state.items() if not key.startswith("tables.")}
+    state, flat = torch.load(io.BytesIO(stored([state, flat])))
+    new, other = (ShardedEmbeddingTables(SHAPES, embedding.Adam(0.1), **POOLED) for _ in range(2))
+    assert len(new["items"].to_local()) in (0, 30)
+    new.load_state_dict(state)
+    other.load_state_dict({key: state[key] for key in state.keys() - flat.keys()}, strict=False)
+    other.as_optimizer().load_state_dict(flat)
+    for module in (old, new, other):
+        module(*batch(dist.get_rank(), 1)).sin().sum().backward()
+    for module in (new, other):
+        assert_close(*[get_model_state_dict(x, options=FULL) for x in (module, old)])
 
 
 def check_assigning_to_meta_tables(folder):
@@ -142,9 +163,10 @@ def check_what_release_0_2_0_stored():
 
 def check_resuming(folder):
     check_way("ours", "tables", MIXED, folder / "ours")
-    check_way("stock", "rows", "tables", folder / "stock")
+    check_way("stock", "rows", "auto", folder / "stock")
     check_way("in backward", MIXED, {"items": 2}, folder / "in backward")
     check_way("beside", "rows", MIXED, folder / "beside")
     check_the_file_of_another_rank()
+    check_files_from_when_the_default_was_rows()
     check_assigning_to_meta_tables(folder / "assigned")
     check_what_release_0_2_0_stored()

@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 from loops_rank import check_loops
 from resuming_rank import check_resuming
+from routes_rank import check_routes
 from split_cases import RANKS, bad_cases, cases, cotangent, is_float
 from tables_rank import check_tables
+from torchrec_rank import check_torchrec
 
 from ops_torch import distributed
 from parity._torch import to_numpy, to_tensor
@@ -72,7 +74,9 @@ def main():
         got["subgroup"] = outcome(*prepared(good["max-ids"], pair))
     check_tables(FOLDER)
     check_loops()
+    check_routes()
     check_resuming(FOLDER)
+    check_torchrec(FOLDER)
     compiled = ["softmax-ids", "gather-table-min", "exchange"]
     if BACKEND == "inductor":
         compiled += [

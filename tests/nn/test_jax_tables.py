@@ -356,6 +356,23 @@ def test_too_small_a_capacity_changes_nothing():
     assert_same(JAX, arrays_of(tables), before)
 
 
+def test_sharded_hashed_tables_read_the_same_rows():
+    options = {"hashed": {"items": True}}
+    whole, tables = tables_with(None, **options), sharded(None, 4, "auto", **options)
+    tables.restore(arrays_of(whole))
+    ids, offsets, weights = stacked(range(4))
+    ids = ids.astype(np.int64)
+    ids[2, : offsets[2, 3]] = np.resize([-1, 2**32 + 5, -(2**63), 30], offsets[2, 3])
+    expected = whole(*joined(ids, offsets, weights))
+    assert_close(JAX, nnx.jit(lambda tables: tables(ids, offsets, weights))(tables), expected)
+    # As an argument of `jit` the ids are cut. Only one device sees that, and all have to raise.
+    ids[[0, 1, 3]] = 0
+    with pytest.raises(Exception, match="raw ids may have been cut to 32 bits"):
+        jax.jit(tables.__call__)(ids, offsets, weights).block_until_ready()
+    columns = {"seen": [[2**40]], "user": [3], "tag": [1], "bought": [[-1]]}
+    assert_same(JAX, tables.batch(columns), whole.batch(columns))
+
+
 def test_sharded_tables_are_neither_gathered_nor_copied():
     shapes = {name: (400_000, width) for name, (_, width) in SHAPES.items()}
     tables = sharded(embedding.Adagrad(0.1), 4, MIXED, shapes=shapes)

@@ -106,6 +106,16 @@ class Schema:
     def widths(self) -> list[int]:
         return [width for _, width in self.shapes]
 
+    @property
+    def heights(self) -> list[int]:
+        return [rows for rows, _ in self.shapes]
+
+    def width_of(self, feature: int) -> int:
+        return self.shapes[self.features[feature]][1]
+
+    def reduce_of(self, feature: int) -> str:
+        return self.reduce if isinstance(self.reduce, str) else self.reduce[feature]
+
     def options(self) -> dict[str, Any]:
         """The keyword arguments to pass to `lookup` and `update`."""
         return {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,11 @@ class Batch(NamedTuple):
     def bounds(self) -> Tensor:
         """The offsets at which one key's ids end and the next one's begin."""
         return self.offsets.index_select(0, _starts(self.strides, self.offsets))
+
+    def counts(self) -> list[int]:
+        """Each key's number of ids, between those of the slack before and after."""
+        cuts = [0, *self.bounds().tolist(), self.ids.shape[0]]
+        return [stop - start for start, stop in pairwise(cuts)]
 
 
 def _starts(strides: list[int], like: Tensor) -> Tensor:

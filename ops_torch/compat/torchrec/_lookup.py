@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import update_wrapper
-from itertools import pairwise
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -19,7 +18,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 from ops_torch import _private
 from ops_torch._devices import why_no_kernels
 from ops_torch._tables.lookup import look_up, lookup_params
-from ops_torch.compat.torchrec._batches import bags_of, batch_of
+from ops_torch.compat.torchrec._batches import Batch, bags_of, batch_of
 from ops_torch.compat.torchrec._stepper import CollectionStepper
 
 COLLECTIONS = (torchrec.EmbeddingBagCollection, torchrec.EmbeddingCollection)
@@ -44,6 +43,11 @@ def layers_of(collection: Any) -> Mapping[str, Any]:
     return children["embedding_bags" if "embedding_bags" in children else "embeddings"]._modules
 
 
+def configs_of(collection: Any) -> Sequence[Any]:
+    pools = type(collection) is torchrec.EmbeddingBagCollection
+    return collection.embedding_bag_configs() if pools else collection.embedding_configs()
+
+
 class CollectionLookup:
     """Looks up all of a collection's tables on our kernels, or else runs TorchRec's `forward`.
 
@@ -56,7 +60,7 @@ class CollectionLookup:
     def __init__(self, stock: Any) -> None:
         self.stock, self._op = stock, type(stock).__name__
         self._pools = type(stock) is torchrec.EmbeddingBagCollection
-        configs = stock.embedding_bag_configs() if self._pools else stock.embedding_configs()
+        configs = configs_of(stock)
         self._keys = [key for config in configs for key in config.feature_names]
         self._names = [name for names in get_embedding_names_by_table(configs) for name in names]
         self._numbers = [i for i, config in enumerate(configs) for _ in config.feature_names]
@@ -81,7 +85,7 @@ class CollectionLookup:
             _STEPPERS.update(dict.fromkeys(layers_of(self.stock).values(), stepper))
 
     def __reduce__(self) -> Any:
-        return CollectionLookup, (self.stock,)
+        return type(self), (self.stock,)
 
     @property
     def forward(self) -> MethodType:
@@ -92,6 +96,11 @@ class CollectionLookup:
 
     def refusal(self) -> str | None:
         """Why the lookup cannot run on our kernels, or None."""
+        if reason := self.refusal_of_layers():
+            return reason
+        return why_no_kernels(next(iter(layers_of(self.stock).values())).weight.device)
+
+    def refusal_of_layers(self) -> str | None:
         kind = torch.nn.EmbeddingBag if self._pools else torch.nn.Embedding
         layers, has_stepper = layers_of(self.stock), "_stepper" in self.stock._modules
         if len(layers) != len(self._modes):
@@ -109,7 +118,7 @@ class CollectionLookup:
                 return f"table {name!r} asks for a sparse or a scaled gradient"
             if fields.get("mode") != mode:
                 return f"the mode of table {name!r} is not that of its config"
-        return why_no_kernels(layer.weight.device)
+        return None
 
     def __call__(self, features: Any) -> Any:
         if isinstance(features, torch.fx.Proxy):
@@ -132,19 +141,21 @@ class CollectionLookup:
     def _sequences(self, features: Any, tables: Sequence[Tensor], stepper: Any) -> Any:
         batch = batch_of(self._op, features, self._keys, False)
         # Each key's ids count as one bag, so the keys' strides may differ.
-        bounds = batch.bounds()
-        cuts = [0, *bounds.tolist(), batch.ids.shape[0]]
-        counts = [stop - start for start, stop in pairwise(cuts)]  # The outer two are slack.
-        ids = batch.ids.split(counts)[1:-1]
+        bounds, counts = batch.bounds(), batch.counts()
         if stepper is None:
             # With a lookup for each feature, a table whose results go unused gets no gradient.
             offsets = torch.nn.functional.pad(bounds.diff()[:, None], (1, 0))
+            ids = batch.ids.split(counts)[1:-1]
             parts = zip(self._numbers, self._params_by_feature, ids, offsets.unbind())
             rows = [look_up([tables[i]], params, x, ends) for i, params, x, ends in parts]
         else:
             # The parts of an ordinary split could not be changed in place.
             joined = look_up(tables, self._params, batch.ids, bounds, stepper=stepper)
             rows = list(joined.unsafe_split_with_sizes(counts)[1:-1])
+        return self._by_name(batch, counts, rows)
+
+    def _by_name(self, batch: Batch, counts: list[int], rows: Sequence[Tensor]) -> Any:
+        ids = batch.ids.split(counts)[1:-1]
         lengths, need_indices = batch.offsets.diff().split(batch.strides), self.stock._need_indices
         return {
             name: torchrec.JaggedTensor(x.float(), index if need_indices else None, sizes)

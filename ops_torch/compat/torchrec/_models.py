@@ -15,6 +15,8 @@ from ops_torch import _private
 from ops_torch._tables.steps import zeros
 from ops_torch.compat._reports import NOT_ACCELERATED, modules_of
 from ops_torch.compat.torchrec._lookup import COLLECTIONS, CollectionLookup, layers_of
+from ops_torch.compat.torchrec._sharded import ShardedCollectionLookup, ShardedCollectionStepper
+from ops_torch.compat.torchrec._sharding import shard
 from ops_torch.compat.torchrec._stepper import CollectionStepper, check_layers
 
 _SHARDED = (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection)
@@ -25,7 +27,9 @@ def _has_other_forward(collection: Any) -> bool:
     return "forward" in vars(collection) and not hasattr(collection, "_lookup")
 
 
-def accelerate(model: torch.nn.Module, optimizer: Optimizer | None) -> None:
+def accelerate(
+    model: torch.nn.Module, optimizer: Optimizer | None, placement: Any, group: Any
+) -> None:
     """Checks all collections before it changes any, so that an error leaves the model as it was."""
     modules = [module for _, module in modules_of("accelerate", model)]
     found = [module for module in modules if type(module) in COLLECTIONS]
@@ -38,6 +42,15 @@ def accelerate(model: torch.nn.Module, optimizer: Optimizer | None) -> None:
             raise ValueError("accelerate: pass an optimizer before DistributedModelParallel")
         for collection in found:
             _check_can_step(collection)
+    if placement is not None or group is not None:
+        if is_sharded:
+            raise ValueError("accelerate: DistributedModelParallel has sharded this model already")
+        if any(map(_has_other_forward, found)):
+            raise ValueError(
+                "accelerate: pass a placement before a collection's forward is replaced"
+            )
+        if filled := [collection for collection in found if layers_of(collection)]:
+            shard(modules, filled, "auto" if placement is None else placement, group)
     for collection in found:
         if _has_other_forward(collection) or not layers_of(collection):
             continue
@@ -47,7 +60,9 @@ def accelerate(model: torch.nn.Module, optimizer: Optimizer | None) -> None:
         for table in collection.parameters():
             _move_to_huge_pages(table)
         if optimizer is not None:
-            collection._stepper = CollectionStepper(collection, optimizer, layers_of(collection))
+            has_shards = isinstance(collection._lookup, ShardedCollectionLookup)
+            kind = ShardedCollectionStepper if has_shards else CollectionStepper
+            collection._stepper = kind(collection, optimizer, layers_of(collection))
             collection._lookup.keep_stepper_alive()
 
 

@@ -32,10 +32,12 @@ class CollectionStepper(Stepper):
     __module__ = "ops_torch.compat.torchrec"
     __jit_unused_properties__: ClassVar[list[str]] = ["learning_rate"]
     __jit_ignored_attributes__: ClassVar[list[str]] = ["optimizer", "group", "places", "state"]
+    _is_for_shards = False
 
     def __init__(self, collection: Any, optimizer: Optimizer, layers: Mapping[str, Any]) -> None:
         self._collection: Callable[[], Any] = weakref.ref(collection)
-        super().__init__(type(collection).__name__, optimizer, _places(layers), copyable=True)
+        op, places = type(collection).__name__, _places(layers)
+        super().__init__(op, optimizer, places, is_sharded=self._is_for_shards, copyable=True)
         self.train(collection.training)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -61,13 +63,16 @@ class CollectionStepper(Stepper):
             )
 
     def before_lookup(self, layers: Mapping[str, Any]) -> None:
-        """Follows tables that were replaced without a call of any hook."""
         if _private.is_data_parallel(least_ranks=1) and any(
             _MARKS[0] in vars(x) for x in self._tables
         ):
             # With marked tables, DDP would not even average the other parameters' gradients.
             reason = "DistributedDataParallel cannot take them"
-            self._refuse(reason, "Shard them with DistributedModelParallel, or make")
+            self._refuse(reason, "Shard them with accelerate's placement=, or make")
+        self.follow_layers(layers)
+
+    def follow_layers(self, layers: Mapping[str, Any]) -> None:
+        """Follows tables that were replaced without a call of any hook."""
         for (held, key), layer, table in zip(self.places.values(), layers.values(), self._tables):
             # `DistributedModelParallel` replaces unsharded meta tables directly in the dict.
             if held is not layer._parameters or (table.is_meta and not held[key].is_meta):
