@@ -11,12 +11,13 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from ops_core._arrays import as_matrix
 from ops_core._backend import Tensor
 from ops_core._primitives.filters import contract_filter
 from ops_core._rewriting import costs
-from ops_core._rewriting.graph import Graph, product
+from ops_core._rewriting.graph import Graph, product, with_rank
 from ops_core._rewriting.values import Ids, Term, width
 
 
@@ -27,6 +28,22 @@ def has_filter(term: Term, ends: int) -> bool:
     basis, matrix = term.projection.basis, term.projection.matrix
     is_one_filter = width(basis.shape) == basis.shape[-1] and matrix.shape[1] == term.shape[-1]
     return is_one_filter and costs.fuses_projection(*matrix.shape)
+
+
+def with_bias_apart(term: Term) -> tuple[Term, ...]:
+    """Splits `x[s] * (basis @ W + bias)` in two, if no other factor weights the edges.
+
+    As a basis function, the bias would go with a constant. That has a cotangent of zeros, by which
+    a second derivative would carry a NaN from `x` to the bias.
+    """
+    if (
+        not (term.projection and term.projection.bias is not None and has_filter(term, 1))
+        or term.arrays
+    ):
+        return (term,)
+    bias = with_rank(term.projection.bias, len(term.shape))
+    unbiased = replace(term, projection=term.projection._replace(bias=None))
+    return unbiased, replace(term, arrays=(bias,), projection=None)
 
 
 def is_pair(term: Term, columns: int) -> bool:

@@ -44,7 +44,8 @@ def _by_segment(graph: Graph, rows: Rows, ids: Ids) -> Tensor:
 
 def _part_by_segment(graph: Graph, part: Sum, ids: Ids) -> Tensor:
     """Factors that are the same throughout a segment move past its sum."""
-    shared, rests = zip(*(_split_shared(graph, term, ids) for term in part))
+    terms = [x for term in part for x in filters.with_bias_apart(term)]
+    shared, rests = zip(*(_split_shared(graph, term, ids) for term in terms))
     filtered = filters.sums_by_segment(graph, [x for x in rests if filters.has_filter(x, 1)], ids)
 
     def summed(factors: Sequence[Tensor], rest: Term) -> Tensor:

@@ -45,8 +45,9 @@ def test_random_programs(seed):
     check_program(seed)
 
 
-def test_the_second_derivative_of_a_minimum_spreads_no_nan():
-    assert any(entry.outcome == "segment_min" for entry in check_program(1224))
+@pytest.mark.parametrize(("seed", "outcome"), [(1224, "segment_min"), (1542, "with a projection")])
+def test_a_second_derivative_spreads_no_nan(seed, outcome):
+    assert any(outcome in entry.outcome for entry in check_program(seed))
 
 
 @pytest.mark.slow
