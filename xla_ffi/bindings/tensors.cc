@@ -3,6 +3,7 @@
 #include "bindings/tensors.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "bindings/backends.h"
 #include "bindings/overlap.h"
@@ -104,8 +105,13 @@ DType dtype_of(PyObject* dtype) {
 static Tensor read_tensor(PyObject* object, void* implementation) {
   Tensor tensor;
   Array& array = tensor.array;
-  tensor.dtype = kDtype.of(object);
-  array.dtype = dtype_of(tensor.dtype);
+  // torch's number for a dtype is far cheaper to read than its object, so each is looked up once.
+  static std::pair<PyObject*, DType> dtypes[UINT8_MAX + 1];
+  int32_t number = 0;
+  torch_functions.scalar_type(&implementation, &number);
+  auto& known = dtypes[static_cast<uint8_t>(number)];
+  if (!known.first) known = {kDtype.of(object), dtype_of(kDtype.of(object))};
+  std::tie(tensor.dtype, array.dtype) = known;
   const dlpack::View view = view_of(object);
   tensor.device = view.device;
   if (view.device.type != Device::kCpu && view.device.type != cuda_device_type) {

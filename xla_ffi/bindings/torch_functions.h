@@ -18,6 +18,7 @@ struct TorchFunctions {
                           void (*body)(int64_t, int64_t, void*), void* context);
   int32_t (*thread_count)(uint32_t* count);
   int32_t (*device_type)(void* const* tensor, int32_t* type);
+  int32_t (*scalar_type)(void* const* tensor, int32_t* type);
   int32_t (*storage_bytes)(void* const* tensor, int64_t* bytes);
   int32_t (*storage_offset)(void* const* tensor, int64_t* elements);
 
@@ -31,6 +32,7 @@ struct TorchFunctions {
     find(parallel_for, "torch_parallel_for");
     find(thread_count, "torch_get_num_threads");
     find(device_type, "aoti_torch_get_device_type");
+    find(scalar_type, "aoti_torch_get_dtype");
     find(storage_bytes, "aoti_torch_get_storage_size");
     find(storage_offset, "aoti_torch_get_storage_offset");
   }

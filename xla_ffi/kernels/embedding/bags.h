@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <ranges>
 #include <string>
 
 #include "declared/embedding_dots_v1.h"
@@ -18,8 +17,10 @@ namespace jagged {
 
 inline std::vector<std::string_view> entries_of(std::string_view list) {
   std::vector<std::string_view> entries;
-  for (const auto entry : std::views::split(list, ',')) {
-    entries.emplace_back(entry.begin(), entry.end());
+  entries.reserve(std::ranges::count(list, ',') + 1);
+  for (size_t begin = 0, end = 0; !list.empty() && end < list.size(); begin = end + 1) {
+    for (end = begin; end < list.size() && list[end] != ',';) ++end;
+    entries.push_back(list.substr(begin, end - begin));
   }
   return entries;
 }
@@ -35,6 +36,7 @@ inline std::vector<EmbeddingTable> tables_of(std::span<const Array> arrays,
   const auto counts = entries_of(bits);
   expect(counts.empty() || counts.size() == arrays.size(), "bits for each table");
   std::vector<EmbeddingTable> tables;
+  tables.reserve(arrays.size());
   for (size_t i = 0; i < arrays.size(); ++i) {
     tables.emplace_back(arrays[i].matrix(), counts.empty() ? 0 : number_in(counts[i]));
   }
@@ -78,6 +80,7 @@ struct Bags {
     expect(offsets.size > 0 && (offsets.size - 1) % count == 0, "as many bags for each feature");
     size = (offsets.size - 1) / count;
     int64_t width = 0;
+    features.reserve(count);
     for (int64_t f = 0; f < count; ++f) {
       const int64_t number = number_in(numbers[f]);
       expect(is_within(number, std::ssize(tables)), "features that name a table");
