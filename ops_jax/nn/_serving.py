@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 
 from ops_core import _checks as check
-from ops_core._ops.embedding.quantized import bits_by_table
+from ops_core._ops.embedding.quantized import bits_by_table, refuse_sharded
 from ops_core._ops.embedding.schema import Schema
 from ops_jax import embedding
 from ops_jax.nn._sharded import ShardedEmbeddingTables
@@ -54,8 +54,7 @@ def quantize(model: nnx.Module, bits: int | Mapping[str, int] = 8) -> Any:
     """
     parts = [x for _, x in nnx.iter_modules(model)] if isinstance(model, nnx.Module) else []
     if any(isinstance(part, ShardedEmbeddingTables) for part in parts):
-        got = "sharded ones. Load their checkpoint into EmbeddingTables first"
-        raise TypeError(check.wrong(_OP, "model", "hold EmbeddingTables", got))
+        refuse_sharded(_OP)
     names = [part._schema.names for part in parts if isinstance(part, EmbeddingTables)]
     if not names:
         raise TypeError(check.wrong(_OP, "model", "hold EmbeddingTables", "none"))

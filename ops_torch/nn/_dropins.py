@@ -30,7 +30,7 @@ _INTEGERS = (torch.int32, torch.int64)
 _index_select = public(index_select)
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
     reduce: str
     padding_idx: int | None
     scale_grad_by_freq: bool = False
@@ -41,7 +41,7 @@ def _flat(x: Tensor) -> Tensor:
     return (x.values() if x.is_nested else x).reshape(-1)
 
 
-def _bags(ids: Tensor, offsets: Tensor | None, weights: Tensor | None, options: _Options) -> Bags:
+def as_bags(ids: Tensor, offsets: Tensor | None, weights: Tensor | None, options: Options) -> Bags:
     """Converts a batch from torch's form to ours: offsets with their end, and -1 for padding."""
     if options.reduce == "none":
         offsets = torch.arange(2, device=ids.device) * _flat(ids).shape[0]
@@ -61,7 +61,7 @@ class _RowGradientOf(torch.autograd.Function):
     """Returns a finished lookup's result, and in backward gives the table its lazy gradient."""
 
     @staticmethod
-    def forward(ctx: Any, result: Tensor, table: Tensor, options: _Options, *batch: Any) -> Tensor:
+    def forward(ctx: Any, result: Tensor, table: Tensor, options: Options, *batch: Any) -> Tensor:
         ctx.table, ctx.options = table, options
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*batch)
@@ -73,7 +73,7 @@ class _RowGradientOf(torch.autograd.Function):
         if cotangent is None:
             return (None,) * 6
         table, (ids, offsets, weights) = ctx.table, ctx.saved_tensors
-        bags = _bags(ids, offsets, weights, ctx.options)
+        bags = as_bags(ids, offsets, weights, ctx.options)
         dtype = torch.promote_types(table.dtype, torch.float32)
         if ctx.options.scale_grad_by_freq:
             in_order = bags.indices.sort().values
@@ -92,10 +92,10 @@ _apply = super(torch.autograd.Function, _RowGradientOf).apply
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _in_graph(marker: Tensor, result: Tensor, table: Tensor, options: Any, *batch: Any) -> Tensor:
-    return _apply(result, table, _Options(*options), *batch)
+    return _apply(result, table, Options(*options), *batch)
 
 
-def _with_gradient(result: Tensor, table: Tensor, options: _Options, *batch: Any) -> Tensor:
+def _with_gradient(result: Tensor, table: Tensor, options: Options, *batch: Any) -> Tensor:
     if not (table.requires_grad and torch.is_grad_enabled()):
         return result
     if is_dynamo_compiling():
@@ -132,7 +132,7 @@ def _gathered(table: Tensor, ids: Tensor) -> Tensor:
     return functional.embedding(ids, table)
 
 
-def _rows(table: Tensor, ids: Tensor, options: _Options) -> Tensor:
+def _rows(table: Tensor, ids: Tensor, options: Options) -> Tensor:
     return _with_gradient(_gathered(table.detach(), ids), table, options, ids, None, None)
 
 
@@ -141,7 +141,7 @@ def _renorm(layer: Any, ids: Tensor) -> None:
         torch.embedding_renorm_(layer.weight.detach(), _flat(ids), layer.max_norm, layer.norm_type)
 
 
-def _padding_of(layer: Any, table: Tensor) -> int | None:
+def padding_of(layer: Any, table: Tensor) -> int | None:
     """`padding_idx` as a row number. It may have been set to a negative one since `__init__`."""
     return None if layer.padding_idx is None else range(table.shape[0])[layer.padding_idx]
 
@@ -165,7 +165,7 @@ class Embedding(torch.nn.Embedding):
         if not is_scripting():  # noqa: SIM102
             if _is_covered(self, table, input):
                 _renorm(self, input)
-                options = _Options("none", _padding_of(self, table), self.scale_grad_by_freq)
+                options = Options("none", padding_of(self, table), self.scale_grad_by_freq)
                 return _rows(table, input, options)
         return functional.embedding(
             input,
@@ -238,13 +238,13 @@ def _is_whole(layer: EmbeddingBag, ids: Tensor, offsets: Any) -> bool:
 
 
 def _pooled(layer: EmbeddingBag, table: Tensor, ids: Tensor, offsets: Any, weights: Any) -> Tensor:
-    padding = _padding_of(layer, table)
+    padding = padding_of(layer, table)
     if layer.mode == "max" or layer.scale_grad_by_freq:
         learns = table.requires_grad and torch.is_grad_enabled()
         if learns and not (is_dynamo_compiling() or ids.is_nested) and _are_rows(ids, table):
             return _from_distinct_rows(layer, table, ids, offsets, weights)
         return layer._by_torch(table, ids, offsets, weights, padding, layer.max_norm)
-    options = _Options(layer.mode, padding, has_last_offset=layer.include_last_offset)
+    options = Options(layer.mode, padding, has_last_offset=layer.include_last_offset)
     result = _by_kernel(layer, table.detach(), ids, offsets, weights, options)
     if result is None:
         result = layer._by_torch(table.detach(), ids, offsets, weights, padding, layer.max_norm)
@@ -259,7 +259,7 @@ def _are_rows(ids: Tensor, table: Tensor) -> bool:
 
 
 def _by_kernel(
-    layer: EmbeddingBag, table: Tensor, ids: Tensor, offsets: Any, weights: Any, options: _Options
+    layer: EmbeddingBag, table: Tensor, ids: Tensor, offsets: Any, weights: Any, options: Options
 ) -> Tensor | None:
     """Pools on our kernel. None if torch's is as fast, as without padding, or might raise."""
     if table.dtype != torch.float64 and options.padding_idx is None:
@@ -272,7 +272,7 @@ def _by_kernel(
         layer.mode == "sum" and (weights.shape, weights.dtype) == (ids.shape, table.dtype)
     ):
         return None
-    bags = _bags(ids, offsets, weights, options)
+    bags = as_bags(ids, offsets, weights, options)
     if bags.offsets[0] != 0 or not _are_rows(_flat(ids), table):
         return None
     try:
@@ -286,9 +286,9 @@ def _from_distinct_rows(
 ) -> Tensor:
     """Runs torch's op, with its gradient, on a small table of the rows that the batch reads."""
     _renorm(layer, ids)
-    padding = _padding_of(layer, table)
+    padding = padding_of(layer, table)
     distinct, places = ids.unique(return_inverse=True)
-    rows = _rows(table, distinct, _Options("none", padding))
+    rows = _rows(table, distinct, Options("none", padding))
     place = [] if padding is None else (distinct == padding).nonzero().flatten().tolist()
     return layer._by_torch(
         rows, places.to(ids.dtype), offsets, weights, next(iter(place), None), None

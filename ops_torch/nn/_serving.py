@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from ops_core import _checks as check
 from ops_core._ops.embedding.arguments import with_batch
-from ops_core._ops.embedding.quantized import bits_by_table, check_layout
+from ops_core._ops.embedding.quantized import check_layout
 from ops_core._ops.embedding.schema import Schema
 from ops_core._primitives.embedding import lookup as kernels
 from ops_core._primitives.embedding.bags import Bags, joined, numbers_in
-from ops_torch import _private, embedding
+from ops_torch import _private
 from ops_torch._backend import TORCH
 from ops_torch._tables.fast_lookup import fast_lookup
 from ops_torch._tables.lookup import lookup_params
 from ops_torch.nn._base import WithSchema
-from ops_torch.nn._sharded import ShardedEmbeddingTables
-from ops_torch.nn._tables import EmbeddingTables
-
-_OP = "quantize"
 
 
 class QuantizedTables(WithSchema):
@@ -48,7 +43,7 @@ class QuantizedTables(WithSchema):
         if isinstance(weights, Tensor) and weights.is_floating_point():
             weights = weights.float()
         bags = Bags(self._rows(indices, offsets), offsets, weights, *self._params)
-        out = None if is_compiling() else fast_lookup(bags, tables, "float32", self._bits)
+        out = None if is_dynamo_compiling() else fast_lookup(bags, tables, "float32", self._bits)
         if out is None:
             out = kernels.lookup(
                 TORCH, with_batch(TORCH, bags, *bags[:3]), tables, self._bits, "float32"
@@ -66,35 +61,18 @@ class QuantizedTables(WithSchema):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def quantize(model: torch.nn.Module, bits: int | Mapping[str, int] = 8) -> Any:
-    """Makes a copy of a model for inference, in which all `EmbeddingTables` are quantised.
+class Plan(NamedTuple):
+    """How to quantise one module of a model."""
 
-    The copy is in `eval` mode, and has no optimiser's state. No float table is copied on the way.
+    schema: Schema
+    tables: list[Tensor]
+    names: Sequence[str]  # The keys of those tables in a mapping of bits.
+    wrap: Callable[[QuantizedTables], torch.nn.Module]
 
-    Args:
-        model: `EmbeddingTables`, or a module that holds some. If it is on the meta device, so is
-            the copy, which can then load a `state_dict` with `assign=True`.
-        bits: 8 or 4, or a mapping by table, which leaves the others at 8.
 
-    Returns:
-        The copy, with `QuantizedTables` in place of the tables.
-
-    >>> served = quantize(EmbeddingTables({"item": (9, 2)}, init=torch.nn.init.ones_), 4)
-    >>> served(*served.batch({"item": [[3, 4]]})).tolist()
-    [[2.0, 2.0]]
-    """
-    parts = list(model.modules()) if isinstance(model, torch.nn.Module) else []
-    if any(isinstance(part, ShardedEmbeddingTables) for part in parts):
-        got = "sharded ones. Load their checkpoint into EmbeddingTables first"
-        raise TypeError(check.wrong(_OP, "model", "hold EmbeddingTables", got))
-    found = [part for part in parts if isinstance(part, EmbeddingTables)]
-    if not found:
-        raise TypeError(check.wrong(_OP, "model", "hold EmbeddingTables", "none"))
-    copies: dict[int, Any] = {}
-    for part, counts in zip(found, bits_by_table(_OP, bits, [x._schema.names for x in found])):
-        if type(part).forward is not EmbeddingTables.forward or _private.has_hooks(part):
-            expected = "have neither hooks nor a `forward` of their own, which would be lost"
-            raise TypeError(check.wrong(_OP, "the tables", expected, type(part).__name__))
-        data = [embedding.quantize(x.detach(), n).data for x, n in zip(part._arrays(), counts)]
-        copies[id(part)] = QuantizedTables(part._schema, counts, data)
-    return copy.deepcopy(model, copies).eval()
+def check_unchanged(part: torch.nn.Module, kind: Any, has_our_forward: bool = False) -> None:
+    """Refuses a module with behaviour that its quantised form would lose."""
+    is_replaced = "forward" in vars(part) and not has_our_forward
+    if type(part).forward is not kind.forward or is_replaced or _private.has_hooks(part):
+        expected = "have neither hooks nor a `forward` of their own, which would be lost"
+        raise TypeError(check.wrong("quantize", "the tables", expected, type(part).__name__))

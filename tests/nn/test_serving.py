@@ -1,5 +1,6 @@
 """Models whose tables are quantised for inference."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -61,10 +62,10 @@ def test_a_torch_model_gives_what_its_rounded_tables_give(optimizer):
         served(torch.tensor([50, 1]), torch.arange(3))
 
 
-def is_mapped_from(path, x):
+def is_mapped_from(path, address):
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line]
     spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines]
-    return any(start <= x.data_ptr() < stop for start, stop in spans)
+    return any(start <= address < stop for start, stop in spans)
 
 
 def test_it_loads_from_a_mapped_file_without_a_copy(tmp_path):
@@ -73,7 +74,7 @@ def test_it_loads_from_a_mapped_file_without_a_copy(tmp_path):
     with torch.device("meta"):
         loaded = ops_torch.nn.quantize(Model(), BITS)
     loaded.load_state_dict(torch.load(path, mmap=True), assign=True)
-    assert [is_mapped_from(path, x) for x in loaded.buffers()] == [True, True]
+    assert [is_mapped_from(path, x.data_ptr()) for x in loaded.buffers()] == [True, True]
     batch = loaded.tables.batch(columns(5))
     torch.testing.assert_close(loaded(*batch), served(*batch))
 
@@ -94,6 +95,71 @@ def test_it_exports_with_a_dynamic_batch():
     raw = torch.tensor([3, 2**62, -5]), torch.tensor([0, 1, 3])
     for batch in (served.tables.batch(columns(9)), raw):
         torch.testing.assert_close(program.module()(*batch), served(*batch))
+
+
+def round_in_place(table, bits=8):
+    embedding = ops_torch.embedding
+    table.data.copy_(embedding.dequantize(embedding.quantize(table.data, bits)))
+
+
+def stored(model):
+    return pickle.loads(pickle.dumps(model))
+
+
+@pytest.mark.parametrize(
+    "options", [{"mode": "sum"}, {"padding_idx": -2}, {"mode": "sum", "include_last_offset": True}]
+)
+def test_drop_ins_are_called_as_they_were(options):
+    rows, bags = (
+        ops_torch.nn.Embedding(9, 4, 1).double(),
+        ops_torch.nn.EmbeddingBag(9, 6, **options),
+    )
+    served = stored(ops_torch.nn.quantize(torch.nn.ModuleList([rows, bags]), {"1": 4}))
+    round_in_place(rows.weight), round_in_place(bags.weight, 4)
+    ids, offsets = torch.tensor([1, 7, 7, 0, 8, 3]), torch.tensor([0, 2, 2, 6])
+    for x in (ids, ids.view(1, 3, 2), ids[0], ids[:0]):
+        torch.testing.assert_close(served[0](x), rows(x))
+    weights = torch.rand(6) if bags.mode == "sum" else None
+    for batch in ((ids.view(2, 3),), (ids, offsets), (ids, offsets, weights)):
+        torch.testing.assert_close(served[1](*batch), bags(*batch))
+    with pytest.raises(ValueError, match="outside"):
+        served[0](ids - 1)
+    assert not hasattr(served[0], "weight")
+    with pytest.raises(TypeError, match="max_norm"):
+        ops_torch.nn.quantize(ops_torch.nn.Embedding(9, 4, max_norm=1))
+
+
+@pytest.mark.parametrize("is_accelerated", [False, True])
+def test_torchrecs_collections_are_called_as_they_were(is_accelerated):
+    import torchrec
+
+    from ops_torch.compat.torchrec import accelerate
+
+    tables = [(9, 4, "a", ["x", "y"]), (7, 4, "b", ["x"])]
+    named = [
+        dict(zip(("num_embeddings", "embedding_dim", "name", "feature_names"), x)) for x in tables
+    ]
+    poolings = torchrec.PoolingType.MEAN, torchrec.PoolingType.SUM
+    configs = [torchrec.EmbeddingBagConfig(**x, pooling=y) for x, y in zip(named, poolings)]
+    bags = torchrec.EmbeddingBagCollection(configs)
+    rows = torchrec.EmbeddingCollection(
+        [torchrec.EmbeddingConfig(**x) for x in named], need_indices=True
+    )
+    model = torch.nn.ModuleList([bags, rows])
+    if is_accelerated:
+        accelerate(model, ops_torch.embedding.Adam(0.1))
+    served = stored(ops_torch.nn.quantize(model, {"b": 4}))
+    assert {x.dtype for x in served.state_dict().values()} == {torch.uint8}
+    for name, table in model.named_parameters():
+        round_in_place(table, 4 if ".b." in name else 8)
+    ids, lengths = torch.tensor([8, 1, 1, 6, 0, 3]), torch.tensor([2, 1, 0, 3])
+    features = torchrec.KeyedJaggedTensor(["y", "x"], ids, lengths=lengths)
+    torch.testing.assert_close(served[0](features).to_dict(), bags(features).to_dict())
+    found, expected = (
+        {key: (x.values(), x.weights(), x.lengths()) for key, x in y(features).items()}
+        for y in (served[1], rows)
+    )
+    torch.testing.assert_close(found, expected)
 
 
 class FlaxModel(nnx.Module):
@@ -120,6 +186,19 @@ def test_a_flax_model_exports_with_a_dynamic_batch(optimizer):
     program = jax.export.export(jax.jit(lambda *x: served(*x)), disabled_checks=checks)(*specs)
     for batch in (served.tables.batch(columns(count)) for count in (3, 9)):
         np.testing.assert_allclose(program.call(*batch), model(*batch), atol=1e-6)
+
+
+def test_flax_tables_load_from_mapped_files_without_a_copy(tmp_path):
+    def make():
+        return ops_jax.nn.quantize(FlaxModel().tables, BITS)
+
+    served, loaded = make(), nnx.eval_shape(make)
+    for name, table in loaded.tables.items():
+        np.save(path := tmp_path / f"{name}.npy", served.tables[name].get_value())
+        table.set_value(jax.device_put(np.load(path, mmap_mode="r")))
+        assert is_mapped_from(path, table.get_value().unsafe_buffer_pointer())
+    batch = loaded.batch(columns(5))
+    np.testing.assert_array_equal(nnx.jit(type(loaded).__call__)(loaded, *batch), served(*batch))
 
 
 def test_what_cannot_be_quantised_is_refused():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -81,6 +81,11 @@ def bits_by_table(op: str, bits: Any, modules: Sequence[Sequence[str]]) -> list[
     if unknown := set(bits).difference(*modules):
         raise ValueError(check.wrong(op, "bits", "have the names of tables as keys", unknown))
     return [[checked_bits(op, "bits", bits.get(name, 8)) for name in names] for names in modules]
+
+
+def refuse_sharded(op: str) -> NoReturn:
+    got = "sharded ones. Load their checkpoint into a model on one device first"
+    raise TypeError(check.wrong(op, "model", "hold whole tables", got))
 
 
 def checked_data(xp: AnyBackend, op: str, name: str, table: Quantized) -> Tensor:
