@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
@@ -181,6 +182,11 @@ def keep_in_order(op: Any) -> None:
 def process_group_named(name: Any) -> Any:
     c10d: Any = torch.distributed.distributed_c10d
     return c10d._resolve_process_group(name)
+
+
+def timeout_of(group: Any) -> timedelta:
+    """How long a gloo group waits for a rank."""
+    return group._get_backend(torch.device("cpu")).options._timeout
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -29,7 +29,7 @@ def _tall_product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     return out if x.ndim == 2 else out.unflatten(0, x.shape[:-1])
 
 
-def _is_tall(x: Tensor, matrix: Tensor) -> bool:
+def is_tall(x: Tensor, matrix: Tensor) -> bool:
     if not x.is_cpu or x.dtype != torch.float32 or x.ndim < 2 or matrix.ndim != 2:
         return False
     rows, sides = dynamo.hint(math.prod(x.shape[:-1])), list(map(dynamo.hint, matrix.shape))
@@ -38,12 +38,12 @@ def _is_tall(x: Tensor, matrix: Tensor) -> bool:
 
 
 def dot(xp: Recorder, x: Recorded, matrix: Recorded) -> Recorded:
-    if _is_tall(x.fake, matrix.fake):
+    if is_tall(x.fake, matrix.fake):
         return xp.call(_tall_product, x, matrix, None)
     return xp.call(torch.matmul, x, matrix)
 
 
-def _tall_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def tall_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _tall_product(input, weight.mT, bias)
 
 
@@ -83,14 +83,14 @@ def faster_target(node: fx.Node) -> Any:
     """A function of the node's arguments that gives its result on our kernels, or None."""
     if is_grouped(node):
         return None if why_left(node) else _grouped
-    target = {"linear": _tall_linear, "matmul": _tall_matmul, "mm": _tall_matmul}.get(name_of(node))
+    target = {"linear": tall_linear, "matmul": _tall_matmul, "mm": _tall_matmul}.get(name_of(node))
     tensors = [example(x) for x in (node, *node.all_input_nodes)]
     if not target or node.kwargs or not all(map(is_readable, tensors)):
         return None
     x, matrix, *bias = map(example, node.args)
     is_plain = all(y.dtype == torch.float32 for y in tensors) and tensors[0].is_contiguous()
     is_plain = is_plain and all(y is None or y.shape == matrix.shape[:1] for y in bias)
-    return target if is_plain and _is_tall(x, matrix) else None
+    return target if is_plain and is_tall(x, matrix) else None
 
 
 def multiplications(graph: fx.Graph) -> int:

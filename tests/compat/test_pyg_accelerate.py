@@ -23,8 +23,8 @@ from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 from torch_geometric.utils import coalesce, to_torch_coo_tensor, to_torch_csr_tensor
 
 import ops_torch
-from ops_torch.compat.pyg import SegmentAggregation, accelerate, fusion_report
-from ops_torch.compat.pyg._graphs import _MAX_SIZES
+from ops_torch.compat.pyg import SegmentAggregation, _dense, accelerate, fusion_report
+from ops_torch.compat.pyg._graphs import _MAX_SIZES, _MIN_REORDERED
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -371,6 +371,18 @@ CHANGES = {
     "through NumPy": lambda x: x.numpy().__setitem__((..., slice(9)), x.numpy()[..., 9:18]),
     "of its data": lambda x: setattr(x, "data", x.flip(-1).roll(1, 0)),
 }
+
+
+@pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "GATConv", "GATv2Conv", "TransformerConv"])
+def test_large_layers_use_our_products_and_may_reorder_their_edges(name):
+    x, index = torch.randn(2100, 64), torch.randint(2100, (2, _MIN_REORDERED))
+    theirs = getattr(nn, name)(64, 32)
+    ours = accelerate(copy.deepcopy(theirs))
+    with mock.patch.object(_dense, "tall_linear", wraps=_dense.tall_linear) as product:
+        assert_close(train(ours, x, index), train(theirs, x, index), rtol=1e-3, atol=1e-3)
+    assert product.called
+    if name not in ("GCNConv", "SAGEConv"):
+        assert_close(*(f(x, index, return_attention_weights=True) for f in (ours, theirs)))
 
 
 @pytest.mark.parametrize("change", CHANGES)

@@ -12,6 +12,7 @@ from torch_geometric.utils import add_self_loops, remove_self_loops
 
 import ops_torch
 from ops_torch.compat.pyg._convolutions import aggregated
+from ops_torch.compat.pyg._dense import applied, linear
 from ops_torch.compat.pyg._fused import fuses, pair_of, projection_of, reductions_of, require
 from ops_torch.compat.pyg._graphs import Graph, Weighted, graph_of, node_counts
 
@@ -22,6 +23,11 @@ def _graph_for(layer: Any, edge_index: Any, returns_weights: Any) -> Graph:
     is_plain = not graph.is_sparse and not isinstance(edge_index, EdgeIndex)
     require(is_plain or not returns_weights, "the weights are asked for in a sparse form")
     return graph
+
+
+def _is_order_unseen(layer: Any, edge_attr: Any, returns_weights: Any) -> bool:
+    """Dropout counts as seeing it, since a seed has to drop the edges that it drops in PyG."""
+    return edge_attr is None and not returns_weights and not (layer.training and layer.dropout > 0)
 
 
 class _LoopedGraph:
@@ -39,7 +45,9 @@ class _LoopedGraph:
             loops = rows[0] if rows[1] is None else torch.sym_min(*rows)
             loops = loops if size is None else min(size)
             self.graph = given.with_loops(loops)
-        self.edges = self.graph.edges(layer.flow, *counts)
+        self.edges = self.graph.edges(
+            layer.flow, *counts, _is_order_unseen(layer, edge_attr, returns_weights)
+        )
         self.features = self.projection = None
         if edge_attr is None:
             return
@@ -65,7 +73,11 @@ class _LoopedGraph:
 
 def _residual(layer: Any, target_features: Tensor | None) -> Tensor | None:
     """It runs first, as in PyG, so that lazy layers draw the same parameters from a seed."""
-    return None if target_features is None or layer.res is None else layer.res(target_features)
+    return (
+        None
+        if target_features is None or layer.res is None
+        else applied(layer.res, target_features)
+    )
 
 
 def _dropped(layer: Any, weights: Tensor) -> Tensor:
@@ -85,7 +97,7 @@ def _head_scores(x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
     if torch.is_autocast_enabled(x.device.type) or x.dtype != vectors[0].dtype:
         return tuple((x * vector).sum(-1) for vector in vectors)
     blocks = torch.diag_embed(torch.cat(vectors).mT, dim1=1, dim2=2)
-    return F.linear(x.flatten(1), blocks.flatten(2).flatten(0, 1)).chunk(len(vectors), 1)
+    return linear(x.flatten(1), blocks.flatten(2).flatten(0, 1)).chunk(len(vectors), 1)
 
 
 @fuses(nn.GATConv)
@@ -103,13 +115,13 @@ def gat(
         self, (first, second), edge_index, features, size, return_attention_weights
     )
     residual = _residual(self, second)
-    left = _in_heads(self, (self.lin_src if self.lin is None else self.lin)(first))
+    left = _in_heads(self, applied(self.lin_src if self.lin is None else self.lin, first))
     if second is None:
         by_source, by_target = *_head_scores(left, self.att_src), None
     elif self.lin is not None and isinstance(x, Tensor):
         by_source, by_target = _head_scores(left, self.att_src, self.att_dst)
     else:
-        right = _in_heads(self, (self.lin_dst if self.lin is None else self.lin)(second))
+        right = _in_heads(self, applied(self.lin_dst if self.lin is None else self.lin, second))
         by_source, by_target = *_head_scores(left, self.att_src), *_head_scores(right, self.att_dst)
     scores = ops_torch.index_select(by_source, 0, graph.edges.sources)
     if by_target is not None:
@@ -131,9 +143,9 @@ def gat_v2(
         self, (first, second), edge_index, edge_attr, None, return_attention_weights
     )
     residual = _residual(self, second)
-    left = right = _in_heads(self, self.lin_l(first))
+    left = right = _in_heads(self, applied(self.lin_l, first))
     if not (self.share_weights and isinstance(x, Tensor)):
-        right = _in_heads(self, self.lin_r(second))
+        right = _in_heads(self, applied(self.lin_r, second))
     scores = ops_torch.gather_relu_dot(
         left,
         graph.edges,
@@ -155,15 +167,19 @@ def transformer(
     returns_weights = isinstance(return_attention_weights, bool)
     graph = _graph_for(self, edge_index, returns_weights)
     rows = first.shape[0], second.shape[0]
-    edges = graph.edges(self.flow, *node_counts(self.flow, edge_index, None, rows))
+    counts = node_counts(self.flow, edge_index, None, rows)
+    edges = graph.edges(self.flow, *counts, _is_order_unseen(self, edge_attr, returns_weights))
     projection = None
     if self.lin_edge is not None or edge_attr is not None:
         require(reductions_of(self) == ["sum"], "it has edge features, and aggr is not sum")
         matrix = projection_of(self.lin_edge, edge_attr, edges.sources.ids.shape[0])
         projection = _in_heads(self, matrix)
 
-    queries = _in_heads(self, self.lin_query(second))
-    keys, values = _in_heads(self, self.lin_key(first)), _in_heads(self, self.lin_value(first))
+    queries = _in_heads(self, applied(self.lin_query, second))
+    keys, values = (
+        _in_heads(self, applied(self.lin_key, first)),
+        _in_heads(self, applied(self.lin_value, first)),
+    )
     if projection is not None and torch.is_autocast_enabled(values.device.type):
         edge_attr, projection = edge_attr.to(values.dtype), projection.to(values.dtype)
     # With a negative slope of 1 the ReLU is the identity, so these two ops just add each edge's
@@ -183,10 +199,10 @@ def transformer(
 
     out = _joined_heads(self, out)
     if self.root_weight:
-        skipped = self.lin_skip(second)
+        skipped = applied(self.lin_skip, second)
         if self.lin_beta is None:
             out = out + skipped
         else:
-            share = self.lin_beta(torch.cat([out, skipped, out - skipped], -1)).sigmoid()
+            share = applied(self.lin_beta, torch.cat([out, skipped, out - skipped], -1)).sigmoid()
             out = share * skipped + (1 - share) * out
     return (out, (edge_index, weights)) if returns_weights else out

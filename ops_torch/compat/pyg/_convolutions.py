@@ -11,6 +11,7 @@ from torch_geometric import nn
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 import ops_torch
+from ops_torch.compat.pyg._dense import applied
 from ops_torch.compat.pyg._fused import (
     check_rows,
     fuses,
@@ -108,7 +109,7 @@ def _normalized(
 @fuses(nn.GCNConv)
 def gcn(self: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Tensor:
     graph = _normalized(self, x, edge_index, edge_weight, self.improved)
-    out = _propagated(self, self.lin(x), graph)
+    out = _propagated(self, applied(self.lin, x), graph)
     return out if self.bias is None else out + self.bias
 
 
@@ -123,13 +124,13 @@ def light_gcn(self: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Te
 @fuses(nn.SGConv)
 def simple_gcn(self: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Tensor:
     if self._cached_x is not None:
-        return self.lin(self._cached_x.detach())
+        return applied(self.lin, self._cached_x.detach())
     graph = _square(self, x, edge_index).normalized(self.flow, x, edge_weight, self.add_self_loops)
     for _ in range(self.K):
         x = _propagated(self, x, graph)
     if self.cached and self.K > 0:
         self._cached_x = x
-    return self.lin(x)
+    return applied(self.lin, x)
 
 
 @fuses(nn.APPNP)
@@ -153,10 +154,10 @@ def sage(self: Any, x: Any, edge_index: Any, size: Any = None) -> Tensor:
     else:
         edges = graph.as_given(self.flow, *counts, None)
     if self.project:
-        first = self.lin(first).relu()
-    out = self.lin_l(_propagated(self, first, edges))
+        first = applied(self.lin, first).relu()
+    out = applied(self.lin_l, _propagated(self, first, edges))
     if self.root_weight and second is not None:
-        out = out + self.lin_r(second)
+        out = out + applied(self.lin_r, second)
     return F.normalize(out, dim=-1) if self.normalize else out
 
 
@@ -166,8 +167,8 @@ def graph_conv(
 ) -> Tensor:
     first, second, graph, counts = _bipartite(self, x, edge_index, size)
     edges = graph.as_given(self.flow, *counts, edge_weight)
-    out = self.lin_rel(_propagated(self, first, edges))
-    return out if second is None else out + self.lin_root(second)
+    out = applied(self.lin_rel, _propagated(self, first, edges))
+    return out if second is None else out + applied(self.lin_root, second)
 
 
 def _with_root_features(layer: Any, messages: Tensor, root: Tensor | None) -> Tensor:

@@ -22,6 +22,7 @@ from torch_geometric.nn.dense import Linear
 from ops_core._rewriting.report import Entry
 from ops_torch._accelerate import backends
 from ops_torch._devices import why_no_kernels
+from ops_torch._private import has_hooks
 from ops_torch.compat._reports import NOT_CALLED
 from ops_torch.compat.pyg._aggregation import SegmentAggregation
 from ops_torch.compat.pyg._patches import AGGREGATION_METHODS, LAYER_METHODS, replaced_code
@@ -166,11 +167,6 @@ def _check_layer(layer: Any) -> None:
     for part in _aggregations_of(layer):
         require(not has_hooks(part), "its aggregation has a hook")
         _check_stock(part, AGGREGATION_METHODS)
-
-
-def has_hooks(module: Any) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
 _MULTIPLE = (aggr.MultiAggregation, SegmentAggregation)

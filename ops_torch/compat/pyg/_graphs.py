@@ -25,6 +25,8 @@ from ops_torch.compat.pyg._fused import Unfused, check_device, require
 _T = TypeVar("_T")
 # One `edge_index` may be used with many node counts, each of which costs a whole graph's memory.
 _MAX_SIZES = 4
+# From this many edges, their scores no longer fit the cache in which random reads are cheap.
+_MIN_REORDERED = 2**16
 
 
 class Weighted(NamedTuple):
@@ -150,7 +152,13 @@ class Graph:
             lambda: add_self_loops(remove_self_loops(self.given)[0], num_nodes=nodes)[0],
         )
 
-    def edges(self, flow: str, sources: int, targets: int) -> Edges:
+    def edges(self, flow: str, sources: int, targets: int, may_reorder: bool = False) -> Edges:
+        """The prepared edges. If they `may_reorder`, many are numbered in the order of the targets.
+
+        Arrays with a row for each edge are then read in order by every pass but one.
+        """
+        reorders = may_reorder and self._remembers and self.index.shape[1] >= _MIN_REORDERED
+
         def prepare() -> Edges:
             first, second = self.index.unbind()
             ends = (first, second) if flow == "source_to_target" else (second, first)
@@ -159,6 +167,9 @@ class Graph:
                 xp = _Remembering(owner, f"{flow}, {self._origin is None}")
                 return prepare_edges(xp, ends[0], ends[1], sources, targets, strict=True)
             try:
+                if reorders:
+                    order = ops_torch.group_by(ends[1], targets)[0]
+                    ends = ends[0].index_select(0, order), ends[1].index_select(0, order)
                 return ops_torch.prepare_edges(*ends, sources, targets, strict=True)
             except ValueError as error:
                 # On a GPU the error may belong to an earlier call, so it must not be swallowed.
@@ -169,7 +180,7 @@ class Graph:
         if self.is_sparse:
             require(flow == "source_to_target", "a sparse matrix needs the default flow")
             require(self.given.shape == (targets, sources), "the matrix does not fit the nodes")
-        return self.remember((sources, targets), flow, prepare)
+        return self.remember((sources, targets), (flow, reorders), prepare)
 
     def weighted(
         self,
