@@ -110,6 +110,13 @@ def _multiplied(depth, width):
     return ops.jagged_matmul(s.x, s.offsets, weights), expected
 
 
+def _multiplied_by_output():
+    s = _Segments([5, 0, 17, 64], 530)
+    weights, bias = _Segments([4], 277, 530).x, _Segments([4], 277).x
+    expected = torch.cat([x @ w.T + b for x, w, b in zip(s.parts(), weights, bias)])
+    return ops.jagged_matmul(s.x, s.offsets, weights, bias=bias, transposed=True), expected
+
+
 TINY = [1, 0, 2, 3, 1] * 20
 ROUTES = {
     "direct": lambda: _reduced("sum", TINY, 3, shuffled=True),
@@ -131,6 +138,7 @@ ROUTES = {
     "scaled segments": lambda: _multiplied(1, 1),
     "thin matrices": lambda: _multiplied(3, 2),
     "few rows": lambda: _multiplied(300, 300),
+    "swapped": _multiplied_by_output,
 }
 
 

@@ -105,7 +105,7 @@ def test_sizes_that_cross_tiles_and_blocks(dtype, lengths, depth, width):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("sizes", SIZES, ids=str)
+@pytest.mark.parametrize("sizes", [*SIZES, ([5, 40], 530, 277)], ids=str)
 def test_views_of_weights_give_the_same_bits(dtype, sizes):
     assert_views_of_weights_give_the_same_bits(dtype, *sizes)
 

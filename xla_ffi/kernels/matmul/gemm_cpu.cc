@@ -6,6 +6,7 @@
 #include "kernels/matmul/gemm_cpu.h"
 
 #include "kernels/matmul/few_rows_cpu.h"
+#include "kernels/matmul/swapped_cpu.h"
 
 namespace jagged::cpu {
 namespace {
@@ -174,8 +175,34 @@ void Gemm<T>::multiply_split_depth(const Extents& size, const Operand<T>& left,
 }
 
 template <class T>
+bool Gemm<T>::swaps(const Extents& size, const Operand<T>& left, const AnyOperand& right,
+                    const AnyOperand& out, const AnyOperand& bias) {
+  if (left.transposed || !right.transposed || right.dtype != kStoredAs<T>) return false;
+  if (size.rows <= kFewRows || size.depth > kLongestDepth) return false;
+  if constexpr (!kIsHalf<T>) {
+    if (!suits_swapping<A>(size)) return false;
+    const A* wide = widen_bias(bias, size.columns);
+    multiply_swapped<SingleTerms>(size, left, right.as<T>(), out, wide, left_);
+    return true;
+  } else if constexpr (kMayHavePairs && std::is_same_v<T, BFloat16>) {
+    const Extents in_pairs{size.rows, size.columns, size.depth / 2};
+    if (!has_pairs() || !suits_swapping<A>(in_pairs) ||
+        !is_paired(left.data, left.step, size.depth) ||
+        !is_paired(right.data, right.step, size.depth)) {
+      return false;
+    }
+    const A* wide = widen_bias(bias, size.columns);
+    multiply_swapped<PairedTerms>(in_pairs, left.as_pairs(), right.as<T>().as_pairs(), out, wide,
+                                  left_);
+    return true;
+  }
+  return false;
+}
+
+template <class T>
 void Gemm<T>::multiply_wide(const Extents& size, const Operand<T>& left, const AnyOperand& right,
                             const AnyOperand& out, const AnyOperand& bias) {
+  if (swaps(size, left, right, out, bias)) return;
   auto run = &Gemm::multiply_by_blocks<SingleTerms>;
   if constexpr (kMayHavePairs && std::is_same_v<T, BFloat16>) {
     if (has_pairs()) run = &Gemm::multiply_by_blocks<PairedTerms>;

@@ -96,6 +96,9 @@ class Gemm {
  private:
   void multiply_wide(const Extents& size, const Operand<T>& left, const AnyOperand& right,
                      const AnyOperand& out, const AnyOperand& bias);
+  // Runs `multiply_swapped`, or returns false if that does not suit the operands.
+  bool swaps(const Extents& size, const Operand<T>& left, const AnyOperand& right,
+             const AnyOperand& out, const AnyOperand& bias);
   // Takes at most kBlockColumns columns. `more` columns follow them in `right`, and are prefetched.
   template <class Terms>
   void multiply_by_blocks(const Extents& size, const Operand<T>& left, const AnyOperand& right,

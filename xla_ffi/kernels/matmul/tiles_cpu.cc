@@ -113,9 +113,10 @@ __attribute__((noinline)) void multiply_strips(const TileArguments<A>& product, 
     }
     if constexpr (kVectors > 1) {
       if (column >= size.columns) continue;
+      constexpr auto narrower = &multiply_strips<kRows, kVectors - 1, Terms, kLooksAhead, A>;
       // If the product is one narrow panel, all strips go to the narrower kernel in one call.
-      if (at == panel) return multiply_strips<kRows, kVectors - 1, Terms>(product, strip, last, at);
-      multiply_strips<kRows, kVectors - 1, Terms>(product, strip, strip + 1, at);
+      if (at == panel) return narrower(product, strip, last, at);
+      narrower(product, strip, strip + 1, at);
     }
   }
 }
