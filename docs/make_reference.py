@@ -21,7 +21,7 @@ SECTIONS = {
     "Jagged ops": ("_sizes", "offsets", "padding", "selection", "joining"),
     "Sorting": ("sorting", "statistics"),
     "Graphs": ("prepared", "edges", "rectified"),
-    "Matrix products and attention": ("matmul", "attention"),
+    "Matrix products and attention": ("matmul", "experts", "attention"),
     "Indexing and regrouping": ("indexing", "keyed_select", "regroup"),
 }
 

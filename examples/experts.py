@@ -1,8 +1,8 @@
 """A top-2 expert layer that drops no token, in torch: `python -m examples.experts`.
 
-A token is a MovieLens (GroupLens) user and movie, and the layer predicts the rating. `group_by`
-sorts the tokens' choices by expert, `jagged_matmul` runs every expert on just its own rows, however
-many, and `gather_reduce` gives each token the weighted sum of its two results.
+A token is a MovieLens (GroupLens) user and movie, and the layer predicts the rating.
+`gated_experts` runs every expert on just its own tokens, however many, and gives each token the
+weighted sum of its two results.
 """
 
 from __future__ import annotations
@@ -29,17 +29,12 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         scores, chosen = self.router(x).topk(CHOICES)
-        return self.consult(x, chosen.flatten(), scores.softmax(1).flatten())
+        return self.consult(x, chosen, scores.softmax(1))
 
     def consult(self, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
-        order, offsets = ops_torch.group_by(chosen, EXPERTS)
-        rows = ops_torch.index_select(x, 0, order // CHOICES)
-        hidden = ops_torch.jagged_matmul(rows, offsets, self.up, transposed=True)
-        answers = ops_torch.jagged_matmul(
-            functional.silu(hidden), offsets, self.down, transposed=True
+        return ops_torch.gated_experts(
+            x, chosen, gates, self.up, self.down, activation=functional.silu, transposed=True
         )
-        places, by_token = ops_torch.invert_permutation(order), torch.arange(len(x) + 1) * CHOICES
-        return ops_torch.gather_reduce(answers, places, offsets=by_token, weights=gates)
 
 
 class Model(nn.Module):

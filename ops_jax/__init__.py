@@ -6,6 +6,7 @@ import typing as _typing
 from ops_core._info import build_info
 from ops_core._ops import attention as _attention
 from ops_core._ops import edges as _edges
+from ops_core._ops import experts as _experts
 from ops_core._ops import matmul as _matmul
 from ops_core._ops import prepared as _prepared
 from ops_core._ops import rectified as _rectified
@@ -86,6 +87,7 @@ jagged_split = _make_public(_joining.jagged_split)
 
 jagged_matmul = _make_public(_matmul.jagged_matmul)
 jagged_outer = _make_public(_matmul.jagged_outer)
+gated_experts = _make_public(_experts.gated_experts)
 jagged_attention = _make_public(_attention.jagged_attention)
 
 if _typing.TYPE_CHECKING:
@@ -110,6 +112,7 @@ __all__ = [
     "defer_errors",
     "disabled_export_checks",
     "explain",
+    "gated_experts",
     "gather_add",
     "gather_dot",
     "gather_reduce",

@@ -149,6 +149,9 @@ class JaxBackend:
     def exp(self, x: Any) -> Any:
         return jnp.exp(x)
 
+    def silu(self, x: Any) -> Any:
+        return jax.nn.silu(x)
+
     def concat(self, arrays: Sequence[Any], axis: int) -> Any:
         # JAX refuses to join a sharded array with a replicated one, such as a block of zeros.
         sharding = next((x.sharding for x in map(jax.typeof, arrays) if any(x.sharding.spec)), None)

@@ -3,6 +3,7 @@
 from ops_core._info import build_info
 from ops_core._ops import attention as _attention
 from ops_core._ops import edges as _edges
+from ops_core._ops import experts as _experts
 from ops_core._ops import matmul as _matmul
 from ops_core._ops import prepared as _prepared
 from ops_core._ops import rectified as _rectified
@@ -86,6 +87,7 @@ jagged_split = _make_public(_joining.jagged_split)
 
 jagged_matmul = _make_public(_matmul.jagged_matmul)
 jagged_outer = _make_public(_matmul.jagged_outer)
+gated_experts = _make_public(_experts.gated_experts)
 jagged_attention = _make_public(_attention.jagged_attention)
 
 __all__ = [
@@ -97,6 +99,7 @@ __all__ = [
     "capacity_for",
     "check_errors",
     "explain",
+    "gated_experts",
     "gather_add",
     "gather_dot",
     "gather_reduce",

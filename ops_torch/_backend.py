@@ -199,6 +199,9 @@ class TorchBackend:
     def exp(self, x: Any) -> Any:
         return torch.exp(x)
 
+    def silu(self, x: Any) -> Any:
+        return torch.nn.functional.silu(x)
+
     def concat(self, arrays: Sequence[Any], axis: int) -> Any:
         return torch.cat(list(arrays), axis)
 

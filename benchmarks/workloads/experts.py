@@ -100,6 +100,7 @@ workload(
 def _in_torch(project: Callable[[Any, Any, Any], Any]) -> type[experts.Experts]:
     class Peer(experts.Experts):
         def consult(self, x: Any, chosen: Any, gates: Any) -> Any:
+            chosen, gates = chosen.flatten(), gates.flatten()
             order, counts = chosen.argsort(), chosen.bincount(minlength=experts.EXPERTS)
             tokens = order // experts.CHOICES
             hidden = functional.silu(project(x.index_select(0, tokens), counts, self.up))

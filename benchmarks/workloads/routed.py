@@ -36,13 +36,7 @@ def _gated(tokens: int, data: Data) -> Race:
     count, top, width, hidden = 32, 4, 1024, 512
 
     def ours(x: Any, up: Any, down: Any, chosen: Any, gates: Any) -> Any:
-        order, offsets = ops_torch.group_by(chosen.flatten(), count)
-        rows = ops_torch.index_select(x, 0, order // top)
-        rows = _gate(ops_torch.jagged_matmul(rows, offsets, up, transposed=True))
-        rows = ops_torch.jagged_matmul(rows, offsets, down, transposed=True)
-        places, by_token = ops_torch.invert_permutation(order), torch.arange(0, len(order) + 1, top)
-        out = ops_torch.gather_reduce(rows, places, offsets=by_token, weights=gates.flatten())
-        return out.to(x.dtype)
+        return ops_torch.gated_experts(x, chosen, gates, up, down, transposed=True)
 
     def in_torch(project: Any, x: Any, up: Any, down: Any, chosen: Any, gates: Any) -> Any:
         order, counts = chosen.flatten().argsort(), chosen.flatten().bincount(minlength=count)

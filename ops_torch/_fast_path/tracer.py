@@ -127,7 +127,7 @@ class Recorder:
     """A `Backend` that records kernel calls and guards."""
 
     # A recipe runs only our kernels, so an op that calls any of these has none.
-    arange = concat = constants = exp = full = has_faulted = overwrite = _give_up
+    arange = concat = constants = exp = full = has_faulted = overwrite = silu = _give_up
     read_size = scatter_rows = unexpanded = where = _give_up
 
     def __init__(self, arguments: int) -> None:

@@ -9,6 +9,7 @@ import torch
 import transformers
 from support.without_kernels import REASON, cpu_without_kernels
 from torch.testing import assert_close
+from transformers.integrations.moe import batched_mm_experts_forward
 
 import ops_torch
 from ops_torch.compat.transformers import _attention as attention
@@ -309,6 +310,14 @@ def test_experts_past_the_last_add_nothing():
     ours, stock = (model.model.layers[0].mlp.experts for model in _pair("mixtral"))
     x, chosen, gates = torch.randn(3, 32), torch.tensor([[0, 5], [5, 5], [4, 1]]), torch.rand(3, 2)
     assert_close(ours(x, chosen, gates), stock(x, chosen % 5, gates * (chosen < 5)))
+
+
+def test_a_norm_after_each_expert_comes_before_its_weight():
+    ours = _pair("mixtral")[0].model.layers[0].mlp.experts
+    x, chosen, gates = torch.randn(3, 32), torch.tensor([[0, 2], [3, 1], [4, 1]]), torch.rand(3, 2)
+    ours.has_post_expert_norm = True
+    ours._apply_post_expert_norm = lambda rows, ids: rows.sin() * ids[:, None]
+    assert_close(ours(x, chosen, gates), batched_mm_experts_forward(ours, x, chosen, gates))
 
 
 @pytest.mark.parametrize("kind", ["pegasus_x", "splinter"])

@@ -82,6 +82,9 @@ def test_views_give_the_same_bits(example, width):
 def test_views_are_not_copied(example):
     function, arrays = call_on("cpu", example.case(trailing=(4,)))
     views = [with_gaps(x) for x in arrays]
+    if example.op.name == "gated_experts":
+        # The choices and gates, of two for each token, are flattened, as the rules say.
+        views = [x if x.shape[1:] == (2,) else view for x, view in zip(arrays, views)]
     function(*arrays)  # The first call may make constants.
     assert allocations(lambda: function(*views)) == allocations(lambda: function(*arrays))
 

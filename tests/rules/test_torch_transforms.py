@@ -136,7 +136,8 @@ def test_modes_and_tensors_without_data(example):
         assert_same(TORCH, function(*arrays), expected)
     with torch.autocast("cpu", torch.bfloat16):
         lowered = function(*arrays)
-    if any(word in example.op.name for word in ("matmul", "outer", "attention", "bmm", "2d_mul")):
+    products = "matmul", "outer", "attention", "bmm", "2d_mul", "experts"
+    if any(word in example.op.name for word in products):
         for i, y in enumerate(floats(lowered)):
             assert y.dtype == (torch.float32 if i in example.op.wide_results else torch.bfloat16)
     else:
