@@ -30,9 +30,9 @@ from ops_torch._tables.sharded_routes import Batch, Fetched, Pooled, Step
 from ops_torch._tables.sharded_rows import RowLayout, ShardedRows, local_parts
 from ops_torch._tables.stepper import Stepper
 
-# Fetching takes a sort, a second lookup and more collectives. It has to divide a table's rows on
-# the wire by this much, and to save a rank this many numbers in all tables of a width.
-_LEAST_GAIN, _LEAST_SAVING = 2, 2**17
+# Fetching takes a sort, a second lookup and more messages. On a CPU, that takes about as long as it
+# does to send this many more numbers: for each id, and on each rank for the tables of a width.
+_COST_OF_AN_ID, _COST_OF_A_WIDTH = 16, 2**19
 
 
 class _Header(NamedTuple):
@@ -125,7 +125,7 @@ class ShardedLookup:
             return
         if any((len(x.bounds) - 1, *x[1:]) != (ranks.size, *first[1:]) for x in layouts):
             raise ValueError(f"{schema.op}: expected all tables to be sharded over the same ranks")
-        self._layouts, self._peers = layouts, Peers(first.group, first.rank, ranks.size)
+        self._layouts, self._peers = layouts, first.peers
         self._hollow: list[Tensor] = [torch.empty(x, 0, device=device) for x in schema.heights]
         self._plan_for = lru_cache(32)(partial(_plan, schema, layouts, self._peers))
         holders = [len(x.holders) for x in layouts]
@@ -164,13 +164,11 @@ class ShardedLookup:
             learns = batch.weights and batch.weights[0].requires_grad and torch.is_grad_enabled()
             kind = 0 if batch.weights is None else 2 if learns else 1
             own = [0, kind, batch.lengths[0].shape[0], *[x.shape[0] for x in batch.ids]]
-        ranks, like = self._layouts[0].ranks(), self._hollow[0]
-        rows = ranks.exchange(like.new_tensor([own], dtype=torch.int64).expand(peers.count, -1))
-        rows = rows.cpu().numpy()
+        rows = peers.gathered(own, device := self._hollow[0].device)
         if len(at_fault := rows[:, 0].nonzero()[0]) > 0:
             rank = int(at_fault[0])
             codes = list(text) if rank == peers.rank else [0] * int(rows[rank, 0])
-            words = bytes(ranks.sum(like.new_tensor(codes, dtype=torch.int32)).tolist()).decode()
+            words = bytes(peers.gathered(codes, device)[rank].tolist()).decode()
             if batch is not None:
                 raise ValueError(f"{words}, on rank {rank}")
         elif (rows[:, 1] != rows[0, 1]).any():
@@ -190,8 +188,9 @@ class ShardedLookup:
         np.add.at(ids, list(schema.features), header.counts.T)
         fetched = np.minimum(ids, np.array(schema.heights)[:, None]).sum(1)
         pooled, widths = self._answers_per_example * sum(header.sizes), np.array(schema.widths)
-        savings = np.where(fetched * _LEAST_GAIN <= pooled, (pooled - fetched) * widths, 0)
-        pays = {x: savings[widths == x].sum() >= _LEAST_SAVING * ranks for x in set(schema.widths)}
+        savings = np.maximum((pooled - fetched) * widths - _COST_OF_AN_ID * ids.sum(1), 0)
+        least = _COST_OF_A_WIDTH * ranks
+        pays = {width: savings[widths == width].sum() >= least for width in set(schema.widths)}
         return tuple([x > 0 and pays[width] for x, width in zip(savings.tolist(), schema.widths)])
 
     def _answers(self, plan: _Plan, batch: Batch, header: _Header, step: Step) -> list[Tensor]:

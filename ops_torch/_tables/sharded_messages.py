@@ -11,9 +11,13 @@ from collections.abc import Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from ops_core._container.host import NDArray
+from ops_torch._tables.sharded_memory import SharedMemory
 
 
 class Peers(NamedTuple):
@@ -27,8 +31,24 @@ class Peers(NamedTuple):
 
     def all_to_all(self, out: Tensor, received: list[int], x: Tensor, sent: list[int]) -> None:
         """The sizes are those of the blocks of flat arrays, for the other ranks only."""
+        if x.is_cpu and (memory := SharedMemory.of(self.group)):
+            memory.all_to_all(out, received, x, sent)
+        else:
+            self.through_the_group(out, received, x, sent)
+
+    def through_the_group(
+        self, out: Tensor, received: list[int], x: Tensor, sent: list[int]
+    ) -> None:
         received, sent = ([*each[: self.rank], 0, *each[self.rank :]] for each in (received, sent))
         dist.all_to_all_single(out, x, received, sent, self.group)
+
+    def gathered(self, numbers: list[int], device: torch.device) -> NDArray:
+        """Every rank's numbers, of which all have as many, as a row for each rank by number."""
+        own = torch.tensor(numbers * (self.count - 1), dtype=torch.int64, device=device)
+        out, sizes = torch.empty_like(own), [len(numbers)] * (self.count - 1)
+        self.all_to_all(out, sizes, own, sizes)
+        others = out.cpu().numpy().reshape(self.count - 1, len(numbers))
+        return np.concatenate([others[: self.rank], [numbers], others[self.rank :]])
 
 
 class Message(NamedTuple):

@@ -19,6 +19,7 @@ from ops_core._distributed.placement import Placement
 from ops_torch import _private
 from ops_torch._group import ACROSS
 from ops_torch._tables.gradient import Contents, RowGradient
+from ops_torch._tables.sharded_messages import Peers
 from ops_torch._tables.steps import zeros
 
 aten = torch.ops.aten
@@ -47,6 +48,10 @@ class RowLayout(NamedTuple):
     def holders(self) -> list[int]:
         """The ranks that have any rows."""
         return [r for r, end in enumerate(self.bounds[1:]) if end > self.bounds[r]]
+
+    @property
+    def peers(self) -> Peers:
+        return Peers(self.group, self.rank, len(self.bounds) - 1)
 
     def ranks(self) -> Group:
         return ACROSS.group(_OP, self.group)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ops_core._primitives.embedding.bags import Bags
@@ -19,8 +18,7 @@ class ShardedStepper(Stepper):
 
     def agree(self, is_finite: bool) -> bool:
         table: Any = self._tables[0]
-        is_bad = torch.full((1,), not is_finite, dtype=torch.int32, device=table.device)
-        return not table.row_layout.ranks().max(is_bad).item()
+        return bool(table.row_layout.peers.gathered([int(is_finite)], table.device).all())
 
     def takes(
         self, bags: Bags, tables: Sequence[Tensor], wanted: Sequence[bool], cotangent: Tensor

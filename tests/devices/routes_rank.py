@@ -1,11 +1,13 @@
 """Sharded tables on each route and with each kind of id, against the same tables on one device."""
 
+import random
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from support.embedding_batches import batch_of
 from tables_rank import FEATURES, POOLED, SHAPES, SIZES, batch, trained
 from torch.testing import assert_close
 
@@ -34,13 +36,19 @@ def pair(placement, shapes=SHAPES, **options):
     return tables, whole
 
 
-def assert_alike(tables, whole, batch_of):
+def assert_same_gradients(tables, whole):
+    for x, other in zip(tables.parameters(), whole.parameters(), strict=True):
+        assert (x.grad is None) == (other.grad is None)
+        if x.grad is not None:
+            assert_close(x.grad.full_tensor(), other.grad.to_dense())
+
+
+def assert_alike(tables, whole, given):
     """Compares this rank's result, and the gradients that all ranks' results give."""
-    out, expected = tables(*batch_of(dist.get_rank())), [whole(*batch_of(r)) for r in RANKS]
+    out, expected = tables(*given(dist.get_rank())), [whole(*given(r)) for r in RANKS]
     assert_close(out, expected[dist.get_rank()])
     sum(x.sin().sum() for x in [out, *expected]).backward()
-    for x, other in zip(tables.parameters(), whole.parameters()):
-        assert_close(x.grad.full_tensor(), other.grad.to_dense())
+    assert_same_gradients(tables, whole)
 
 
 def with_strays(rank, dtype=torch.int64):
@@ -87,8 +95,7 @@ def check_second_derivatives():
         return gradient.square().sum()
 
     (penalty(tables, dist.get_rank()) + sum(penalty(whole, r) for r in RANKS) / 3).backward()
-    for x, other in zip(tables.parameters(), whole.parameters()):
-        assert_close(x.grad.full_tensor(), other.grad.to_dense())
+    assert_same_gradients(tables, whole)
 
 
 def check_ranks_that_disagree():
@@ -100,7 +107,26 @@ def check_ranks_that_disagree():
         tables(ids.tolist() if dist.get_rank() == 2 else ids, offsets)
 
 
-def check_routes():
+def check_a_random_case(seed):
+    """Tables may have no rows, no columns or no feature, and a batch may be empty on every rank."""
+    rng = random.Random(seed)
+    pools, is_weighted, sizes = rng.random() < 0.8, rng.random() < 0.5, rng.choices([0, 1, 4], k=3)
+    widths = [0, 2, 2, 5] if pools else [3]
+    shapes = {name: (rng.choice([0, 1, 2, 7, 40]), rng.choice(widths)) for name in "abcd"}
+    features = {str(i): rng.choice("abcd") for i in range(rng.randint(1, 5))}
+    reduce = {name: rng.choice(["sum", "mean"]) for name in features} if pools else "none"
+    placement = {name: rng.choice(["auto", "rows", "rows", 0, 2]) for name in shapes}
+
+    def given(rank):
+        batch = batch_of([shapes[x][0] for x in features.values()], sizes[rank], seed + rank)
+        weights = torch.linspace(-1, 1, len(batch[0])) if is_weighted else None
+        return *map(torch.from_numpy, batch), weights
+
+    with fetching(tuple(rng.random() < 0.5 or not pools for _ in shapes)):
+        assert_alike(*pair(placement, shapes, features=features, reduce=reduce), given)
+
+
+def check_routes(random_cases):
     # Adam and the decay would show a row that was fetched and not read.
     adam = embedding.Adam(0.1, eps=1e-3, weight_decay=0.1)
     for flags in ROUTES:
@@ -108,5 +134,7 @@ def check_routes():
             for placement in ("auto", "rows", 1):
                 trained(adam, placement, **POOLED)
             check_second_derivatives()
+    for seed in range(random_cases):
+        check_a_random_case(seed)
     check_ids_outside_the_tables()
     check_ranks_that_disagree()

@@ -2,12 +2,14 @@
 
 import pickle
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from loops_rank import check_loops
+from memory_rank import by_gloo_alone, check_shared_memory
 from resuming_rank import check_resuming
 from routes_rank import check_routes
 from split_cases import RANKS, bad_cases, cases, cotangent, is_float
@@ -74,7 +76,10 @@ def main():
         got["subgroup"] = outcome(*prepared(good["max-ids"], pair))
     check_tables(FOLDER)
     check_loops()
-    check_routes()
+    check_shared_memory()
+    for way in (nullcontext, by_gloo_alone):
+        with way():
+            check_routes(500 if BACKEND == "inductor" else 20)
     check_resuming(FOLDER)
     check_torchrec(FOLDER)
     compiled = ["softmax-ids", "gather-table-min", "exchange"]

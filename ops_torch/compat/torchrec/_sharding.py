@@ -19,7 +19,6 @@ from ops_core._ops.embedding.schema import Schema, by_name
 from ops_torch import _private
 from ops_torch._devices import why_no_kernels
 from ops_torch._group import ACROSS
-from ops_torch._tables.sharded_messages import Peers
 from ops_torch._tables.sharded_rows import RowLayout, ShardedRows
 from ops_torch._tables.steps import zeros
 from ops_torch.compat.torchrec._lookup import configs_of, layers_of
@@ -114,12 +113,12 @@ def _real_device(modules: Sequence[torch.nn.Module], group: Any) -> torch.device
 
 def _take_first_ranks(whole: Tensor, local: Tensor, layout: RowLayout) -> None:
     """Fills `local` with the first rank's rows, as `DistributedDataParallel` would."""
-    peers = Peers(layout.group, layout.rank, len(layout.bounds) - 1)
+    peers = layout.peers
     flat, nothing = local.flatten().view(torch.uint8), [0] * (peers.count - 1)
     if layout.rank > 0:
-        peers.all_to_all(flat, [len(flat), *nothing[1:]], flat.new_empty(0), nothing)
+        peers.through_the_group(flat, [len(flat), *nothing[1:]], flat.new_empty(0), nothing)
         return
     local.copy_(whole[layout.rows])
     rest = whole[layout.rows.stop :].contiguous().flatten().view(torch.uint8)
     sizes = [(b - a) * whole.shape[1] * whole.itemsize for a, b in pairwise(layout.bounds[1:])]
-    peers.all_to_all(flat.new_empty(0), nothing, rest, sizes)
+    peers.through_the_group(flat.new_empty(0), nothing, rest, sizes)
