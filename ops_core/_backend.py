@@ -25,6 +25,9 @@ class Backend(Protocol[_In, _Out]):
     def bind(self, primitive: Any, /, **arguments: Any) -> Sequence[Tensor]:
         """Calls a `Primitive`. Returns the operands that it updates, and then its results."""
 
+    def call_op(self, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`op(self, ...)` for a public op, by its eager fast path if the framework has one."""
+
     def array(self, op: str, name: str, value: _In) -> Tensor:
         """Returns a user's argument as an array, or raises a TypeError."""
 

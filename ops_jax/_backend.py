@@ -70,6 +70,9 @@ class JaxBackend:
     def bind(self, primitive: Primitive, /, **arguments: Any) -> Sequence[Any]:
         return primitives.bind(primitive, *primitive.flat(arguments))
 
+    def call_op(self, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return op(self, *args, **kwargs)
+
     def array(self, op: str, name: str, value: ArrayLike) -> Any:
         x = value if isinstance(value, jax.Array) else _unwrapped(op, name, value)
         if not _is_supported(x.dtype):

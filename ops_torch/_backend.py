@@ -52,8 +52,12 @@ def _check_seed_is_mapped(op: str, seed: Any) -> None:
 
 class TorchBackend:
     def __init__(self) -> None:
-        # Each primitive's fast path, for the flat calls that `vmap` makes. shortcuts.py fills it.
-        self.fast_paths: dict[Primitive, Callable[[Any, Any], Any]] = {}
+        # The fast path of each public op, and of each primitive for the flat calls of `vmap`.
+        self.fast_paths: dict[Any, Callable[[Any, Any], Any]] = {}
+
+    def call_op(self, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = None if is_dynamo_compiling() else self.fast_paths[op](args, kwargs)
+        return op(self, *args, **kwargs) if result is None else result
 
     def bind(self, primitive: Primitive, /, **arguments: Any) -> Sequence[Any]:
         if is_dynamo_compiling() or _private.in_forward_mode():

@@ -25,6 +25,7 @@ def public(
     module: str = "ops_torch",
 ) -> Callable[_P, _R]:
     fast_path, names = shortcut(op), tuple(inspect.signature(op).parameters)[1:]
+    TORCH.fast_paths[op] = fast_path
     takes_kept_weights = op.__name__ in ("gather_reduce", "gather_relu_sum")
 
     def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:

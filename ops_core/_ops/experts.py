@@ -7,11 +7,10 @@ from typing import Any
 
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Array, ArrayLike, Backend, Size, Tensor
-from ops_core._grouping import Grouping
-from ops_core._ops.matmul import check_extent, multiply
+from ops_core._ops.edges import gather_reduce
+from ops_core._ops.matmul import check_extent, jagged_matmul
+from ops_core._ops.segment.indexing import index_select
 from ops_core._ops.sorting import group_by, invert_permutation
-from ops_core._primitives.edges import EdgeEnds, gather_reduce, weights_for
-from ops_core._primitives.segment.reduce import gather_rows
 
 _OP = "gated_experts"
 
@@ -79,25 +78,27 @@ def gated_experts(
     if not callable(activation):
         check.choice(_OP, "activation", activation, ("swiglu", "bilinear"))
     first, first_bias = _checked_matrices(xp, "up", up, up_bias, x.shape[1], transposed)
-    (count, each), name = chosen.shape, f"{_OP}: experts"
+    count, each = chosen.shape
 
-    # Choices that name no expert are sorted last, as slack. They read no token and add to none.
-    order, offsets = group_by(xp, chosen.reshape((count * each,)), first.shape[0])
-    is_live = xp.arange(count * each, order.dtype, order) < offsets[-1]
-    owners = Grouping(xp.where(is_live, order // max(each, 1), -1), "ids", name)
-    rows = gather_rows(xp, x, owners, count * each)
+    def product(rows: Tensor, matrices: Tensor, bias: Tensor | None) -> Tensor:
+        return xp.call_op(jagged_matmul, rows, offsets, matrices, bias=bias, transposed=transposed)
 
-    rows = multiply(xp, rows, offsets, first, name, transposed, first_bias)
+    # Choices that name no expert are sorted last, as slack.
+    order, offsets = xp.call_op(group_by, chosen.reshape((count * each,)), first.shape[0])
+    rows = product(xp.call_op(index_select, x, 0, order // max(each, 1)), first, first_bias)
     rows = activation(rows) if callable(activation) else _gated(xp, rows, activation)
     rows = check.array(xp, _OP, "the result of activation", rows, check.FLOATS, 2)
     check.length(xp, _OP, "the result of activation", rows, count * each, "one for each choice")
     second, second_bias = _checked_matrices(xp, "down", down, down_bias, rows.shape[1], transposed)
     check.length(xp, _OP, "down", second, first.shape[0], "one for each expert of up")
-    rows = multiply(xp, rows, offsets, second, name, transposed, second_bias)
+    rows = product(rows, second, second_bias)
 
-    places = invert_permutation(xp, order)
-    sources = Grouping(xp.where(places < offsets[-1], places, -1), "padded", name)
-    by_token = Grouping(xp.arange(count + 1, order.dtype, order) * each, "offsets", name)
-    weights = weights_for(xp, rows, weights.reshape((count * each, 1)))
-    out = gather_reduce(xp, rows, EdgeEnds(sources, by_token), count, weights)
+    places = xp.call_op(invert_permutation, order)
+    out = xp.call_op(
+        gather_reduce,
+        rows,
+        xp.where(places < offsets[-1], places, -1),
+        offsets=xp.arange(count + 1, order.dtype, order) * each,
+        weights=weights.reshape((count * each,)),
+    )
     return xp.cast(out, rows.dtype)

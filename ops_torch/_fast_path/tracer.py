@@ -128,7 +128,7 @@ class Recorder:
 
     # A recipe runs only our kernels, so an op that calls any of these has none.
     arange = concat = constants = exp = full = has_faulted = overwrite = silu = _give_up
-    read_size = scatter_rows = unexpanded = where = _give_up
+    call_op = read_size = scatter_rows = unexpanded = where = _give_up
 
     def __init__(self, arguments: int) -> None:
         self.values = arguments

@@ -33,7 +33,7 @@ def _build(draw: Draw, transposed: bool) -> Args:
         return draw.spoil(values, draw.lengths == 0)
 
     return {
-        "tokens": draw.spoil(draw.values(len(experts), width), is_slack.all(1)),
+        "tokens": draw.spoil(draw.values(len(experts), width), is_slack.sum(1) == _CHOICES),
         "experts": draw.index(experts),
         "gates": draw.spoil(draw.values(*experts.shape), is_slack),
         "up": matrices(width, 2 * _HIDDEN),
