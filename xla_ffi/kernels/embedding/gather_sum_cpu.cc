@@ -13,7 +13,7 @@
 namespace jagged::cpu {
 namespace {
 
-constexpr int64_t kBagsAhead = 8;
+constexpr int64_t kBagsAhead = 8, kMaxCachedBytes = 8 << 20;
 
 enum class Weighting { kNone, kByPosition, kByEdge, kOptional, kAny };
 
@@ -24,7 +24,6 @@ struct ForLookup {
   using Row = TableRow;
   static constexpr bool kIsGraph = false;
   static constexpr Weighting kWeighting = Weighting::kOptional;
-  static constexpr int64_t kIdsAhead = 40;
   static JO_HOST_DEVICE Index ids(const Index& given) { return given; }
 };
 
@@ -33,7 +32,6 @@ struct ForGraph {
   using Row = FloatRow<float>;
   static constexpr bool kIsGraph = true;
   static constexpr Weighting kWeighting = kGiven;
-  static constexpr int64_t kIdsAhead = 16;
   static JO_HOST_DEVICE const I* ids(const Index& given) { return static_cast<I*>(given.data); }
 };
 
@@ -71,6 +69,10 @@ __attribute__((noinline)) Skipped sum_strip(const GatherSum& task, int64_t first
     heads[i] = static_cast<int>((column + i * kCount) / (table.width / task.weights.width));
   }
 
+  // Rows that come from memory need more of their lines on the way at once than cached ones do.
+  const bool is_cached = kIsGraph && table.rows * table.stride <= kMaxCachedBytes;
+  const int64_t ids_ahead = is_cached || (kIsGraph && bytes > 2 * kCacheLine) ? 16 : 40;
+
   Skipped skipped;
   int64_t end = kIsGraph || offsets.data ? offsets[first] : first;
   for (int64_t bag = first; bag < last; ++bag, out += out_stride) {
@@ -80,14 +82,14 @@ __attribute__((noinline)) Skipped sum_strip(const GatherSum& task, int64_t first
       prefetch_lines(reinterpret_cast<uintptr_t>(out) + kBagsAhead * out_stride,
                      kVectors * kCount * size);
     }
-    const int64_t ahead = end + For::kIdsAhead <= positions ? For::kIdsAhead : 0;
+    const int64_t ahead = end + ids_ahead <= positions ? ids_ahead : 0;
     Vec<A> sums[kVectors] = {};
     const int64_t skipped_before = skipped.count;
     for (int64_t position = begin; position < end; ++position) {
-      // In a graph, prefetching every other line is faster. The hardware fetches the rest.
       const uintptr_t coming = address_of(table, ids[position + ahead]) + first_byte;
 #pragma GCC unroll 8
-      for (int64_t at = 0; at <= kLast * Row::kBits / 8; at += (1 + kIsGraph) * kCacheLine) {
+      for (int64_t at = 0; at <= kLast * Row::kBits / 8; at += kCacheLine) {
+        if (is_cached && at % (2 * kCacheLine) != 0) continue;  // The hardware fetches these.
         __builtin_prefetch(reinterpret_cast<const void*>(coming + at), 0, kIntoL1);
       }
       if (!kIsGraph) __builtin_prefetch(reinterpret_cast<void*>(coming + bytes - 1), 0, kIntoL1);
