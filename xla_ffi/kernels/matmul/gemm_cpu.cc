@@ -62,7 +62,7 @@ __attribute__((noinline)) Right<A> pack_right(const Operand<T>& right, int64_t d
 BlockPrefetcher prefetcher_for(const AnyOperand& right, int64_t depth, int64_t columns,
                                const Extents& product, int64_t panel) {
   const int64_t bytes = stored_bytes(right.dtype);
-  const int64_t steps = product.rows / kTileRows * (product.columns / panel) *
+  const int64_t steps = product.rows / kTileRows * ceil_div(product.columns, panel) *
                         (product.depth / BlockPrefetcher::kDepth);
   return {right.data, right.transposed ? columns : depth,
           (right.transposed ? depth : columns) * bytes, right.step * bytes, max<int64_t>(steps, 1)};
@@ -86,7 +86,7 @@ Left<Accum<T>> Gemm<T>::pack_left(const Operand<T>& left, int64_t rows, int64_t 
   const int64_t terms = ceil_div(depth, Terms::kTermsPerLane);
   if constexpr (Terms::kTermsPerLane == 2) {
     if (!left.transposed && is_paired(left.data, left.step, depth)) {
-      return {left.as_pairs().data, left.step / 2, 1};
+      return Left<A>::cold(left.as_pairs().data, left.step / 2);
     }
     if (!left.transposed) {
       const Rows<A> packed{left_.reserve(rows * terms), terms};
@@ -98,7 +98,7 @@ Left<Accum<T>> Gemm<T>::pack_left(const Operand<T>& left, int64_t rows, int64_t 
     }
   }
   if constexpr (!kIsHalf<T>) {
-    if (!left.transposed) return {left.data, left.step, 1};
+    if (!left.transposed) return Left<A>::cold(left.data, left.step);
     if (left.step * int64_t{sizeof(T)} <= kWidestInPlace) return {left.data, 1, left.step};
   }
   if (!left.transposed) {
@@ -256,15 +256,22 @@ void Gemm<T>::multiply_by_blocks(const Extents& size, const Operand<T>& left,
       });
     }
     const bool is_last = d + block == depth;
-    const bool looks_ahead = !in_place && !streams && (!is_last || more > 0);
-    BlockPrefetcher ahead;
+    const bool looks_ahead = !streams && (!is_last || (more > 0 && !in_place));
+    BlockPrefetcher ahead, left_ahead;
     if (looks_ahead) {
       // The next block is prefetched during the last rows only, so that it does not evict the one
-      // in use.
-      ahead = prefetcher_for(
-          is_last ? right.from(0, columns) : right.from(d + block, 0),
-          min(kDepth, is_last ? depth : depth - d - block), is_last ? min(more, columns) : columns,
-          {min(rows, kGroupRows), columns, block / Terms::kTermsPerLane}, kPanel<T>);
+      // in use. A transposed `left` has new rows in each block too, and gets half of that time.
+      const bool has_two = left.transposed && !is_last && rows <= 2 * kGroupRows;
+      const int64_t coming = min(kDepth, is_last ? depth : depth - d - block);
+      const Extents during{min(rows, (1 + has_two) * kGroupRows), columns,
+                           block / Terms::kTermsPerLane / (1 + has_two)};
+      ahead = prefetcher_for(is_last ? right.from(0, columns) : right.from(d + block, 0), coming,
+                             is_last ? min(more, columns) : columns, during, kPanel<T>);
+      if (has_two) {
+        const auto lines = AnyOperand::of(const_cast<T*>(left.from(0, d + block).data), left.step);
+        left_ahead = prefetcher_for(lines, coming, rows, during, kPanel<T>);
+        ahead.next = &left_ahead;
+      }
     }
     for (int64_t row = 0; row < rows; row += kGroupRows) {
       const Extents part{min(kGroupRows, rows - row), columns, block};

@@ -83,8 +83,8 @@ class Gemm {
           is_read_in_place<T>(right, size.depth, size.columns) &&
           (!left.transposed || left.step * int64_t{sizeof(T)} <= kWidestInPlace) &&
           out.dtype == kStoredAs<T> && (!bias.data || bias.dtype == kStoredAs<T>)) {
-        const Left<T> strips =
-            left.transposed ? Left<T>{left.data, 1, left.step} : Left<T>{left.data, left.step, 1};
+        const Left<T> strips = left.transposed ? Left<T>{left.data, 1, left.step}
+                                               : Left<T>::cold(left.data, left.step);
         return multiply_tiles<T>(size, strips, {right.as<T>().data, right.step},
                                  {reinterpret_cast<T*>(out.data), out.step},
                                  {bias.as<T>().data, 0});

@@ -12,6 +12,8 @@
 namespace jagged::cpu {
 namespace {
 
+constexpr int64_t kStripsAhead = 2;
+
 // Hides a pointer's value from the optimiser. It would otherwise precompute every address of a tile
 // and spill them all, which costs as much as a shallow tile does.
 template <class T>
@@ -103,6 +105,11 @@ __attribute__((noinline)) void multiply_strips(const TileArguments<A>& product, 
   const auto& [size, left, right, out, start, ahead] = product;
   for (int64_t strip = first; strip < last; ++strip) {
     const int64_t row = strip * kTileRows;
+    // The hardware does not foresee a strip's rows, as those are read side by side.
+    for (int i = 0; left.is_cold && i < kRows; ++i) {
+      prefetch_element(left.data, (strip + kStripsAhead) * left.strip_step + i * left.row_step,
+                       size.depth * sizeof(A));
+    }
     int64_t at = panel, column = panel * kPanel<A>;
     for (; size.columns - column > (kVectors - 1) * kLanes<A>; ++at, column += kPanel<A>) {
       multiply_tile<kRows, kVectors, Terms, kLooksAhead, A>(

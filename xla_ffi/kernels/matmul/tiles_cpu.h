@@ -24,6 +24,11 @@ template <class A>
 struct Left {
   const A* data;
   int64_t row_step, depth_step, strip_step = kTileRows * row_step;
+  bool is_cold = false;  // Whether to prefetch its rows, which must then be contiguous.
+
+  static Left cold(const A* data, int64_t row_step) {
+    return {data, row_step, 1, kTileRows * row_step, true};
+  }
 };
 
 // Element (d, j) is data[d * depth_step + j / kPanel * panel_step + j % kPanel]. Rows are read in
@@ -87,7 +92,11 @@ class BlockPrefetcher {
   // The micro-kernel calls `step` once in this many terms.
   static constexpr int64_t kDepth = 8;
 
+  // The block to go on with after this one.
+  BlockPrefetcher* next = nullptr;
+
   JO_HOST_DEVICE void step() {
+    if (lines_ == 0 && next) *this = *next;
     for (int64_t left = lines_per_step_; left > 0 && lines_ > 0; --left) {
       __builtin_prefetch(reinterpret_cast<const void*>(line_ + at_), 0, kIntoL2);
       if ((at_ += kCacheLine) >= line_bytes_) at_ = 0, line_ += line_step_, --lines_;
