@@ -104,8 +104,8 @@ class Interpreter:
         if target := products.faster_target(node):
             copy.op, copy.target = "call_function", target
         is_pure = node in self._pure or name_of(node) in (*METADATA, *ZEROS, "repeat", "tile")
-        # An unused gather still has to raise for an id out of range.
-        if is_pure and not is_candidate(node):
+        # An unused gather still has to raise for a bad id, unless its formula has checked them.
+        if is_pure and (node in self.built or not is_candidate(node)):
             self._xp.removable.add(copy)
         return self._known(self._xp.known(copy, example(node)))
 
