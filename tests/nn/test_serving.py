@@ -217,6 +217,16 @@ def test_what_0_3_0_pickled():
     assert served(*served.batch(columns)).tolist() == expected
 
 
+def test_the_layers_that_0_3_0_pickled():
+    import torchrec
+
+    means, sums = torch.load(FIXTURES / "served-layers.pt", weights_only=False)
+    ids = torch.tensor([2, 8])
+    assert means(ids[None]).tolist() == [[5] * 4]
+    features = torchrec.KeyedJaggedTensor(["seen"], ids, lengths=torch.tensor([2]))
+    assert sums(features)["seen"].tolist() == [[10] * 4]
+
+
 def test_constant_rows_of_4_bits_are_not_taken_for_fbgemms(fw):
     table = (torch.logspace(-9, 4, 64) * (-1) ** torch.arange(64))[:, None].repeat(1, 8)
     data = torch.ops.quantized.embedding_bag_4bit_prepack(table)

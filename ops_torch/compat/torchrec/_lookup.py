@@ -15,7 +15,9 @@ from torchrec.modules.embedding_configs import pooling_type_to_str
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from ops_core._ops.embedding.schema import Schema
 from ops_torch import _private
+from ops_torch._backend import TORCH
 from ops_torch._devices import why_no_kernels
 from ops_torch._tables.lookup import look_up, lookup_params
 from ops_torch.compat.torchrec._batches import Batch, bags_of, batch_of
@@ -93,6 +95,19 @@ class CollectionLookup:
 
     # Wrappers such as Accelerate's autocast bind `forward` to the collection, which has this too.
     _lookup = property(lambda self: self)
+
+    def schema(self) -> Schema:
+        tables = {name: layer.weight for name, layer in layers_of(self.stock).items()}
+        return Schema(
+            self._op,
+            tuple(tables),
+            tuple((x.shape[0], x.shape[1]) for x in tables.values()),
+            tuple(map(TORCH.dtype, tables.values())),
+            tuple(self._names),
+            tuple(self._numbers),
+            tuple(str(self._modes[i]) for i in self._numbers) if self._pools else "none",
+            "raise",
+        )
 
     def refusal(self) -> str | None:
         """Why the lookup cannot run on our kernels, or None."""

@@ -8,13 +8,8 @@ from typing import Any
 
 import torch
 import torchrec
-from torchrec.modules.embedding_configs import pooling_type_to_str
-from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from ops_core._ops.embedding.schema import Schema
-from ops_torch._backend import TORCH
-from ops_torch._devices import why_no_kernels
 from ops_torch.compat.torchrec._batches import bags_of, batch_of
 from ops_torch.compat.torchrec._lookup import COLLECTIONS, CollectionLookup, layers_of
 from ops_torch.nn._serving import Plan, QuantizedTables, check_unchanged
@@ -54,27 +49,12 @@ def plan_for(collection: Any) -> Plan | None:
     """The plan for a collection, accelerated or not. Any other module has none."""
     if not isinstance(collection, COLLECTIONS) or not layers_of(collection):
         return None
-    pools = isinstance(collection, torchrec.EmbeddingBagCollection)
-    check_unchanged(collection, COLLECTIONS[not pools], hasattr(collection, "_lookup"))
-    tables = {name: layer.weight for name, layer in layers_of(collection).items()}
-    configs = collection.embedding_bag_configs() if pools else collection.embedding_configs()
-    is_stock = type(collection) in COLLECTIONS
-    reason = CollectionLookup(collection).refusal() if is_stock else "it is of a subclass"
-    if reason not in (None, *(why_no_kernels(x.device) for x in tables.values())):
+    if type(collection) not in COLLECTIONS:
+        raise TypeError(f"quantize: {type(collection).__name__} is a subclass of a collection")
+    check_unchanged(collection, type(collection), hasattr(collection, "_lookup"))
+    lookup = CollectionLookup(collection)
+    if reason := lookup.refusal_of_layers():
         raise TypeError(f"quantize: a collection would give other results, as {reason}")
-    by_table = zip(configs, get_embedding_names_by_table(configs))
-    features = {name: config for config, names in by_table for name in names}
-    schema = Schema.of(
-        TORCH,
-        type(collection).__name__,
-        {name: tuple(x.shape) for name, x in tables.items()},
-        {name: config.name for name, config in features.items()},
-        {name: pooling_type_to_str(x.pooling) for name, x in features.items()} if pools else "none",
-        "float32",
-        "raise",
-    )
-    keys = [key for config in configs for key in config.feature_names]
-    flags = pools and collection._is_weighted, not pools and collection._need_indices
-    return Plan(
-        schema, [*tables.values()], schema.names, partial(QuantizedCollection, keys, *flags)
-    )
+    schema, tables = lookup.schema(), [x.weight for x in layers_of(collection).values()]
+    flags = getattr(collection, "_is_weighted", False), getattr(collection, "_need_indices", False)
+    return Plan(schema, tables, schema.names, partial(QuantizedCollection, lookup._keys, *flags))

@@ -8,8 +8,6 @@ import torch
 import torchrec
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-from ops_core._ops.embedding.schema import Schema
-from ops_torch._backend import TORCH
 from ops_torch._tables import optimizer_checkpoints
 from ops_torch._tables.sharded_lookup import ShardedLookup
 from ops_torch._tables.sharded_rows import as_saved, lay_out_entries
@@ -28,19 +26,6 @@ class ShardedCollectionLookup(CollectionLookup):
         super().__init__(stock)
         self._sharded: ShardedLookup | None = None
         optimizer_checkpoints.install()
-
-    def schema(self) -> Schema:
-        tables = {name: layer.weight for name, layer in layers_of(self.stock).items()}
-        return Schema(
-            self._op,
-            tuple(tables),
-            tuple((x.shape[0], x.shape[1]) for x in tables.values()),
-            tuple(map(TORCH.dtype, tables.values())),
-            tuple(self._names),
-            tuple(self._numbers),
-            tuple(str(self._modes[i]) for i in self._numbers) if self._pools else "none",
-            "raise",
-        )
 
     def __call__(self, features: Any) -> Any:
         return (
