@@ -22,6 +22,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -128,13 +129,20 @@ class SharedMemory:
         reads = os.open(f"{folder}/{theirs.pipes[own_rank]}", os.O_RDONLY | os.O_NONBLOCK)
         return _Peer(rank, own.pipes[rank], self._kept(reads), list(map(_Outbox, files)))
 
+    def outbox(self, size: int, dtype: torch.dtype) -> Tensor:
+        """The memory that the next exchange sends. An array that is built in it is not copied."""
+        return torch.from_numpy(self._next(size * dtype.itemsize)).view(dtype)
+
+    def _next(self, size: int) -> Any:
+        return self._outboxes[(self._count + 1) % 2].span(0, size, may_grow=True)
+
     def all_to_all(
         self, out: Tensor, received: Sequence[int], x: Tensor, sent: Sequence[int]
     ) -> None:
         """The sizes are those of the blocks of flat arrays, for the other ranks in order."""
+        self._next(x.nbytes)[:] = _bytes_of(x)  # NumPy skips a copy of an array to itself.
         self._count += 1
-        turn, source, target = self._count % 2, _bytes_of(x), _bytes_of(out)
-        self._outboxes[turn].span(0, len(source), may_grow=True)[:] = source
+        turn, target = self._count % 2, _bytes_of(out)
         for peer, start, size in zip(self._peers, accumulate(sent, initial=0), sent):
             notice = _NOTICE.pack(self._count, start * x.itemsize, size * x.itemsize)
             with suppress(BrokenPipeError):  # The read below reports that it has ended.

@@ -29,6 +29,11 @@ class Peers(NamedTuple):
     def order(self) -> list[int]:
         return [*range(self.rank), *range(self.rank + 1, self.count), self.rank]
 
+    def outbox(self, size: int, like: Tensor) -> Tensor:
+        """A flat array to fill for the next `all_to_all`."""
+        memory = SharedMemory.of(self.group) if like.is_cpu and size > 0 else None
+        return memory.outbox(size, like.dtype) if memory else like.new_empty(size)
+
     def all_to_all(self, out: Tensor, received: list[int], x: Tensor, sent: list[int]) -> None:
         """The sizes are those of the blocks of flat arrays, for the other ranks only."""
         if x.is_cpu and (memory := SharedMemory.of(self.group)):
@@ -81,7 +86,7 @@ class Message(NamedTuple):
         if len(others) == 1 and scale == 1:
             flat = others[0].contiguous().flatten()
         else:
-            flat = own.new_empty(sum(sent))
+            flat = self.peers.outbox(sum(sent), own)
             for block, part in zip(others, flat.split(sent)):
                 torch.mul(block, scale, out=part.view(block.shape))
         torch.mul(own, scale, out=out[cut:])

@@ -74,7 +74,7 @@ class ShardedRows(Tensor):
         cls: type[ShardedRows], local: Tensor, layout: Sequence[Any], learns: bool | None = None
     ) -> Any:
         """Unless `learns` is None, the result is a parameter with that `requires_grad`."""
-        layout = RowLayout(*layout)
+        layout = layout if isinstance(layout, RowLayout) else RowLayout(*layout)
         shape = layout.bounds[-1], *local.shape[1:]
         self = _private.wrapper(cls, shape, dtype=local.dtype, device=local.device)
         self.local_rows, self.row_layout = local, layout
@@ -260,6 +260,8 @@ def _elementwise(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _alias(op: Any, x: ShardedRows) -> ShardedRows:
+    if x.is_inference() == torch.is_inference_mode_enabled():  # Autograd does this in each step.
+        return x._with(x.local_rows)
     with torch.inference_mode(x.is_inference()):  # It has to share the version counter of `x`.
         return x._with(x.local_rows)
 

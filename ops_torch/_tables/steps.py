@@ -95,6 +95,12 @@ def _scalar(x: float | Tensor, dtype: torch.dtype, like: Tensor) -> Tensor:
     return torch.full((), x, dtype=dtype, device=like.device)
 
 
+def _stand_in(optimizer: Optimizer, like: Tensor, width: int) -> ParamState:
+    empty = like.new_empty(0, width)
+    kept = {kind: like.new_empty(x[0]) for kind, x in state_types(optimizer, empty).items()}
+    return ParamState(empty, kept.get("means"), kept.get("squares"), 0)
+
+
 def step_rows(
     optimizer: Optimizer,
     rate: float | Tensor,
@@ -112,12 +118,10 @@ def step_rows(
         bags = bags.with_(weights=weights * scale)
     if len(tables) < len(lookup.shapes):
         # Each other table stands in as one without rows, for which any id is padding.
-        bags, tables = bags.with_(ignores=True), dict(tables)
-        for number, (_, width) in enumerate(lookup.shapes):
-            if number not in tables:
-                empty = g.new_empty(0, width)
-                kept = {k: g.new_empty(x[0]) for k, x in state_types(optimizer, empty).items()}
-                tables[number] = ParamState(empty, kept.get("means"), kept.get("squares"), 0)
+        bags = bags.with_(ignores=True)
+        missing = {i: width for i, (_, width) in enumerate(lookup.shapes) if i not in tables}
+        by_width = {width: _stand_in(optimizer, g, width) for width in set(missing.values())}
+        tables = {**tables, **{number: by_width[width] for number, width in missing.items()}}
     arrays, means, squares, _ = zip(*[tables[number] for number in range(len(tables))])
     state = State(count, *(() if x[0] is None else x for x in (means, squares)))
     take_step(TORCH, optimizer, list(arrays), state, bags, g, _scalar(rate, g.dtype, g))
