@@ -30,8 +30,8 @@ class ShardedEmbeddingTables(Trained, WithSchema):
     """`EmbeddingTables`, of which each device along `axis` of `mesh` holds a part.
 
     `placement` and `pair_capacity` are those of `distributed.Sharding`. `init` draws a device's
-    part of a table. The variables hold the stacks, which depend on the devices: to load at another
-    number of those, save `checkpoint()`.
+    part of a table. The variables hold the stacks, which depend on the devices and the placement:
+    to load with others, save `checkpoint()`.
     """
 
     def __init__(

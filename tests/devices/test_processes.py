@@ -23,7 +23,7 @@ from parity._torch import to_numpy, to_tensor
 HERE = Path(__file__).parent
 
 
-def run_ranks(script, folder, *arguments):
+def run_ranks(script, folder, *arguments, count=RANKS):
     """What each rank saved."""
     env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     env |= {
@@ -32,7 +32,7 @@ def run_ranks(script, folder, *arguments):
         "JAX_PLATFORMS": "cpu",
         "XLA_FLAGS": "--xla_backend_optimization_level=0",
     }
-    logs, ranks = [folder / f"{rank}.log" for rank in range(RANKS)], []
+    logs, ranks = [folder / f"{rank}.log" for rank in range(count)], []
     try:
         for rank, path in enumerate(logs):
             command = [sys.executable, HERE / script, str(rank), folder, *arguments]
@@ -47,8 +47,8 @@ def run_ranks(script, folder, *arguments):
         for rank in ranks:
             rank.kill()
             rank.wait()
-    assert codes == [0] * RANKS, "\n".join(path.read_text()[-4000:] for path in logs)
-    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(RANKS)]
+    assert codes == [0] * count, "\n".join(path.read_text()[-4000:] for path in logs)
+    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(count)]
 
 
 def one_device(case, on_rank, ranks):

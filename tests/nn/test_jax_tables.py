@@ -366,9 +366,11 @@ def test_sharded_hashed_tables_read_the_same_rows():
     expected = whole(*joined(ids, offsets, weights))
     assert_close(JAX, nnx.jit(lambda tables: tables(ids, offsets, weights))(tables), expected)
     # As an argument of `jit` the ids are cut. Only one device sees that, and all have to raise.
-    ids[[0, 1, 3]] = 0
+    ids[[0, 1, 3]], jitted = 0, jax.jit(tables.__call__)
     with pytest.raises(Exception, match="raw ids may have been cut to 32 bits"):
-        jax.jit(tables.__call__)(ids, offsets, weights).block_until_ready()
+        jitted(ids, offsets, weights).block_until_ready()
+    ids[2] = 1
+    assert_close(JAX, jitted(ids, offsets, weights), whole(*joined(ids, offsets, weights)))
     columns = {"seen": [[2**40]], "user": [3], "tag": [1], "bought": [[-1]]}
     assert_same(JAX, tables.batch(columns), whole.batch(columns))
 
