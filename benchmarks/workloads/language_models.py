@@ -21,9 +21,15 @@ _SIZES = {
     "num_key_value_heads": 2,
 }
 _EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+_MODELS = {
+    "Llama": ("llama", _SIZES),
+    "Qwen3 MoE": ("qwen3_moe", _SIZES | _EXPERTS),
+    "GPT-2": ("gpt2", {"vocab_size": 2048, "n_embd": 512, "n_layer": 4, "n_head": 8}),
+}
 
 
-def _race(has_experts: bool, task: str, data: Data) -> Race:
+def _race(kind: str, sizes: dict[str, int], task: str, data: Data) -> Race:
+    has_experts = "num_experts" in sizes
     lengths = {"padded": [1024, 700, 400, 250, 160, 100, 60, 30], "generate": [300, 200, 120, 40]}
     rows = np.array([data.scaled(n) for n in lengths.get(task, [512, 512])])
     mask = np.arange(rows.max())[::-1] < rows[:, None]
@@ -35,7 +41,6 @@ def _race(has_experts: bool, task: str, data: Data) -> Race:
 
         register()
         torch.manual_seed(0)
-        kind, sizes = ("qwen3_moe", _SIZES | _EXPERTS) if has_experts else ("llama", _SIZES)
         model = (
             transformers.AutoModelForCausalLM.from_config(
                 transformers.AutoConfig.for_model(kind, **sizes),
@@ -78,9 +83,9 @@ def _race(has_experts: bool, task: str, data: Data) -> Race:
 
 
 _TASKS = {"full": "forward", "padded": "forward, padded", "generate": "generating, padded"}
-for _has_experts, _model in enumerate(("Llama", "Qwen3 MoE")):
+for _model, _config in _MODELS.items():
     for _dtype in ("float32", "bfloat16"):
         for _task, _title in _TASKS.items():
             workload(f"{_model}, {_title}, {_dtype}", sweeps=False, kind="model", dtype=_dtype)(
-                partial(_race, bool(_has_experts), _task)
+                partial(_race, *_config, _task)
             )
