@@ -7,7 +7,6 @@ from typing import Any
 
 from ops_core import _checks as check
 from ops_core._backend import AnyBackend, Size, Tensor
-from ops_core._container.data_checks import zeros_if_below
 from ops_core._distributed.group import Group
 from ops_core._ops.embedding.hashing import rows_of
 from ops_core._ops.embedding.schema import Schema
@@ -28,17 +27,7 @@ def hashed_rows(
     op, raw = schema.op, xp.array(schema.op, "indices", indices)
     count = raw.shape[0] if raw.ndim else 0
     bounds = _harmless(xp, check.offsets(xp, op, "offsets", offsets), count)[0]
-    if raw.ndim != 1 or xp.cast(raw[:0], "int64").dtype.itemsize == 8:
-        return rows_of(xp, op, schema.hashed, raw, bounds, word)
-    # JAX without x64 may have dropped the high words, so only ids that need no hashing are taken.
-    ids = check.index(xp, op, "indices", raw)
-    words = xp.cast(xp.concat([ids[:, None], ids[:, None] >> 31], 1), word)
-    changed = (rows_of(xp, op, schema.hashed, words, bounds, word) != ids).sum()
-    problem = (
-        f"{op}: raw ids may have been cut to 32 bits, as jax_enable_x64 is off. Make the batch "
-        "with `batch`, or pass int64 ids as `ids[..., None].view('uint32')`. Their count"
-    )
-    return ids + zeros_if_below(xp, devices.max(xp.cast(changed, "int32")[None]), 1, problem)
+    return rows_of(xp, op, schema.hashed, raw, bounds, word, devices.max)
 
 
 def without_raising(xp: AnyBackend, bags: Bags, heights: Sequence[int]) -> tuple[Uses, Tensor]:

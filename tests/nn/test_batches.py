@@ -160,11 +160,13 @@ def test_raw_ids_in_jax_without_x64_are_whole_or_refused():
     ids, jitted = np.array([*RAW, *[4] * (len(RAW) - 1), -1]), jax.jit(tables.__call__)
     expected = [[row, 4] for row in ROWS[:-1]] + [[ROWS[-1], 0]]
     assert tables(ids, offsets).tolist() == expected
-    assert jitted(ids.view("uint32").reshape(-1, 2), offsets).tolist() == expected
+    assert jitted(ids[..., None].view("uint32"), offsets).tolist() == expected
     with pytest.raises(Exception, match="raw ids may have been cut to 32 bits"):
         jitted(ids, offsets).block_until_ready()
     ids[-1] = 2**32 + 4
     with pytest.raises(Exception, match="'plain'"):
+        tables(ids, offsets).block_until_ready()
+    with jax.enable_x64(True), pytest.raises(Exception, match=f"'plain'.* = {2**32 + 4}"):
         tables(ids, offsets).block_until_ready()
 
 

@@ -7,7 +7,7 @@ has no wider integers by default.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,8 +62,10 @@ def _words(xp: AnyBackend, op: str, indices: Any, word: str) -> tuple[Tensor, Te
         indices = indices.astype("<u8").view("<u4").reshape(-1, 2)
     raw = xp.array(op, "indices", indices)
     if word == "uint32" and raw.shape[1:] == (2,) and xp.dtype(raw) == word:
-        low, high, signed = raw[:, 0], raw[:, 1], xp.cast(raw[:, 0], "int32")
-        return xp.where(xp.cast(signed >> 31, word) == high, signed, 2**31 - 1), low, high
+        low, high, ids = raw[:, 0], raw[:, 1], xp.cast(raw[:, 0], "int64")
+        if ids.dtype.itemsize == 8:
+            return ids | xp.cast(high, "int64") << 32, low, high
+        return xp.where(xp.cast(ids >> 31, word) == high, ids, 2**31 - 1), low, high
     ids, mask = check.index(xp, op, "indices", raw), _mask(word)
     if raw.dtype.itemsize == 8 or word == "int64":
         raw = xp.cast(raw, "int64")
@@ -84,7 +86,13 @@ def _may_be_cut(xp: AnyBackend, op: str, indices: Any) -> bool:
 
 
 def rows_of(
-    xp: AnyBackend, op: str, heights: Sequence[int], indices: Any, offsets: Any, word: str
+    xp: AnyBackend,
+    op: str,
+    heights: Sequence[int],
+    indices: Any,
+    offsets: Any,
+    word: str,
+    agreed: Callable[[Tensor], Tensor] = lambda count: count,
 ) -> Tensor:
     """A batch's ids, with those of hashed tables replaced by their rows.
 
@@ -92,6 +100,7 @@ def rows_of(
         heights: For each feature, the rows of its table if that is hashed, and otherwise 0.
         indices: The ids, or in JAX also their low and high words, as `[N, 2]` of uint32.
         word: The dtype in which the framework does arithmetic on 32-bit words.
+        agreed: Gives every device the same count of refused ids, so that all raise or none.
     """
     ids, low, high = _words(xp, op, indices, word)
     bounds, count = check.offsets(xp, op, "offsets", offsets), len(heights)
@@ -102,8 +111,9 @@ def rows_of(
     if word == "uint32" and _may_be_cut(xp, op, indices):
         problem = (
             f"{op}: raw ids may have been cut to 32 bits, as jax_enable_x64 is off. Make the batch "
-            "with `batch`, or pass int64 ids as `ids.view('uint32').reshape(-1, 2)`. Their count"
+            "with `batch`, or pass int64 ids as `ids[..., None].view('uint32')`. Their count"
         )
-        return ids + zeros_if_below(xp, xp.cast((~is_kept).sum(), "int32")[None], 1, problem)
+        refused = agreed(xp.cast((~is_kept).sum(), "int32")[None])
+        return ids + zeros_if_below(xp, refused, 1, problem)
     hashed = _hash(low, high, _mask(word)) % xp.where(is_kept, 1, rows)
     return xp.where(is_kept, ids, xp.cast(hashed, ids.dtype))
