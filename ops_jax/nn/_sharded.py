@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ops_core import _checks as check
 from ops_core._distributed.placement import Place
+from ops_core._ops.embedding.hashing import words_on_host
 from ops_core._ops.embedding.optimizers import Optimizer, State
 from ops_core._ops.embedding.schema import Schema
 from ops_jax._backend import narrowed
@@ -190,7 +191,7 @@ class ShardedEmbeddingTables(Trained, WithSchema):
         if isinstance(x, np.ndarray):  # Without x64, `device_put` would cut ids in silence.
             is_raw = name == "indices" and self._schema.hashed and x.dtype.kind in "iu"
             if is_raw and x.ndim == 2 and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
-                x = x.astype("<u8", "C")[..., None].view("<u4")
+                x = words_on_host(x)
             x = narrowed(_OP, name, x)
         if isinstance(x, jax.core.Tracer):
             return sharded_as(x, NamedSharding(self.mesh.abstract_mesh, self._split))

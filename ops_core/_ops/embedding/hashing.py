@@ -32,6 +32,11 @@ def _hash(low: Any, high: Any, mask: Any) -> Any:
     return _mix(low ^ _mix(high ^ 0x1E3779B9, mask), mask)
 
 
+def words_on_host(ids: NDArray) -> NDArray:
+    """Adds a last axis with each id's low and high word, which JAX takes whole without x64."""
+    return ids.astype("<u8", "C")[..., None].view("<u4")
+
+
 def rows_on_host(ids: NDArray, rows: int) -> NDArray:
     bits = ids.astype(np.uint64)
     low, high = bits.astype(np.uint32), (bits >> np.uint64(32)).astype(np.uint32)
@@ -59,7 +64,7 @@ def _words(xp: AnyBackend, op: str, indices: Any, word: str) -> tuple[Tensor, Te
     """The ids as indices, which saturate if those are narrower, and their low and high words."""
     is_on_host = type(indices) is np.ndarray and indices.ndim == 1 and indices.dtype.kind in "iu"
     if word == "uint32" and is_on_host:
-        indices = indices.astype("<u8").view("<u4").reshape(-1, 2)
+        indices = words_on_host(indices)
     raw = xp.array(op, "indices", indices)
     if word == "uint32" and raw.shape[1:] == (2,) and xp.dtype(raw) == word:
         low, high, ids = raw[:, 0], raw[:, 1], xp.cast(raw[:, 0], "int64")

@@ -25,8 +25,8 @@ def _graph_for(layer: Any, edge_index: Any, returns_weights: Any) -> Graph:
     return graph
 
 
-def _is_order_unseen(layer: Any, edge_attr: Any, returns_weights: Any) -> bool:
-    """Dropout counts as seeing it, since a seed has to drop the edges that it drops in PyG."""
+def _may_reorder(layer: Any, edge_attr: Any, returns_weights: Any) -> bool:
+    """Whether nothing depends on the edges' order. Dropout does: a seed must drop PyG's edges."""
     return edge_attr is None and not returns_weights and not (layer.training and layer.dropout > 0)
 
 
@@ -46,7 +46,7 @@ class _LoopedGraph:
             loops = loops if size is None else min(size)
             self.graph = given.with_loops(loops)
         self.edges = self.graph.edges(
-            layer.flow, *counts, _is_order_unseen(layer, edge_attr, returns_weights)
+            layer.flow, *counts, _may_reorder(layer, edge_attr, returns_weights)
         )
         self.features = self.projection = None
         if edge_attr is None:
@@ -168,7 +168,7 @@ def transformer(
     graph = _graph_for(self, edge_index, returns_weights)
     rows = first.shape[0], second.shape[0]
     counts = node_counts(self.flow, edge_index, None, rows)
-    edges = graph.edges(self.flow, *counts, _is_order_unseen(self, edge_attr, returns_weights))
+    edges = graph.edges(self.flow, *counts, _may_reorder(self, edge_attr, returns_weights))
     projection = None
     if self.lin_edge is not None or edge_attr is not None:
         require(reductions_of(self) == ["sum"], "it has edge features, and aggr is not sum")

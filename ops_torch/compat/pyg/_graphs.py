@@ -153,7 +153,7 @@ class Graph:
         )
 
     def edges(self, flow: str, sources: int, targets: int, may_reorder: bool = False) -> Edges:
-        """The prepared edges. If they `may_reorder`, many are numbered in the order of the targets.
+        """The prepared edges. With `may_reorder`, those of a large graph are sorted by target.
 
         Arrays with a row for each edge are then read in order by every pass but one.
         """

@@ -63,7 +63,8 @@ def fuse(model: torch.nn.Module, keeps_ties: bool) -> None:
     for _, module in _modules("accelerate", model):
         if type(module) in FUSED:
             module.__class__ = FUSED[type(module)]  # type: ignore[assignment]
-            vars(module).update({"keeps_ties": True} if keeps_ties else {})
+            if keeps_ties:
+                vars(module)["keeps_ties"] = True
         for name, function in _functions(module):
             if not (keeps_ties and function is global_max_pool):
                 setattr(module, name, POOLS.get(function, function))

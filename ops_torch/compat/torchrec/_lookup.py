@@ -50,6 +50,17 @@ def configs_of(collection: Any) -> Sequence[Any]:
     return collection.embedding_bag_configs() if pools else collection.embedding_configs()
 
 
+def sequences_by_name(
+    names: Sequence[str], batch: Batch, counts: list[int], rows: Sequence[Tensor], with_ids: bool
+) -> dict[str, Any]:
+    """The result of an `EmbeddingCollection`, from `batch.counts()` and each feature's rows."""
+    ids, lengths = batch.ids.split(counts)[1:-1], batch.offsets.diff().split(batch.strides)
+    return {
+        name: torchrec.JaggedTensor(x.float(), index if with_ids else None, sizes)
+        for name, x, index, sizes in zip(names, rows, ids, lengths)
+    }
+
+
 class CollectionLookup:
     """Looks up all of a collection's tables on our kernels, or else runs TorchRec's `forward`.
 
@@ -170,12 +181,7 @@ class CollectionLookup:
         return self._by_name(batch, counts, rows)
 
     def _by_name(self, batch: Batch, counts: list[int], rows: Sequence[Tensor]) -> Any:
-        ids = batch.ids.split(counts)[1:-1]
-        lengths, need_indices = batch.offsets.diff().split(batch.strides), self.stock._need_indices
-        return {
-            name: torchrec.JaggedTensor(x.float(), index if need_indices else None, sizes)
-            for name, x, index, sizes in zip(self._names, rows, ids, lengths)
-        }
+        return sequences_by_name(self._names, batch, counts, rows, self.stock._need_indices)
 
     def _stock_with_stepper(self, features: Any, stepper: CollectionStepper) -> Any:
         layers = layers_of(self.stock).values()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,7 +10,12 @@ import torchrec
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from ops_torch.compat.torchrec._batches import bags_of, batch_of
-from ops_torch.compat.torchrec._lookup import COLLECTIONS, CollectionLookup, layers_of
+from ops_torch.compat.torchrec._lookup import (
+    COLLECTIONS,
+    CollectionLookup,
+    layers_of,
+    sequences_by_name,
+)
 from ops_torch.nn._serving import Plan, QuantizedTables, check_unchanged
 
 
@@ -35,14 +39,9 @@ class QuantizedCollection(torch.nn.Module):
             pooled = self.quantized(*bags_of(schema.op, features, self._keys, self._is_weighted))
             return torchrec.KeyedTensor(names, self._widths, pooled)
         batch = batch_of(schema.op, features, self._keys, False)
-        rows = self.quantized(batch.ids, bounds := batch.bounds())
-        spans = [slice(*x) for x in pairwise(bounds.tolist())]
-        return {
-            name: torchrec.JaggedTensor(
-                rows[x], batch.ids[x] if self._need_indices else None, sizes
-            )
-            for name, x, sizes in zip(names, spans, batch.offsets.diff().split(batch.strides))
-        }
+        counts = batch.counts()
+        rows = self.quantized(batch.ids, batch.bounds()).unsafe_split_with_sizes(counts)[1:-1]
+        return sequences_by_name(names, batch, counts, rows, self._need_indices)
 
 
 def plan_for(collection: Any) -> Plan | None:
