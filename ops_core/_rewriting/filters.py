@@ -11,39 +11,25 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from ops_core._arrays import as_matrix
 from ops_core._backend import Tensor
 from ops_core._primitives.filters import contract_filter
 from ops_core._rewriting import costs
-from ops_core._rewriting.graph import Graph, product, with_rank
+from ops_core._rewriting.graph import Graph, product
 from ops_core._rewriting.values import Ids, Term, width
 
 
 def has_filter(term: Term, ends: int) -> bool:
-    """Whether a term is the product of so many gathers, weights by head, and a filter to fuse."""
+    """Whether a term is the product of so many gathers, weights by head, and a filter to fuse.
+
+    The kernel takes no bias, so that has to be split off first.
+    """
     if not term.projection or len(term.gathers) != ends or term.has_wide_arrays:
         return False
     basis, matrix = term.projection.basis, term.projection.matrix
     is_one_filter = width(basis.shape) == basis.shape[-1] and matrix.shape[1] == term.shape[-1]
     return is_one_filter and costs.fuses_projection(*matrix.shape)
-
-
-def with_bias_apart(term: Term) -> tuple[Term, ...]:
-    """Splits `x[s] * (basis @ W + bias)` in two, if no other factor weights the edges.
-
-    As a basis function, the bias would go with a constant. That has a cotangent of zeros, by which
-    a second derivative would carry a NaN from `x` to the bias.
-    """
-    if (
-        not (term.projection and term.projection.bias is not None and has_filter(term, 1))
-        or term.arrays
-    ):
-        return (term,)
-    bias = with_rank(term.projection.bias, len(term.shape))
-    unbiased = replace(term, projection=term.projection._replace(bias=None))
-    return unbiased, replace(term, arrays=(bias,), projection=None)
 
 
 def is_pair(term: Term, columns: int) -> bool:
@@ -86,8 +72,8 @@ class _Heads:
         )
 
     def filter(self, scales: Sequence[Tensor]) -> dict[str, Tensor]:
-        assert self.terms[0].projection
-        basis, matrix = self.graph.with_bias(self.terms[0].projection)
+        assert self.terms[0].projection and self.terms[0].projection.bias is None
+        basis, matrix, _, _ = self.terms[0].projection
         return {"rows": product([as_matrix(basis), *scales]), "projection": matrix}
 
     def split(self, out: Tensor, columns: int) -> Iterator[Tensor]:
@@ -105,7 +91,8 @@ def _by_call(graph: Graph, terms: Iterable[Term], note: str) -> list[_Heads]:
     groups = defaultdict(list)
     for term in terms:
         graph.notes.append(note)
-        groups[frozenset(x.ids for x in term.gathers), id(term.projection)].append(term)
+        factors = map(id, term.projection[:2] if term.projection else ())
+        groups[frozenset(x.ids for x in term.gathers), *factors].append(term)
     return [_Heads(graph, group) for group in groups.values()]
 
 

@@ -127,14 +127,6 @@ class Graph:
         projections = [projected(term.projection)] if term.projection else []
         return product([*map(self.take, term.gathers), *projections, *term.arrays])
 
-    def with_bias(self, projection: Projection) -> tuple[Tensor, Tensor]:
-        """The basis and matrix of the same projection, with the bias as one more basis function."""
-        basis, matrix, bias, _ = projection
-        if bias is None:
-            return basis, matrix
-        ones = self.xp.full((*basis.shape[:-1], 1), 1, basis.dtype, basis)
-        return self.joined([basis, ones]), self.joined([matrix, bias], 0)
-
     def joined(self, parts: Sequence[Tensor], axis: int = -1) -> Tensor:
         return parts[0] if len(parts) == 1 else self.xp.concat(parts, axis)
 
@@ -143,6 +135,19 @@ def projected(projection: Projection) -> Tensor:
     basis, matrix, bias, dot = projection
     rows = dot(basis, matrix)
     return rows if bias is None else rows + with_rank(bias, rows.ndim)
+
+
+def with_bias_apart(term: Term) -> Sum:
+    """Splits `x * (basis @ W + bias)` into `x * (basis @ W)` and `x * bias`.
+
+    The bias must not become one more basis function. That function would get a cotangent of zeros
+    where the program has none, and a second derivative would carry a NaN through them.
+    """
+    if term.projection is None or term.projection.bias is None:
+        return (term,)
+    bias = with_rank(term.projection.bias, len(term.shape))
+    unbiased = replace(term, projection=term.projection._replace(bias=None))
+    return unbiased, replace(term, arrays=(*term.arrays, bias), projection=None)
 
 
 def with_rank(x: Tensor, rank: int) -> Tensor:

@@ -41,8 +41,8 @@ def gather_reduce(graph: Graph, term: Term, target: Ids) -> Tensor:
 
 
 def sums_columns(term: Term) -> bool:
-    """Whether a term with gathers can be summed along its last axis without being built."""
-    return len({x.ids for x in term.gathers}) <= 2 and not term.has_wide_arrays
+    """Whether a term has gathers, and can be summed along its last axis without being built."""
+    return 0 < len({x.ids for x in term.gathers}) <= 2 and not term.has_wide_arrays
 
 
 def gather_dot(graph: Graph, term: Term) -> Tensor:

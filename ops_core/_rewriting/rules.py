@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from ops_core._backend import Tensor
 from ops_core._rewriting import costs
-from ops_core._rewriting.graph import Graph, product, with_rank
+from ops_core._rewriting.graph import Graph, product, with_bias_apart, with_rank
 from ops_core._rewriting.values import Gather, Rows, Shape, Sum, Term, Value, aligned, width
 
 
@@ -98,29 +98,24 @@ def add(graph: Graph, a: Value, b: Value, shape: Shape) -> Rows | None:
         return _add_constant(graph, _formula(rows, shape), _formula(constant, shape).terms[0])
     if not (a.has_gathers or b.has_gathers):
         terms = [x.formula.only for x in (a, b) if x.formula and x.shape == shape]
-        return _add_projections(graph, *terms) if len(terms) == 2 else None
+        return _add_projections(*terms) if len(terms) == 2 else None
     parts = [x + y for x, y in aligned(_formula(a, shape), _formula(b, shape))]
     is_kept = all(any(x.is_rounded for x in part) for part in parts)
     return Rows(tuple(parts)) if is_kept and costs.keeps_sums(parts) else None
 
 
-def _add_projections(graph: Graph, a: Term | None, b: Term | None) -> Rows | None:
+def _add_projections(a: Term | None, b: Term | None) -> Rows | None:
     """`s * (x @ W) + t * (y @ W)` is `(s * x + t * y) @ W`: the tangent of a filter."""
     if not (a and b and a.projection and b.projection):
         return None
-    if a.projection.bias is not None:
-        a, b = b, a
-    assert a.projection and b.projection
-    if a.projection.matrix is not b.projection.matrix or a.projection.bias is not None:
+    if a.projection.matrix is not b.projection.matrix:
         return None
     if any(x.shape[-1] > 1 for x in (*a.arrays, *b.arrays)):
         return None
-    (second, matrix), first = graph.with_bias(b.projection), a.projection.basis
-    if b.projection.bias is not None:
-        first = graph.joined([first, graph.xp.full((*first.shape[:-1], 1), 0, first.dtype, first)])
-    basis = product([first, *a.arrays]) + product([second, *b.arrays])
-    projection = a.projection._replace(basis=basis, matrix=matrix)
-    return Rows.of(Term(a.shape, projection=projection, is_rounded=True))
+    basis = product([a.projection.basis, *a.arrays]) + product([b.projection.basis, *b.arrays])
+    projection = a.projection._replace(basis=basis, bias=None)
+    biases = [x for term in (a, b) for x in with_bias_apart(term)[1:]]
+    return Rows.of(Term(a.shape, projection=projection, is_rounded=True), *biases)
 
 
 def _add_constant(graph: Graph, rows: Rows, constant: Term) -> Rows | None:

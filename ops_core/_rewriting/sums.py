@@ -6,12 +6,12 @@ These are where a formula ends in a kernel. Each returns None if it would gain n
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ops_core._backend import Tensor
 from ops_core._rewriting import costs, filters, kernels
-from ops_core._rewriting.graph import Graph, product, total, with_rank
+from ops_core._rewriting.graph import Graph, product, total, with_bias_apart, with_rank
 from ops_core._rewriting.rules import multiply
 from ops_core._rewriting.values import (
     Dot,
@@ -44,8 +44,7 @@ def _by_segment(graph: Graph, rows: Rows, ids: Ids) -> Tensor:
 
 def _part_by_segment(graph: Graph, part: Sum, ids: Ids) -> Tensor:
     """Factors that are the same throughout a segment move past its sum."""
-    terms = [x for term in part for x in filters.with_bias_apart(term)]
-    shared, rests = zip(*(_split_shared(graph, term, ids) for term in terms))
+    shared, rests = zip(*(x for term in part for x in _split_shared(graph, term, ids)))
     filtered = filters.sums_by_segment(graph, [x for x in rests if filters.has_filter(x, 1)], ids)
 
     def summed(factors: Sequence[Tensor], rest: Term) -> Tensor:
@@ -65,13 +64,19 @@ def _part_by_segment(graph: Graph, part: Sum, ids: Ids) -> Tensor:
     return total(map(summed, shared, rests))
 
 
-def _split_shared(graph: Graph, term: Term, ids: Ids) -> tuple[list[Tensor], Term]:
-    """The tables that a term reads by `ids` and its constants, and then the rest of it."""
+def _split_shared(graph: Graph, term: Term, ids: Ids) -> Iterator[tuple[list[Tensor], Term]]:
+    """The tables that a term reads by `ids` and its constants, and then the rest of it.
+
+    The bias of a filter gives a second such pair.
+    """
     shared = [x.table for x in term.gathers if x.ids is ids]
     shared += [x for x in term.arrays if x.shape[0] == 1]
     gathers = tuple(x for x in term.gathers if x.ids is not ids)
     arrays = tuple(x for x in term.arrays if x.shape[0] > 1)
-    return shared, graph.simplified(replace(term, gathers=gathers, arrays=arrays))
+    rest = graph.simplified(replace(term, gathers=gathers, arrays=arrays))
+    for piece in with_bias_apart(rest) if filters.has_filter(rest, 1) else [rest]:
+        bias = piece.arrays[len(rest.arrays) :]
+        yield [*shared, *bias], replace(piece, arrays=rest.arrays)
 
 
 def _counts(graph: Graph, ids: Ids, like: Tensor, rank: int) -> Tensor:
@@ -121,10 +126,13 @@ def sum_within_rows(graph: Graph, value: Value, axes: Sequence[int]) -> Rows | N
         return Rows(tuple(tuple(_unrolled(part, axes)) for part in rows.parts))
     if not value.is_precise and (len(axes) > 1 or not rows.only):
         return None
-    if not any(term.gathers and kernels.sums_columns(term) for term in rows.terms):
+    if not any(map(kernels.sums_columns, rows.terms)):
         return None
     shape = with_extent(value.shape, last, 1)
-    fused, rest = _partition(graph, rows.terms, lambda x: filters.has_filter(x, 2))
+    terms = [
+        x for t in rows.terms for x in (with_bias_apart(t) if kernels.sums_columns(t) else [t])
+    ]
+    fused, rest = _partition(graph, terms, lambda x: filters.has_filter(x, 2))
     sums = [*filters.sums_of_columns(graph, fused), *(_sum_of_columns(graph, x) for x in rest)]
     dots = total(graph.xp.broadcast_to(x, shape) for x in sums)
     return Rows.of_array(graph.xp.sum(dots, [axis for axis in axes if axis != last]))
@@ -146,13 +154,13 @@ def _unrolled(terms: Sequence[Term], axes: Sequence[int]) -> Sequence[Term]:
 
 def _sum_of_columns(graph: Graph, term: Term) -> Tensor:
     xp, last = graph.xp, len(term.shape) - 1
-    if not (term.gathers and kernels.sums_columns(term)):
+    if not kernels.sums_columns(term):
         return xp.sum(graph.evaluate(Rows.of(term)), [last])
     if term.projection:
         # sum(x * (basis @ matrix)) is sum(basis * (x @ matrix.T)).
-        basis, matrix = graph.with_bias(term.projection)
+        basis, matrix, _, dot = term.projection
         matrix = xp.broadcast_to(matrix, (matrix.shape[0], term.shape[-1]))
-        back = _term_times(graph, replace(term, projection=None), matrix.mT, term.projection.dot)
+        back = _term_times(graph, replace(term, projection=None), matrix.mT, dot)
         return xp.sum(basis * graph.multiplied(back), [last])
     term = graph.simplified(term)
     if len(term.gathers) > 1:

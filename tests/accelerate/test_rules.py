@@ -50,6 +50,36 @@ def test_a_second_derivative_spreads_no_nan(seed, outcome):
     assert any(outcome in entry.outcome for entry in check_program(seed))
 
 
+FILTERS = {
+    "summed by segment": lambda x, f, c: segment_sum(x[S] * (f(1) * c), R, 5),
+    "with both ends": lambda x, f, c: segment_sum(x[S] * x[R] * f(1) * c, R, 5),
+    "summed within rows": lambda x, f, c: (x[S] * x[R] * f(1)).sum(-1),
+    "of one gather, within rows": lambda x, f, c: (x[S] * f(1) * c).sum(-1),
+    "added to its tangent": lambda x, f, c: segment_sum(x[S] * (f(1) * c + f(0) * c**2), R, 5),
+}
+
+
+@pytest.mark.parametrize("name", FILTERS)
+@pytest.mark.usefixtures("any_size")
+def test_the_gradient_of_a_basis_does_not_depend_on_the_bias(name):
+    matrix = W[:2]
+
+    def f(basis, x, bias):
+        def projected(has_bias):
+            return basis @ matrix + bias if has_bias else basis**2 @ matrix
+
+        return FILTERS[name](x, projected, normal(9, 1)).sum()
+
+    def derivatives(f, *args):
+        return jax.jit(jax.grad(lambda *xs: jax.grad(f)(normal(9, 2), *xs).sum(), (0, 1)))(*args)
+
+    x, bias = normal(5, 4), normal(4)
+    assert outcomes(f, normal(9, 2), x, bias)
+    assert_alike(f, normal(9, 2), x, bias)
+    assert derivatives(accelerate(f), x.at[1, 0].set(np.nan), bias)[1].tolist() == [0] * 4
+    assert_same(*(derivatives(g, x, bias.at[0].set(np.nan))[0] for g in (accelerate(f), f)), 1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 2000, 100))
 def test_many_random_programs(first):
