@@ -187,6 +187,11 @@ def _tied_with_zeros(graph: Graph, rows: Value, ids: Ids, extremes: Any) -> Any:
         ties = kernels.gather_reduce(graph, Term(term.shape, (Gather(gather.ids, zeros),)), ids)
     else:
         ties = graph.segment_sum(graph.xp.cast(rows.array.eq(0), "float32"), ids)
+    return shared_with_zero(extremes, ties)
+
+
+def shared_with_zero(extremes: Any, ties: Any) -> Any:
+    """Gives an extreme of 0, which so many entries hold, the gradient of one more tied entry."""
     ties = ties.to(torch.promote_types(extremes.dtype, torch.float32))
     # A factor on an extreme of 0 changes its gradient, and not its value.
     return extremes * torch.where(extremes.eq(0), ties / (ties + 1), 1).to(extremes.dtype)

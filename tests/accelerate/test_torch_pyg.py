@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from support.torch_programs import spy
+from torch_geometric import nn
 from torch_geometric.nn import GCNConv, SAGEConv, Sequential, SSGConv, aggr, global_max_pool
 
 from benchmarks import pyg_layers
@@ -61,6 +62,27 @@ def test_an_extreme_of_zero_has_the_gradient_of_stock_layers(pool):
     # The second call is small enough to skip dynamo.
     for _ in range(2):
         torch.testing.assert_close(*(pyg_layers.step(y, x, arguments) for y in (ours, stock)))
+
+
+EXTREMES = {
+    "weighted": lambda: (nn.GraphConv(8, 8, aggr="max"), torch.randn(120).relu()),
+    "normalised": lambda: (GCNConv(8, 8, aggr="min", bias=False),),
+    "several": lambda: (SAGEConv(8, 8, aggr=["min", "mean", "max"]),),
+    "attention": lambda: (nn.GATConv(8, 4, heads=2, aggr="max", add_self_loops=False),),
+    "relations": lambda: (nn.RGCNConv(8, 8, 3, aggr="max"), torch.randint(3, (120,))),
+}
+
+
+@pytest.mark.parametrize("name", EXTREMES)
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_a_fused_extreme_has_the_gradient_of_stock_layers(name, has_zeros):
+    torch.manual_seed(0)
+    stock, *more = EXTREMES[name]()
+    x, (_, edges) = pyg_layers.inputs("SAGEConv", 30, 4, 8)
+    x = (x.detach() * (torch.rand(30, 1) > 0.6 * has_zeros)).requires_grad_()
+    ours, arguments = accelerate(copy.deepcopy(stock)), (x, edges, *more)
+    torch.testing.assert_close(*(pyg_layers.step(y, x, arguments) for y in (ours, stock)))
+    assert [entry.outcome for entry in explain(ours, *arguments)] == ["its fused form"]
 
 
 @pytest.mark.slow

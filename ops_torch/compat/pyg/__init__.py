@@ -8,6 +8,7 @@ from ops_torch.compat.pyg._models import accelerate, fusion_report
 from ops_torch.compat.pyg._pooling import (  # noqa: F401
     _global_add_pool,
     _global_max_pool,
+    _global_max_pool_with_ties,
     _global_mean_pool,
 )
 

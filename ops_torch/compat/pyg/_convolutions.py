@@ -11,6 +11,7 @@ from torch_geometric import nn
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 import ops_torch
+from ops_torch.compat.pyg import _ties
 from ops_torch.compat.pyg._dense import applied
 from ops_torch.compat.pyg._fused import (
     check_rows,
@@ -29,10 +30,12 @@ _MAX_AXES = 8
 def aggregated(layer: Any, table: Tensor, graph: Weighted) -> Tensor:
     """Reduces the weighted rows of `table`, whose first axis is the sources', by target."""
     edges, weights = (graph.edges, graph.weights) if graph.kept is None else (graph.kept, None)
-    results = [
-        ops_torch.gather_reduce(table, edges, weights=weights, reduce=name)
-        for name in (["sum"] if graph.averages else reductions_of(layer))
-    ]
+    results = []
+    for name in ["sum"] if graph.averages else reductions_of(layer):
+        out = ops_torch.gather_reduce(table, edges, weights=weights, reduce=name)
+        if layer.keeps_ties and name in _ties.EXTREMES:
+            out = _ties.gathered(out, table, graph.edges, graph.weights)
+        results.append(out)
     return results[0] if len(results) == 1 else layer.aggr_module.combine(results)
 
 
@@ -48,7 +51,7 @@ def _to_save(x: Tensor, *others: Tensor | None) -> Tensor:
 
 def _propagated(layer: Any, x: Tensor, graph: Weighted) -> Tensor:
     learns_weights = graph.weights is not None and graph.weights.requires_grad
-    if learns_weights or any(name in ("min", "max") for name in reductions_of(layer)):
+    if learns_weights or any(name in _ties.EXTREMES for name in reductions_of(layer)):
         x = _to_save(x, graph.weights)
     if x.ndim == 2:
         return aggregated(layer, x, graph)
@@ -65,6 +68,10 @@ def _graph_for(layer: Any, x: Tensor, edge_index: Any) -> Graph:
         require(layer.fuse, "its aggregation is no sparse product in PyG")
         named = "sum" if layer.aggr == "add" else layer.aggr
         require([named] == reductions_of(layer), "its aggr was changed")
+        is_extreme = named in _ties.EXTREMES
+        require(
+            not (layer.keeps_ties and is_extreme), "a sparse product breaks ties in its own way"
+        )
     return graph
 
 

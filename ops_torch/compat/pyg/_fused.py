@@ -26,6 +26,7 @@ from ops_torch._private import has_hooks
 from ops_torch.compat._reports import NOT_CALLED
 from ops_torch.compat.pyg._aggregation import SegmentAggregation
 from ops_torch.compat.pyg._patches import AGGREGATION_METHODS, LAYER_METHODS, replaced_code
+from ops_torch.compat.pyg._ties import EXTREMES, has_usual_ties
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -43,7 +44,7 @@ class Fused:
     original: Any
     fused_method: str
     last_refusal: str | None = NOT_CALLED
-    # Whether a min or max must have PyG's gradient where it is 0, which no fused form gives.
+    # Whether a min or max must have PyG's gradient where it is 0.
     keeps_ties = False
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
@@ -149,8 +150,8 @@ def check_module(module: Any) -> None:
     else:
         _check_stock(module, ("reduce",))
         reductions = [_REDUCTIONS.get(module.original, "")]
-    has_extreme = "min" in reductions or "max" in reductions
-    require(not (module.keeps_ties and has_extreme), "accelerate rewrites its min or max instead")
+    if module.keeps_ties and any(name in EXTREMES for name in reductions):
+        require(has_usual_ties(), "PyG may break the ties of its min or max in another way")
 
 
 def _check_layer(layer: Any) -> None:

@@ -8,7 +8,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
-from torch_geometric.nn import MessagePassing, global_max_pool
+from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import Aggregation, MultiAggregation, StdAggregation
 
 from ops_torch._devices import why_no_kernels
@@ -16,7 +16,7 @@ from ops_torch.compat._reports import NOT_ACCELERATED, NOT_CALLED, as_report, mo
 from ops_torch.compat.pyg import _attention, _convolutions, _relational  # noqa: F401  Fill FUSED.
 from ops_torch.compat.pyg._aggregation import SegmentAggregation
 from ops_torch.compat.pyg._fused import FUSED, Fused, Unfused, check_module
-from ops_torch.compat.pyg._pooling import POOLS
+from ops_torch.compat.pyg._pooling import FUSED_POOLS, POOLS, POOLS_WITH_TIES
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -59,15 +59,15 @@ def accelerate(model: _Model) -> _Model:
 
 
 def fuse(model: torch.nn.Module, keeps_ties: bool) -> None:
-    """With `keeps_ties`, each min and max stays PyG's code, and so keeps PyG's gradient."""
+    """With `keeps_ties`, each min and max has PyG's gradient where it is 0."""
+    pools = POOLS_WITH_TIES if keeps_ties else POOLS
     for _, module in _modules("accelerate", model):
         if type(module) in FUSED:
             module.__class__ = FUSED[type(module)]  # type: ignore[assignment]
             if keeps_ties:
                 vars(module)["keeps_ties"] = True
         for name, function in _functions(module):
-            if not (keeps_ties and function is global_max_pool):
-                setattr(module, name, POOLS.get(function, function))
+            setattr(module, name, pools.get(function, function))
 
 
 def fusion_report(model: torch.nn.Module) -> dict[str, str]:
@@ -92,7 +92,7 @@ def fusion_report(model: torch.nn.Module) -> dict[str, str]:
         if isinstance(module, (MessagePassing, Aggregation)):
             report[name] = _refusal(module, model, idle)
         for attribute, function in _functions(module):
-            if function in POOLS or function in POOLS.values():
+            if function in POOLS or function in FUSED_POOLS:
                 reason = NOT_ACCELERATED if function in POOLS else _device_refusal(module, model)
                 report[f"{name}.{attribute}".lstrip(".")] = reason
     return as_report(report)

@@ -12,6 +12,7 @@ from torch_geometric.nn import aggr
 
 import ops_torch
 from ops_torch._devices import why_no_kernels
+from ops_torch.compat.pyg import _ties
 from ops_torch.compat.pyg._fused import check_device, fuses, require
 
 
@@ -47,7 +48,9 @@ def _reduce(
 ) -> Tensor:
     require(_suits(x, index), "it needs a dense tensor of floats, and an index of int64")
     check_device(x.device)
-    return ops_torch.scatter(x, index, dim, dim_size, reduce)
+    out = ops_torch.scatter(x, index, dim, dim_size, reduce)
+    is_tied = self.keeps_ties and reduce in _ties.EXTREMES
+    return _ties.scattered(out, x, index, dim) if is_tied else out
 
 
 def _pooled(original: Callable[..., Tensor], reduce: str, x: Any, batch: Any, size: Any) -> Tensor:
@@ -68,10 +71,22 @@ def _global_max_pool(x: Tensor, batch: Tensor | None, size: int | None = None) -
     return _pooled(nn.global_max_pool, "max", x, batch, size)
 
 
+def _global_max_pool_with_ties(x: Tensor, batch: Tensor | None, size: int | None = None) -> Tensor:
+    if (
+        batch is None
+        or not (_suits(x, batch) and _ties.has_usual_ties())
+        or why_no_kernels(x.device)
+    ):
+        return nn.global_max_pool(x, batch, size)
+    return _ties.scattered(_global_max_pool(x, batch, size), x, batch, max(x.ndim - 2, 0))
+
+
 POOLS = {
     nn.global_add_pool: _global_add_pool,
     nn.global_mean_pool: _global_mean_pool,
     nn.global_max_pool: _global_max_pool,
 }
-for _pool in POOLS.values():
+POOLS_WITH_TIES = POOLS | {nn.global_max_pool: _global_max_pool_with_ties}
+FUSED_POOLS = {*POOLS.values(), *POOLS_WITH_TIES.values()}
+for _pool in FUSED_POOLS:
     _pool.__module__ = "ops_torch.compat.pyg"  # Pickled models name them by this path.

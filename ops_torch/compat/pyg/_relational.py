@@ -15,8 +15,10 @@ from torch_geometric import nn
 
 import ops_torch
 from ops_core._prepared import Edges, Segments
+from ops_torch.compat.pyg._convolutions import aggregated
 from ops_torch.compat.pyg._fused import check_rows, fuses, reductions_of, require
-from ops_torch.compat.pyg._graphs import graph_of, node_counts
+from ops_torch.compat.pyg._graphs import Weighted, graph_of, node_counts
+from ops_torch.compat.pyg._ties import EXTREMES
 
 
 class _Pairs(NamedTuple):
@@ -67,6 +69,8 @@ def rgcn(self: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Tensor:
     is_typed = isinstance(edge_type, Tensor) and edge_type.dtype in (torch.int32, torch.int64)
     require(is_typed and edge_type.shape == graph.index.shape[1:], "edge_type has another form")
     counts = node_counts(self.flow, edge_index, None, (len(first), len(second)))
+    is_extreme = reductions[0] in EXTREMES
+    require(has_features or not (self.keeps_ties and is_extreme), "x is numbers, with a min or max")
     edges = graph.edges(self.flow, *counts)
     pairs = graph.remember(
         counts,
@@ -77,7 +81,7 @@ def rgcn(self: Any, x: Any, edge_index: Any, edge_type: Any = None) -> Tensor:
 
     matrices, (reduce,) = _matrices(self), reductions
     if has_features:
-        rows = ops_torch.gather_reduce(first, pairs.edges, reduce=reduce)
+        rows = aggregated(self, first, Weighted(pairs.edges))
         rows = ops_torch.jagged_matmul(rows, pairs.offsets, matrices)
     else:
         height = matrices.shape[1]
