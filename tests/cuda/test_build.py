@@ -161,9 +161,12 @@ def test_memory_bound_kernels_are_light():
         ("regroup_cuda.cu", "move_columnsIfLi1", "LDG.*128 STG.*128"),
         ("matmul_cuda.cu", "multiply_tilesI.*BFloat16ELb1ELi128", TENSOR_CORES),
         ("outer_cuda.cu", "sum_tilesI.*BFloat16ELi128", TENSOR_CORES),
-        ("half_forward_cuda.cu", "attend_halvesI.*BFloat16ELi64", TENSOR_CORES),
-        ("half_backward_cuda.cu", "half_queriesI.*BFloat16ELi64", TENSOR_CORES),
-        ("half_backward_cuda.cu", "half_keysI.*BFloat16ELi64", TENSOR_CORES),
+        ("half_forward_cuda.cu", "attend_halvesI.*BFloat16ELi64ELb0", TENSOR_CORES),
+        ("half_forward_cuda.cu", "attend_halvesI.*BFloat16ELi64ELb1", TENSOR_CORES),
+        ("half_backward_cuda.cu", "half_queriesI.*BFloat16ELi64ELb0", TENSOR_CORES),
+        ("half_backward_cuda.cu", "half_queriesI.*BFloat16ELi64ELb1", TENSOR_CORES),
+        ("half_backward_cuda.cu", "half_keysI.*BFloat16ELi64ELb0", TENSOR_CORES),
+        ("half_backward_cuda.cu", "half_keysI.*BFloat16ELi64ELb1", TENSOR_CORES),
     ],
 )
 def test_hot_loops(source, kernel, uses):

@@ -12,14 +12,14 @@ from parity._scenarios import PLAIN, Draw
 ATTENTION = next(op for op in OPS if op.name == "jagged_attention")
 
 
-def random_case(seed, lengths, kv_lengths, dtype="float32", only=None):
+def random_case(seed, lengths, kv_lengths, dtype="float32", only=None, depths=(5, 16, 32)):
     """Each option is present half of the time, if it is among `only`. Unused keys hold NaN."""
     rng = np.random.default_rng(seed)
     draw = Draw(replace(PLAIN, dtype=dtype), rng)
     draw.longest = max(*lengths, *kv_lengths)
     kv_lengths, rows, keys = np.array(kv_lengths), sum(lengths) + 1, sum(kv_lengths) + 2
     kv_heads, group = rng.integers(1, 3), rng.choice([1, 1, 3])
-    heads, depth = kv_heads * group, rng.choice([5, 16, 32])
+    heads, depth = kv_heads * group, rng.choice(depths)
     args = {
         "q": draw.values(rows, heads, depth),
         "k": draw.values(keys, kv_heads, depth),

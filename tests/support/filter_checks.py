@@ -95,12 +95,12 @@ def _derivatives(function, arrays, orders):
     return [x.detach().cpu() for x in found]
 
 
-def assert_equals_the_plain_program(form, width, device, count=60, orders=3):
+def assert_equals_the_plain_program(form, width, device, count=60, orders=3, depth=DEPTH):
     """In float64. The rows of padding edges hold NaN."""
     torch.manual_seed(0)
     ours, plain, shapes = FORMS[form]
     graph, arrays = _Graph(count, device), []
-    sizes = {"V": SOURCES, "S": TARGETS, "N": count, "H": HEADS, "K": DEPTH, "D": width, "1": 1}
+    sizes = {"V": SOURCES, "S": TARGETS, "N": count, "H": HEADS, "K": depth, "D": width, "1": 1}
     for shape in shapes.split():
         arrays.append(torch.randn([sizes[axis] for axis in shape], dtype=torch.float64))
         if shape[0] == "N":

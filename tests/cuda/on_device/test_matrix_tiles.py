@@ -128,10 +128,21 @@ MASKS = ("causal", "window", "kv_lengths", "num_targets", "context", "return_lse
 @pytest.mark.parametrize("only", [MASKS, None], ids=["masks", "any"])
 @pytest.mark.parametrize("lengths", [([70, 0, 9], [140, 2, 5]), ([2], [600])], ids=str)
 def test_random_options_of_attention(lengths, only, seeds):
-    """Halves with masks alone keep their scores in registers. Few queries have their keys cut."""
+    """Halves with masks alone have kernels of their own. Few queries have their keys cut."""
     for seed in seeds:
         dtype = "bfloat16" if only else ("float32", "float16", "float64")[seed % 3]
         assert_agrees(random_case(seed, *lengths, dtype, only), [load("torch", DEVICE)])
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(4), pytest.param(range(4, 60), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+@pytest.mark.parametrize("depth", [16, 72])
+def test_random_modifiers_in_halves(depth, seeds):
+    for seed in seeds:
+        dtype = ("bfloat16", "float16")[seed % 2]
+        case = random_case(seed, [70, 0, 9], [140, 2, 5], dtype, depths=[depth])
+        assert_agrees(case, [load("torch", DEVICE)])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

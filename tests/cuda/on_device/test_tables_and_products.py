@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.attention_checks import assert_wide_heads_are_accurate
 from support.cuda_device import DEVICE
+from support.filter_checks import assert_equals_the_plain_program
 from support.frontends import TORCH
 from support.product_checks import CASES, assert_product
 from support.range_checks import assert_any_magnitude_is_right
@@ -26,6 +27,13 @@ def test_a_mix_equals_a_cast(name, dtypes):
 @pytest.mark.parametrize("name", CALLS)
 def test_any_strides_give_the_same_bits(name):
     assert_any_strides_give_the_same_bits(name, 8, DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("form", "width", "depth"), [("filter", 70, 35), ("filter", 67, 3), ("scaled filter", 6, 5)]
+)
+def test_filters_over_several_tiles(form, width, depth):
+    assert_equals_the_plain_program(form, width, DEVICE, count=300, orders=1, depth=depth)
 
 
 def test_complex_numbers():

@@ -1,6 +1,6 @@
-// The backward pass of attention on CUDA, for every dtype, width and option. Most half-precision
-// calls go to half_backward_cuda.cu instead. For one head of one segment, with weights P [n, m] and
-// no score modifiers,
+// The backward pass of attention on CUDA, for every dtype, width and option. Half types with heads
+// of up to 128 go to half_backward_cuda.cu instead. For one head of one segment, with weights P [n,
+// m] and no score modifiers,
 //
 //   dV = P.T @ dO                 dS = P * (dO @ V.T - delta)
 //   dQ = scale * dS @ K           delta = rowsum(dO * O) - dLSE
@@ -10,8 +10,8 @@
 // over keys, for dQ and the bias tables. In the other, it holds a tile of keys and loops over
 // queries, for dK and dV. Each recomputes P, so that no two blocks add to one element of dQ, dK or
 // dV.
-#include "kernels/attention/exact_sums_cuda.cuh"
 #include "kernels/attention/halves_cuda.cuh"
+#include "kernels/attention/table_gradients_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {
@@ -19,7 +19,7 @@ namespace {
 template <class A>
 struct Backward : AttentionBackward {
   Stack deltas;  // [N, H, 1]. See `weigh_by_softmax`.
-  ExactSums<A> by_position, by_time;
+  TableSums<A> tables;
 };
 
 // Eight threads compute the delta of one head of one row.
@@ -124,14 +124,14 @@ class TilePair {
     if (!modifiers.has_bias()) return;
     __syncthreads();
     if (!adds_to_tables) return;
-    add_to_tables(tile_queries, key, key_count);
+    tables_.add(
+        args_, args_.tables, query_count, key_count, key, job_.segment.first_key + key,
+        [&](int row, int column) { return shared.biases[row][column]; },
+        [&](int row) { return args_.info_of(job_.segment, job_.head, query + row); });
     __syncthreads();
   }
 
-  JO_DEVICE void flush_tables() {
-    by_position_.flush(args_.by_position);
-    by_time_.flush(args_.by_time);
-  }
+  JO_DEVICE void flush_tables() { tables_.flush(args_.tables); }
 
   // sums += factors @ tile, or factors.T @ tile if `kByKey`.
   template <bool kByKey>
@@ -174,40 +174,10 @@ class TilePair {
     query_stats.delta = *job_.queries<A>(args_.deltas).from(tile_queries.begin)(query);
   }
 
-  // Adds the score gradients to those of the bias tables. For the position table, each thread sums
-  // one diagonal, which shares an entry. For the time table, it takes a run of one query's keys.
-  JO_DEVICE void add_to_tables(Interval tile_queries, int64_t first_key, int keys) {
-    const ScoreModifiers& modifiers = args_.modifiers;
-    const int count = static_cast<int>(tile_queries.size());
-    const int group = static_cast<int>(min<int64_t>(job_.segment.group, count));
-    for (int line = threadIdx.x; args_.d_position && line < count + group * (keys - 1);
-         line += kBlockThreads) {
-      int query = line < count ? line : (line - count) % group;
-      int key = line < count ? 0 : (line - count) / group + 1;
-      const QueryInfo info = args_.info_of(job_.segment, job_.head, tile_queries.begin + query);
-      const int64_t entry =
-          args_.d_position.entry(info.head, modifiers.position_column(info, first_key + key));
-      A sum = 0;
-      for (; query < count && key < keys; query += group, ++key) sum += shared.biases[query][key];
-      by_position_.add(args_.by_position, entry, sum);
-    }
-    if (!args_.d_time || Line::query() >= count) return;
-    const QueryInfo info =
-        args_.info_of(job_.segment, job_.head, tile_queries.begin + Line::query());
-    JO_NO_UNROLL
-    for (int key = Line::key(0) * Line::kEach, end = key + Line::kEach; key < end; ++key) {
-      const A term = shared.biases[Line::query()][key];
-      if (term == 0) continue;
-      const int64_t row = job_.segment.first_key + first_key + key;
-      by_time_.add(args_.by_time, args_.d_time.entry(info.head, modifiers.time_column(info, row)),
-                   term);
-    }
-  }
-
   const Backward<A>& args_;
   const AttentionJob& job_;
   bool is_masked_;
-  EntryAccumulator<A> by_position_, by_time_;
+  TableGradients<A, kSide, kBlockThreads> tables_;
 };
 
 template <class T, int kWidth>
@@ -262,11 +232,6 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   tile_pair.write(job.keys<T>(args.d_v), count, d_values, 1);
 }
 
-template <class A>
-void write_table(Stream& stream, const BiasTable& table, const ExactSums<A>& sums) {
-  for_each(stream, table.span(), [=] __device__(int64_t i) { table.as<A>()[i] = sums.total(i); });
-}
-
 template <class T, int kWidth>
 void differentiate(Stream& stream, const AttentionBackward& given, const AttentionPass& by_queries,
                    const AttentionPass& by_keys) {
@@ -274,15 +239,13 @@ void differentiate(Stream& stream, const AttentionBackward& given, const Attenti
   const int64_t heads = given.silu ? 0 : given.q.count * given.q.rows;
   const Backward<A> args{given,
                          {stream.scratch<A>(heads), given.q.count, given.q.rows, 1, kStoredAs<A>},
-                         {stream, given.d_position.span()},
-                         {stream, given.d_time.span()}};
+                         {stream, given}};
   stream.launch(compute_deltas<T>, {ceil_div(heads * kDeltaThreads, kBlockThreads)}, args);
   by_queries.launch<T, Shared<T, kWidth>>(stream, differentiate_queries<T, kWidth>, args,
                                           kHeads<T, kWidth>, kWidth, kBlockThreads);
   by_keys.launch<T, Shared<T, kWidth>>(stream, differentiate_keys<T, kWidth>, args,
                                        kHeads<T, kWidth>, kWidth, kBlockThreads);
-  write_table(stream, args.d_position, args.by_position);
-  write_table(stream, args.d_time, args.by_time);
+  args.tables.write(stream, args);
 }
 
 }  // namespace

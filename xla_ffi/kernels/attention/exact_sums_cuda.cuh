@@ -17,8 +17,6 @@ class ExactSums {
   static constexpr int kDigits = (2 * Bits::kBias + Bits::kFraction) / 32 + 3;
 
  public:
-  ExactSums() = default;
-
   // Small tables are replicated, so that fewer blocks contend for one address.
   ExactSums(Stream& stream, int64_t count)
       : count_(count), copies_(static_cast<int>(min<int64_t>(64, ceil_div(1 << 14, count + 1)))) {
@@ -56,6 +54,11 @@ class ExactSums {
                    32 * i + 1 - Bits::kBias - Bits::kFraction);
     }
     return static_cast<A>(sum) + (flags & 1 ? highest<A>() : 0) + (flags & 2 ? lowest<A>() : 0);
+  }
+
+  void write(Stream& stream, const Matrix& table) const {
+    for_each(stream, table.span(),
+             [table, sums = *this] __device__(int64_t i) { table.as<A>()[i] = sums.total(i); });
   }
 
  private:

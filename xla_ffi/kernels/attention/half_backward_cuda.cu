@@ -1,14 +1,15 @@
 // The backward pass of attention in half types, on tensor cores. For one head of one segment, with
-// weights P [n, m],
+// weights P [n, m] and no score modifiers,
 //
 //   dV = P.T @ dO                 dS = P * (dO @ V.T - delta)
 //   dQ = scale * dS @ K           delta = rowsum(dO * O) - dLSE
 //   dK = scale * dS.T @ Q
 //
-// There are two launches. In the first, a block holds 64 queries and loops over keys, for delta and
-// dQ. In the second, it holds 64 keys and loops over queries, for dK and dV. Each recomputes P, so
-// that no two blocks add to one element. Each of the four warps has 16 of the 64.
-#include "kernels/attention/halves_cuda.cuh"
+// There are two launches. In the first, a block holds 64 queries and loops over keys, for delta,
+// dQ and the bias tables. In the second, it holds 64 keys and loops over queries, for dK and dV.
+// Each recomputes P, so that no two blocks add to one element. Each of the four warps has 16 of
+// the 64.
+#include "kernels/attention/half_modifiers_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {
@@ -20,6 +21,7 @@ struct alignas(16) Query {
 
 struct Backward : AttentionBackward {
   Pointer<Query> query_stats;  // [N, H]
+  TableSums<float> tables;
 };
 
 // The statistics of a segment's queries for one KV head.
@@ -47,33 +49,78 @@ struct Shared {
   // of its gradients.
   Queries queries;
   TileLoop loop;
+  HeadLines lines;
   int first_key;
   RunTotals<T> totals[2];
   Window<HeadRows> q, d_out;
   Window<EvenRows> k, v;
 };
 
+// The gradients of a tile of scores, on their way to those of the bias tables. Each row is rotated,
+// so that the threads that sum diagonals read different banks.
+struct ScoreGradients {
+  float numbers[kSide * kSide];
+
+  JO_DEVICE float& operator()(int query, int key) {
+    return numbers[query * kSide + (key + 9 * query) % kSide];
+  }
+};
+
+// With wide heads there is no room for them, so they overwrite the tile of V, which is as large.
+template <class T, int kWidth>
+struct SharedWithGradients : Shared<T, kWidth> {
+  static constexpr bool kReusesValues = sizeof(HalfTile<T, kWidth>) == sizeof(ScoreGradients);
+  std::conditional_t<kReusesValues, char, ScoreGradients> own;
+
+  JO_DEVICE ScoreGradients& gradients(int tile) {
+    void* const values = &this->streamed[tile % 2].for_d_weights;
+    return *static_cast<ScoreGradients*>(kReusesValues ? values : &own);
+  }
+};
+
+// Turns a score into its weight, and the gradient of that weight into the score's.
+template <bool kSilu>
+JO_DEVICE void weigh_one(float& score, float& gradient, const Query& query) {
+  if constexpr (kSilu) {
+    const float gate = quick_sigmoid(score);
+    score *= gate;
+    gradient *= gate + score * (1 - gate);
+  } else {
+    score = power_of_two((score - query.row_max) * kLog2E + query.log2_inverse_row_sum);
+    gradient = score * (gradient - query.delta);
+  }
+}
+
 // Turns dot products into the weights P, and the gradients of P into those of the scores, in place.
 template <class T, class StatsOf>
 JO_DEVICE void weigh(const Backward& args, Scores<T>& scores, Scores<T>& d_scores,
                      const StatsOf& stats_of) {
-  const auto scale = static_cast<float>(args.scale);
+  JO_UNROLL
+  for (int i = 0; i < scores.kCount; ++i) {
+    scores[i] = scaled_score(scores[i], static_cast<float>(args.scale));
+  }
   if (args.silu) {
     JO_UNROLL
-    for (int i = 0; i < scores.kCount; ++i) {
-      const float score = scaled_score(scores[i], scale), gate = quick_sigmoid(score);
-      scores[i] = score * gate;
-      d_scores[i] *= gate + scores[i] * (1 - gate);
-    }
+    for (int i = 0; i < scores.kCount; ++i) weigh_one<true>(scores[i], d_scores[i], {});
   } else {
     JO_UNROLL
-    for (int i = 0; i < scores.kCount; ++i) {
-      const Query query_stats = stats_of(i);
-      scores[i] = power_of_two((scaled_score(scores[i], scale) - query_stats.row_max) * kLog2E +
-                               query_stats.log2_inverse_row_sum);
-      d_scores[i] = scores[i] * (d_scores[i] - query_stats.delta);
-    }
+    for (int i = 0; i < scores.kCount; ++i) weigh_one<false>(scores[i], d_scores[i], stats_of(i));
   }
+}
+
+// The same with modifiers. `d_bias(i, gradient)` gets each score's gradient from after the cap.
+template <class T, class Modifiers, class StatsOf, class DBias>
+JO_DEVICE void weigh(const Backward& args, Scores<T>& scores, Scores<T>& d_scores,
+                     const StatsOf& stats_of, Modifiers modifiers, const DBias& d_bias) {
+  modifiers.apply(scores, [&](int i, const ModifiedScore& modified) {
+    const float kept = modified.is_kept ? static_cast<float>(args.modifiers.dropout.factor) : 0;
+    float weight = modified.score, gradient = d_scores[i] * kept;
+    args.silu ? weigh_one<true>(weight, gradient, {})
+              : weigh_one<false>(weight, gradient, stats_of(i));
+    d_bias(i, gradient);
+    scores[i] = weight * kept;
+    d_scores[i] = gradient * modified.slope;
+  });
 }
 
 template <class T>
@@ -98,8 +145,8 @@ JO_DEVICE float dot_of_lines(HalfTile<T, kWidth>& a, HalfTile<T, kWidth>& b, int
   return across_row(sum);
 }
 
-template <class T, int kWidth>
-__global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
+template <class T, int kWidth, bool kModified>
+__global__ void __launch_bounds__(kThreads, kWidth == 64 && !kModified ? 3 : 2)
     differentiate_half_queries(Backward args, AttentionGrid grid) {
   const AttentionJob job(args, grid, true);
   if (job.first >= job.segment.queries()) return;
@@ -109,6 +156,7 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
   const ThreadMask thread_mask(resident);
   if (threadIdx.x == 0) {
     shared.loop = TileLoop::of(resident);
+    if (kModified) shared.lines = HeadLines::of(job);
     shared.totals[0] = job.totals<T, kWidth>(grid.totals[0], args.d_q, true, resident.count());
     shared.k = all_keys<T>(job, args.k);
     shared.v = all_keys<T>(job, args.v);
@@ -151,6 +199,7 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
     }
   }
 
+  TableGradients<float, kSide, kThreads> tables;
   JO_NO_UNROLL
   for (int tile = 0; tile < tiles.count; ++tile) {
     auto& other = shared.streamed[tile % 2];
@@ -163,7 +212,31 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
     d_scores.add_dots(shared.resident.for_d_weights, other.for_d_weights);
     if (tile + 1 < tiles.count) fill(tile + 1);
 
-    weigh(args, scores, d_scores, [&](int i) { return query_stats[scores.side(i)]; });
+    const auto stats_of = [&](int i) { return query_stats[scores.side(i)]; };
+    if constexpr (kModified) {
+      const HeadLines& lines = shared.lines;
+      const int key = tiles[tile];
+      const bool has_tables = args.d_position || args.d_time;
+      auto& gradients = dynamic_shared<SharedWithGradients<T, kWidth>>()->gradients(tile);
+      const auto gradient = [&](int i) -> float& {
+        return gradients(scores.row(i), scores.column(i));
+      };
+      if (has_tables) __syncthreads();
+      weigh(args, scores, d_scores, stats_of, TileModifiers<true>(args, lines, first, key),
+            [&](int i, float value) {
+              if (has_tables) gradient(i) = value;
+            });
+      if (has_tables) {
+        if (is_masked) thread_mask.mask(key, [&](int i) { gradient(i) = 0; });
+        __syncthreads();
+        tables.add(
+            args, args.tables, min(kSide, lines.queries - first), min(kSide, lines.keys - key), key,
+            lines.first_key + key, [&](int row, int column) { return gradients(row, column); },
+            [&](int row) { return lines.query(args.modifiers, first + row); });
+      }
+    } else {
+      weigh(args, scores, d_scores, stats_of);
+    }
     if (is_masked) thread_mask.mask(tiles[tile], [&](int i) { d_scores[i] = 0; });
     RegisterOperand<T> factors = rounded(d_scores);
     if (masks_non_finite)
@@ -171,13 +244,14 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
     d_queries.add_lines(other.for_scores, factors);
     if (tiles.ends_run(tile)) RunTotals<T>(shared.totals[0]).take(d_queries, tiles, tile);
   }
+  if (kModified) tables.flush(args.tables);
   JO_UNROLL
   for (int i = 0; i < d_queries.kCount; ++i) d_queries[i] *= static_cast<float>(args.scale);
   shared.resident.for_scores.template write<kThreads>(d_queries, shared.q, first);
 }
 
 // The scores are computed transposed here, with a row for each key.
-template <class T, int kWidth>
+template <class T, int kWidth, bool kModified>
 __global__ void __launch_bounds__(kThreads, 2)
     differentiate_half_keys(Backward args, AttentionGrid grid) {
   const AttentionJob job(args, grid, false);
@@ -201,6 +275,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     shared.queries = Queries::of(args, job);
     shared.first_key = first;
     shared.loop = TileLoop::of(resident);
+    if (kModified) shared.lines = HeadLines::of(job);
     shared.totals[0] = job.totals<T, kWidth>(grid.totals[0], args.d_k, false, resident.count());
     shared.totals[1] = job.totals<T, kWidth>(grid.totals[1], args.d_v, false, resident.count());
     shared.q = all_queries<T>(job, args.q);
@@ -230,7 +305,14 @@ __global__ void __launch_bounds__(kThreads, 2)
     d_scores.add_dots(shared.resident.for_d_weights, other.for_d_weights);
     if (tile + 1 < tiles.count) fill(tile + 1);
 
-    weigh(args, scores, d_scores, [&](int i) { return query_stats[scores.column(i)]; });
+    const auto stats_of = [&](int i) { return query_stats[scores.column(i)]; };
+    if constexpr (kModified) {
+      weigh(args, scores, d_scores, stats_of,
+            TileModifiers<false>(args, shared.lines, shared.first_key, tiles[tile]),
+            [](int, float) {});
+    } else {
+      weigh(args, scores, d_scores, stats_of);
+    }
     if (is_masked) thread_mask.mask(tiles[tile], [&](int i) { scores[i] = d_scores[i] = 0; });
     RegisterOperand<T> weights = rounded(scores), factors = rounded(d_scores);
     if (masks_non_finite) {
@@ -255,13 +337,16 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void launch_half_backward(Stream& stream, const AttentionBackward& given,
                           const AttentionPass& by_queries, const AttentionPass& by_keys) {
-  const Backward args{given, stream.scratch<Query>(given.q.count * given.q.rows)};
-  dispatch_halves(args, [&]<class T, int kWidth>(T, std::integral_constant<int, kWidth>) {
-    by_queries.launch<T, Shared<T, kWidth>>(stream, differentiate_half_queries<T, kWidth>, args,
-                                            kSide, kWidth, kThreads);
-    by_keys.launch<T, Shared<T, kWidth>>(stream, differentiate_half_keys<T, kWidth>, args, kSide,
-                                         kWidth, kThreads);
+  const Backward args{given, stream.scratch<Query>(given.q.count * given.q.rows), {stream, given}};
+  dispatch_halves(args, [&]<class T, int kWidth, bool kModified>(HalfForm<T, kWidth, kModified>) {
+    using OfQueries =
+        std::conditional_t<kModified, SharedWithGradients<T, kWidth>, Shared<T, kWidth>>;
+    by_queries.launch<T, OfQueries>(stream, differentiate_half_queries<T, kWidth, kModified>, args,
+                                    kSide, kWidth, kThreads);
+    by_keys.launch<T, Shared<T, kWidth>>(stream, differentiate_half_keys<T, kWidth, kModified>,
+                                         args, kSide, kWidth, kThreads);
   });
+  args.tables.write(stream, args);
 }
 
 }  // namespace jagged::cuda

@@ -1,11 +1,11 @@
 // The forward pass of attention in half types, on tensor cores, in the manner of FlashAttention-2.
 // For one head of one segment, with queries Q [n, D], keys K [m, D] and values V [m, E],
 //
-//   out = softmax(scale * Q @ K.T, over the keys that the mask allows) @ V
+//   out = softmax(modifiers(scale * Q @ K.T), over the keys that the mask allows) @ V
 //
 // or with SiLU in place of the softmax. A block holds 64 queries of one KV head, 16 in each of its
 // four warps, and loops over tiles of 64 keys, or over one split of them, with an online softmax.
-#include "kernels/attention/halves_cuda.cuh"
+#include "kernels/attention/half_modifiers_cuda.cuh"
 
 namespace jagged::cuda {
 namespace {
@@ -16,6 +16,7 @@ template <class T, int kWidth>
 struct Shared {
   HalfTile<T, kWidth> queries, ring[3];
   TileLoop loop;
+  HeadLines lines;
   RunTotals<T> totals;
 };
 
@@ -51,8 +52,8 @@ struct OnlineSoftmax {
   }
 };
 
-template <class T, int kWidth>
-__global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
+template <class T, int kWidth, bool kModified>
+__global__ void __launch_bounds__(kThreads, kWidth == 64 && !kModified ? 3 : 2)
     attend_halves(Attention args, AttentionGrid grid) {
   const AttentionJob job(args, grid, true);
   if (job.first >= job.segment.queries()) return;
@@ -63,6 +64,7 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
   const ThreadMask thread_mask(block_lines);
   if (threadIdx.x == 0) {
     shared.loop = TileLoop::of(block_lines, job.part);
+    if (kModified) shared.lines = HeadLines::of(job);
     shared.totals = job.totals<T, kWidth>(grid.totals[0], args.out, true, block_lines.count());
   }
   __syncthreads();
@@ -89,8 +91,17 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
     Scores<T> scores;
     scores.add_dots(shared.queries, key_tile);
 
-    JO_UNROLL
-    for (int i = 0; i < scores.kCount; ++i) scores[i] = scaled_score(scores[i], scale);
+    uint32_t kept = 0;  // A bit for each weight that dropout keeps.
+    if constexpr (kModified) {
+      TileModifiers<true> modifiers(args, shared.lines, first, tiles[tile]);
+      modifiers.apply(scores, [&](int i, const ModifiedScore& modified) {
+        scores[i] = modified.score;
+        kept |= uint32_t{modified.is_kept} << i;
+      });
+    } else {
+      JO_UNROLL
+      for (int i = 0; i < scores.kCount; ++i) scores[i] = scaled_score(scores[i], scale);
+    }
     if (args.silu) {
       JO_UNROLL
       for (int i = 0; i < scores.kCount; ++i) scores[i] *= quick_sigmoid(scores[i]);
@@ -100,6 +111,11 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
       thread_mask.mask(tiles[tile], [&](int i) { scores[i] = hidden; });
     }
     if (!args.silu) softmax.weigh(scores, sums);
+    if (kModified && args.modifiers.dropout) {
+      const auto factor = static_cast<float>(args.modifiers.dropout.factor);
+      JO_UNROLL
+      for (int i = 0; i < scores.kCount; ++i) scores[i] *= kept >> i & 1 ? factor : 0;
+    }
     // The weights' rounding residuals are multiplied by V too, so that the result is still
     // effectively rounded only once.
     RegisterOperand<T> weights, residuals;
@@ -149,9 +165,9 @@ __global__ void __launch_bounds__(kThreads, kWidth == 64 ? 3 : 2)
 }  // namespace
 
 void launch_half_forward(Stream& stream, const Attention& args, const AttentionPass& pass) {
-  dispatch_halves(args, [&]<class T, int kWidth>(T, std::integral_constant<int, kWidth>) {
-    pass.launch<T, Shared<T, kWidth>>(stream, attend_halves<T, kWidth>, args, kSide, kWidth,
-                                      kThreads);
+  dispatch_halves(args, [&]<class T, int kWidth, bool kModified>(HalfForm<T, kWidth, kModified>) {
+    pass.launch<T, Shared<T, kWidth>>(stream, attend_halves<T, kWidth, kModified>, args, kSide,
+                                      kWidth, kThreads);
   });
 }
 

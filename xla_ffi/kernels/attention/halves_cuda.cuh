@@ -1,5 +1,5 @@
 // What the half-precision attention kernels share. They serve heads of up to 128 columns with any
-// mask, but no score modifiers.
+// options.
 //
 // A block of four warps holds 64 lines of one side, queries or keys, and loops over tiles of the
 // other side. Scores never leave its registers.
@@ -21,7 +21,6 @@ using Scores = WarpSums<T, kSide>;
 // These kernels index queries and keys in 32 bits.
 inline bool suits_half_kernels(const AttentionInputs& args) {
   return bytes_of(args.q.dtype) == 2 && max(args.q.width, args.v.width) <= 128 &&
-         !args.modifiers.has_any() &&
          max(args.q.count * args.group, args.k.count) < INT32_MAX - 4 * kSide;
 }
 
@@ -30,15 +29,47 @@ void launch_half_forward(Stream& stream, const Attention& args, const AttentionP
 void launch_half_backward(Stream& stream, const AttentionBackward& args,
                           const AttentionPass& by_queries, const AttentionPass& by_keys);
 
-// Calls `body(T{}, width)` with the width of the tiles as a compile-time constant.
+// What a kernel is compiled for. Modifiers take registers, which plain attention has better use
+// for.
+template <class T, int kWidth, bool kModified>
+struct HalfForm {};
+
+// Calls `body(HalfForm<...>{})`.
 template <class Body>
 void dispatch_halves(const AttentionInputs& args, const Body& body) {
-  const auto with_width = [&](auto half) {
-    if (max(args.q.width, args.v.width) > 64) return body(half, std::integral_constant<int, 128>{});
-    body(half, std::integral_constant<int, 64>{});
+  const auto with_type = [&]<class T>(T) {
+    const bool is_wide = max(args.q.width, args.v.width) > 64;
+    if (args.modifiers.has_any()) {
+      return is_wide ? body(HalfForm<T, 128, true>{}) : body(HalfForm<T, 64, true>{});
+    }
+    is_wide ? body(HalfForm<T, 128, false>{}) : body(HalfForm<T, 64, false>{});
   };
-  args.q.dtype == DType::kFloat16 ? with_width(Float16{}) : with_width(BFloat16{});
+  args.q.dtype == DType::kFloat16 ? with_type(Float16{}) : with_type(BFloat16{});
 }
+
+// Where one KV head's lines lie, for the modifiers. It is kept in shared memory to save registers.
+struct HeadLines {
+  int64_t first_row, first_key;
+  int queries, keys, first_position, first_head;
+  unsigned group;
+
+  static JO_DEVICE HeadLines of(const AttentionJob& job) {
+    const AttentionSegment& segment = job.segment;
+    return {segment.first_row,
+            segment.first_key,
+            static_cast<int>(segment.queries()),
+            static_cast<int>(segment.keys),
+            static_cast<int>(segment.position_of_row(0)),
+            static_cast<int>(job.head * segment.group),
+            static_cast<unsigned>(segment.group)};
+  }
+
+  JO_DEVICE QueryInfo query(const ScoreModifiers& modifiers, unsigned number) const {
+    const unsigned row = group == 1 ? number : number / group;
+    return modifiers.of_query(first_head + static_cast<int>(number - row * group), first_row + row,
+                              first_position + static_cast<int>(row));
+  }
+};
 
 // Windows on all of a segment's queries for the job's KV head, and on all of its keys.
 template <class T>

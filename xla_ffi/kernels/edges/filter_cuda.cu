@@ -2,13 +2,13 @@
 // result depends on the free factor:
 //
 //   b           out[s, :] = sum of g[e, :] over the edges into s    a sweep, by target
-//   rows        out[e, :] = g[e, :], or g[e, :] @ projection.T      up to a warp for each edge
+//   rows        out[e, :] = g[e, :], or g[e, :] @ projection.T      a warp for each edge, or tiles
 //   projection  out = rows.T @ g                                    split over edges, then a sum
 //   weights     out[e, h] = sum of g[e, :] over head h              up to a warp for each head
 //
 // A thread computes the columns of the filter that it needs, in registers.
-#include "kernels/edges/edge_rows_cuda.cuh"
 #include "kernels/edges/filter.h"
+#include "kernels/edges/projections_cuda.cuh"
 #include "kernels/segment/reduce_cuda.cuh"
 
 namespace jagged::cuda {
@@ -77,9 +77,9 @@ void contract(Stream& stream, const Args& args, const EdgeEnds& ends) {
   } else if (args.free == Args::kWeights) {
     sum_heads(stream, reader, ends.target, heads, args.out.pointer<A>());
   } else if (args.free == Args::kProjection) {
-    sum_outer_products(stream, reader, args.rows, args.out);
+    sum_outer_products(stream, reader, heads.width, args.rows, args.out);
   } else if (args.projection.width) {
-    project_edge_rows(stream, reader, args.projection, args.out);
+    project_edge_rows(stream, reader, heads.width, args.projection, args.out);
   } else {
     write_edge_rows(stream, reader, heads.width, args.out);
   }

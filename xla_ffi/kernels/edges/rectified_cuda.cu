@@ -3,12 +3,12 @@
 //
 //   a           out[v, :] = sum of g[e, :] over the edges from v    a sweep, by source
 //   b, scales   out[s, :] = sum of g[e, :] over the edges into s    a sweep, by target
-//   rows        out[e, :] = g[e, :], or g[e, :] @ projection.T      up to a warp for each edge
+//   rows        out[e, :] = g[e, :], or g[e, :] @ projection.T      a warp for each edge, or tiles
 //   projection  out = rows.T @ g                                    split over edges, then a sum
 //   weights     out[e, h] = sum of g[e, :] over head h              up to a warp for each head
 //
 // In a sweep, blocks take equal chunks of the edges in CSR order; see shared/sweep_cuda.cuh.
-#include "kernels/edges/edge_rows_cuda.cuh"
+#include "kernels/edges/projections_cuda.cuh"
 #include "kernels/edges/rectified.h"
 #include "kernels/segment/reduce_cuda.cuh"
 
@@ -60,14 +60,14 @@ void contract(Stream& stream, const Args& args) {
   if (args.free == Args::kWeights) {
     sum_heads(stream, reader, args.edges.target, heads, args.out.pointer<A>());
   } else if (args.free == Args::kProjection) {
-    sum_outer_products(stream, reader, args.term.rows, args.out);
+    sum_outer_products(stream, reader, heads.width, args.term.rows, args.out);
   } else if (args.free != Args::kRows) {
     const Ordering ordering =
         group(stream, args.free == Args::kA ? args.edges.source : args.edges.target);
     const StatisticWriter<A> writer{{Reduce::kSum, args.out, {}}};
     reduce_segments<Sum<A>>(stream, ordering, reader, writer, args.width, heads.width);
   } else if (args.term.projection.width) {
-    project_edge_rows(stream, reader, args.term.projection, args.out);
+    project_edge_rows(stream, reader, heads.width, args.term.projection, args.out);
   } else {
     write_edge_rows(stream, reader, heads.width, args.out);
   }
