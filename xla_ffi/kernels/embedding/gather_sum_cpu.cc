@@ -13,7 +13,7 @@
 namespace jagged::cpu {
 namespace {
 
-constexpr int64_t kBagsAhead = 8, kMaxCachedBytes = 8 << 20;
+constexpr int64_t kBagsAhead = 8;
 
 enum class Weighting { kNone, kByPosition, kByEdge, kOptional, kAny };
 
@@ -69,9 +69,8 @@ __attribute__((noinline)) Skipped sum_strip(const GatherSum& task, int64_t first
     heads[i] = static_cast<int>((column + i * kCount) / (table.width / task.weights.width));
   }
 
-  // Rows that come from memory need more of their lines on the way at once than cached ones do.
-  const bool is_cached = kIsGraph && table.rows * table.stride <= kMaxCachedBytes;
-  const int64_t ids_ahead = is_cached || (kIsGraph && bytes > 2 * kCacheLine) ? 16 : 40;
+  // Wide rows need fewer ids to keep as many lines on the way.
+  const int64_t ids_ahead = kIsGraph && bytes > 2 * kCacheLine ? 24 : 40;
 
   Skipped skipped;
   int64_t end = kIsGraph || offsets.data ? offsets[first] : first;
@@ -89,7 +88,6 @@ __attribute__((noinline)) Skipped sum_strip(const GatherSum& task, int64_t first
       const uintptr_t coming = address_of(table, ids[position + ahead]) + first_byte;
 #pragma GCC unroll 8
       for (int64_t at = 0; at <= kLast * Row::kBits / 8; at += kCacheLine) {
-        if (is_cached && at % (2 * kCacheLine) != 0) continue;  // The hardware fetches these.
         __builtin_prefetch(reinterpret_cast<const void*>(coming + at), 0, kIntoL1);
       }
       if (!kIsGraph) __builtin_prefetch(reinterpret_cast<void*>(coming + bytes - 1), 0, kIntoL1);
