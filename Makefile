@@ -50,13 +50,14 @@ dev-wheel: $(VENV)/requirements
 emulator:
 	tests/emulator/run true
 
-# The demo runs on the CPU, so it builds no CUDA library unless one has been built here before.
+# The demo runs on the CPU, so it builds no CUDA library. But after `make install` it keeps that
+# build's settings, as others would compile everything again.
+DEMO_BUILD = $(if $(wildcard $(VENV)/requirements),JAGGED_OPS_WERROR=ON,JAGGED_OPS_CUDA=OFF)
 demo: | $(VENV)/bin/python
 	@echo "Installing JAX and torch in $(VENV): about a minute the first time"
 	@$(VENV)/bin/python -m pip install --quiet --no-compile --group demo
 	@echo "Compiling the kernels: about 2 minutes on 2 cores the first time"
-	@JAGGED_OPS_CUDA=$(if $(wildcard build/dev/libjagged_cuda.so),AUTO,OFF) \
-		$(VENV)/bin/python -m pip install $(BUILD_OPTIONS) --editable .
+	@$(DEMO_BUILD) $(VENV)/bin/python -m pip install $(BUILD_OPTIONS) --editable .
 	$(VENV)/bin/python -m examples.recommender
 	$(VENV)/bin/python -m examples.flax_recommender
 

@@ -92,11 +92,15 @@ def _found(known: Iterable[_Prepared], source: Tensor, target: Tensor, *rest: An
         return key, _prepare(source, target, *rest)
 
 
+def _is_captured(ids: Tensor) -> bool:
+    """Whether a CUDA graph is being recorded, in which the host cannot compare ids."""
+    return ids.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def prepared(source: Tensor, target: Tensor, sources: int, targets: int) -> Sequence[Tensor]:
     """The results of the primitive `prepare_edges`, which the running call remembers."""
     used, arguments = _CALL.used, (source, target, sources, targets, "ids", "int32")
-    is_capturing = source.is_cuda and torch.cuda.is_current_stream_capturing()
-    if used is None or is_capturing or _private.is_traced_or_transformed():
+    if used is None or _is_captured(source) or _private.is_traced_or_transformed():
         return _prepare(*arguments)
     entry = _found((*used, *_CALL.earlier), *arguments)
     if not any(x is entry for x in used):
@@ -107,7 +111,10 @@ def prepared(source: Tensor, target: Tensor, sources: int, targets: int) -> Sequ
 _BY_OWNER = WeakTensorKeyDictionary()
 
 
-@torch.library.custom_op("jagged_ops_accelerate::prepared", mutates_args=())
+# The tag keeps it out of inductor's CUDA graphs, whose memory it could not hold on to.
+@torch.library.custom_op(
+    "jagged_ops_accelerate::prepared", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
 def prepared_for(
     owner: Tensor,
     place: str,
@@ -123,8 +130,7 @@ def prepared_for(
     The last edges of each `place` in the code are remembered while the tensor `owner` lives.
     """
     arguments = source, target, sources, targets, kind, dtype
-    # A comparison would make the host wait, and CUDA graphs forbid keeping their memory.
-    if source.is_cuda:
+    if _is_captured(source):
         return list(_prepare(*arguments))
     known = _BY_OWNER.setdefault(owner, {})
     entry = known[place] = _found(tuple(known.values()), *arguments)

@@ -5,14 +5,15 @@ import functools
 import pytest
 import torch
 from emulator import EMULATED
-from support.cuda_device import DEVICE, training_step
+from support.cuda_device import DEVICE, only_on_gpu, training_step
 from support.examples_of_ops import assert_close, one_example_each
 from support.frontends import TORCH
 from support.sizes import at_any_size
-from support.torch_programs import R, S, assert_alike, normal, outcomes
+from support.torch_programs import R, S, assert_alike, normal, outcomes, spy
 from torch._dynamo.utils import counters
 
 import ops_torch
+from ops_torch._accelerate import ids
 
 # The emulator has no graphs for inductor to record, so it rehearses one op with a quicker compiler.
 OPTIONS = {"backend": "aot_eager"} if EMULATED else {"mode": "reduce-overhead"}
@@ -54,3 +55,22 @@ def test_accelerate():
     with at_any_size():
         assert_alike(layer, *args)
         assert outcomes(layer, *args) == {"gather_reduce"}
+
+
+@only_on_gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_the_back_end_sorts_a_fixed_graph_once(mode):
+    def layer(x, sources, targets):
+        return torch.zeros_like(x).index_add_(0, targets, x[sources])
+
+    x, edges = normal(5, 4).to(DEVICE), torch.randint(5, (2, 30), device=DEVICE)
+    compiled, (sources, targets) = torch.compile(layer, backend="jagged_ops", mode=mode), edges
+    with at_any_size(), spy(ids, "_prepare") as prepare:
+        for step in range(6):
+            if step == 4:
+                edges.copy_(edges.flip(0))
+            torch.compiler.cudagraph_mark_step_begin()
+            torch.testing.assert_close(compiled(x, sources, targets), layer(x, sources, targets))
+            if step == 0:
+                prepare.reset_mock()
+    assert prepare.call_count == 1
