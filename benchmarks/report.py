@@ -18,8 +18,9 @@ from benchmarks.workload import OURS, SWEEP
 from ops_core._info import build_info
 
 DOCS = Path(__file__).parents[1] / "docs"
-# The page's hand-written text is kept. Each of these lines starts a part that a run rewrites.
+# The page's hand-written text is kept. A run rewrites the two parts that these lines mark.
 HEADLINE_MARK = "<!-- This part is written by `make bench-headline`, or by `make bench`. -->\n"
+END_MARK = "<!-- The written part ends here. -->\n"
 REST_MARK = "<!-- Everything below is written by `make bench`. -->\n"
 _PACKAGES = [
     "torch",
@@ -181,7 +182,7 @@ def write(rows: Sequence[Row], whole: bool, docs: Path = DOCS) -> None:
     }
     page = docs / "performance.md"
     text, _, written = page.read_text().partition(HEADLINE_MARK)
-    rest = written.partition(REST_MARK)[2]
+    method, _, rest = written.partition(END_MARK)[2].partition(REST_MARK)
     if whole:
         rest = _rest(
             [row for row in rows if row not in quoted], [row for row in rows if row.growth]
@@ -189,5 +190,5 @@ def write(rows: Sequence[Row], whole: bool, docs: Path = DOCS) -> None:
     image = "![Speed against the fastest peers](images/speed.svg)"
     tables = {title: _list(panel_rows) for title, panel_rows in panels.items()}
     first = _part(["## Headline figures", _conditions(), image], tables, quoted)
-    page.write_text(f"{text}{HEADLINE_MARK}{first}\n{REST_MARK}{rest}")
+    page.write_text(f"{text}{HEADLINE_MARK}{first}\n{END_MARK}{method}{REST_MARK}{rest}")
     chart.draw(panels, docs / "images" / "speed.svg")

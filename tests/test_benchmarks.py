@@ -37,9 +37,9 @@ def test_a_headline_run_replaces_its_part_and_the_chart_alone(page):
     before = page.read_text()
     report.write(HEADLINE, whole=False, docs=page.parent)
     text, _, written = page.read_text().partition(report.HEADLINE_MARK)
-    first, _, rest = written.partition(report.REST_MARK)
+    first, _, rest = written.partition(report.END_MARK)
     assert before.startswith(text + report.HEADLINE_MARK)
-    assert before.endswith(report.REST_MARK + rest)
+    assert before.endswith(report.END_MARK + rest)
     assert "| Ratio | Ratio on the default allocator |" in first
     assert "| pad to 64 | torch | 1000 | peer 1410 | 1.41× | **0.39×** |" in first
     drawn = (page.parent / "images/speed.svg").read_text()

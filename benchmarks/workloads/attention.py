@@ -15,38 +15,38 @@ import ops_jax
 import ops_torch
 from benchmarks.data import Data
 from benchmarks.workload import OURS, Race, workload
-from benchmarks.workloads.matmul import MAX_PADDED, Padding
+from benchmarks.workloads.matmul import MAX_ELEMENTS, Buckets
 from parity._tree import NDArray
 
 
 def _attention_race(data: Data, lengths: NDArray, heads: int) -> Race:
-    padding, split = Padding(lengths), lengths.tolist()
+    buckets, split = Buckets(lengths), lengths.tolist()
 
     def loop(q: Any, k: Any, v: Any, offsets: Any) -> Any:
         sequences = zip(*(x.transpose(0, 1)[None].split(split, 2) for x in (q, k, v)))
         attended = [scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in sequences]
         return torch.cat([y[0].transpose(0, 1) for y in attended])
 
-    def padded(q: Any, k: Any, v: Any, offsets: Any) -> Any:
+    def by_buckets(q: Any, k: Any, v: Any, offsets: Any) -> Any:
         # Padding follows each sequence, so the causal mask hides it.
-        q, k, v = map(padding.pad, (q, k, v))
-        return padding.unpad(jax.nn.dot_product_attention(q, k, v, is_causal=True))
+        padded = zip(*map(buckets.pad, (q, k, v)))
+        return buckets.unpad([jax.nn.dot_product_attention(*x, is_causal=True) for x in padded])
 
     def ours(ops: Any) -> dict[str, Any]:
         return {OURS: lambda *args: ops.jagged_attention(*args, causal=True)}
 
-    fits = padding.size * padding.longest * heads <= MAX_PADDED
+    fits = sum(x.size * x.shape[1] for x in buckets.rows) * heads <= MAX_ELEMENTS
     q, k, v = (data.normal(lengths.sum(), heads, data.width, stream=i) for i in range(3))
     return Race(
-        (q, k, v, padding.offsets),
+        (q, k, v, buckets.offsets),
         torch=ours(ops_torch) | {"loop of SDPA": loop},
-        jax=ours(ops_jax) | ({"padded attention": padded} if fits else {}),
+        jax=ours(ops_jax) | ({"length buckets": by_buckets} if fits else {}),
         train=(0, 1, 2),
         peers_compile=False,
     )
 
 
-@workload("causal attention, train", torch=1.5, jax=10, scale=1 / 128)
+@workload("causal attention, train", torch=1.5, jax=1.5, scale=1 / 128)
 def attention(data: Data) -> Race:
     """128 sequences of up to 512 rows, 4 heads of 64."""
     lengths = data.lengths * 3 if data.distribution == "lognormal" else data.lengths

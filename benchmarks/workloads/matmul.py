@@ -16,58 +16,64 @@ from benchmarks.peers import fbgemm
 from benchmarks.workload import OURS, Race, workload
 from parity._tree import NDArray
 
-# A padded peer with more elements than this would take minutes, and is left out.
-MAX_PADDED = 2**28
+# A peer that makes an array with more elements than this would take minutes, and is left out.
+MAX_ELEMENTS = 2**28
 
 
-class Padding:
-    """Pads and unpads with precomputed indices, which favours the peer."""
+class Buckets:
+    """Pads each segment to a power of two. Its indices are precomputed, which favours the peer."""
 
     def __init__(self, lengths: NDArray) -> None:
         self.offsets = np.concatenate([[0], np.cumsum(lengths)])
-        self.longest = int(lengths.max())
-        self.size = len(lengths) * self.longest
-        self._lengths = lengths
+        sizes = 2 ** np.ceil(np.log2(lengths.clip(1))).astype(int)
+        # Each bucket's segments, and the row at each of their places. Padding is past the end.
+        self.segments = [np.flatnonzero(sizes == size) for size in np.unique(sizes)]
+        self.rows = []
+        for members in self.segments:
+            places = self.offsets[members, None] + np.arange(sizes[members[0]])
+            self.rows.append(
+                np.where(places < self.offsets[members + 1, None], places, self.offsets[-1])
+            )
 
-    def pad(self, x: Any) -> Any:
-        places = np.arange(self.longest)
-        rows = np.where(places < self._lengths[:, None], self.offsets[:-1, None] + places, len(x))
-        return x.at[rows].get(mode="fill", fill_value=0)
+    def pad(self, x: Any) -> list[Any]:
+        return [x.at[rows].get(mode="fill", fill_value=0) for rows in self.rows]
 
-    def unpad(self, padded: Any) -> Any:
-        rows = np.flatnonzero(np.arange(self.longest) < self._lengths[:, None])
-        return padded.reshape(-1, *padded.shape[2:])[rows]
+    def unpad(self, padded: list[Any]) -> Any:
+        places = np.argsort(np.concatenate(self.rows, None))[: self.offsets[-1]]
+        return jnp.concatenate([x.reshape(-1, *x.shape[2:]) for x in padded])[places]
 
 
 def _matmul_race(data: Data, lengths: NDArray, train: bool = False) -> Race:
-    padding, split, width = Padding(lengths), lengths.tolist(), data.width
+    buckets, split, width = Buckets(lengths), lengths.tolist(), data.width
+    longest = max(split)
 
     def loop(x: Any, offsets: Any, w: Any) -> Any:
         return torch.cat([rows @ matrix for rows, matrix in zip(x.split(split), w.unbind())])
 
     def with_fbgemm(x: Any, offsets: Any, w: Any) -> Any:
-        return fbgemm().jagged_dense_bmm(x, offsets, w, padding.longest)[0]
+        return fbgemm().jagged_dense_bmm(x, offsets, w, longest)[0]
 
-    is_light = lengths.sum() * width**2 <= MAX_PADDED
-    in_jax: dict[str, Any] = {OURS: ops_jax.jagged_matmul}
-    if padding.size * width <= MAX_PADDED:
-        in_jax["padded matmul"] = lambda x, offsets, w: padding.unpad(padding.pad(x) @ w)
+    def by_buckets(x: Any, offsets: Any, w: Any) -> Any:
+        return buckets.unpad([rows @ w[i] for rows, i in zip(buckets.pad(x), buckets.segments)])
+
+    is_light = lengths.sum() * width**2 <= MAX_ELEMENTS
+    in_jax: dict[str, Any] = {OURS: ops_jax.jagged_matmul, "length buckets": by_buckets}
     if len(lengths) <= 64:
         in_jax["loop of matmul"] = lambda x, offsets, w: jnp.concatenate(
             [rows @ w[s] for s, rows in enumerate(jax.lax.split(x, split))]
         )
     # On the CPU, `ragged_dot` allocates segments × rows × columns elements.
-    if not train and is_light and len(lengths) * lengths.sum() * width <= 2 * MAX_PADDED:
+    if not train and is_light and len(lengths) * lengths.sum() * width <= 2 * MAX_ELEMENTS:
         in_jax["ragged_dot"] = lambda x, offsets, w: jax.lax.ragged_dot(x, w, jnp.diff(offsets))
     in_torch: dict[str, Any] = {OURS: ops_torch.jagged_matmul, "loop of mm": loop}
     if is_light:
         in_torch["FBGEMM"] = with_fbgemm
     x, w = data.normal(lengths.sum(), width), data.normal(len(lengths), width, width, stream=3)
-    args = x, padding.offsets, w
+    args = x, buckets.offsets, w
     return Race(args, in_torch, in_jax, train=(0, 2) if train else (), peers_compile=False)
 
 
-@workload("jagged_matmul", torch=2.5, jax=10, scale=1 / 32)
+@workload("jagged_matmul", torch=2.5, jax=2.5, scale=1 / 32)
 def matmul(data: Data) -> Race:
     return _matmul_race(data, data.lengths)
 
@@ -97,20 +103,22 @@ def experts(data: Data) -> Race:
             "one dense matmul": lambda x, offsets, w, matrix: x @ matrix,
         }
 
-    x, offsets = data.normal(lengths.sum(), data.width), Padding(lengths).offsets
+    x, offsets = data.normal(lengths.sum(), data.width), np.cumsum([0, *lengths])
     args = x, offsets, np.stack([matrix] * len(lengths)), matrix
     return Race(args, contenders(ops_torch), contenders(ops_jax))
 
 
 @workload("jagged_outer", scale=1 / 32)
 def outer(data: Data) -> Race:
-    padding, split = Padding(data.lengths), data.lengths.tolist()
+    buckets, split = Buckets(data.lengths), data.lengths.tolist()
 
     def loop(x: Any, y: Any, offsets: Any) -> Any:
         return torch.stack([a.T @ b for a, b in zip(x.split(split), y.split(split))])
 
-    in_jax: dict[str, Any] = {OURS: ops_jax.jagged_outer}
-    if padding.size * data.width <= MAX_PADDED:
-        in_jax["padded matmul"] = lambda x, y, offsets: padding.pad(x).mT @ padding.pad(y)
+    def by_buckets(x: Any, y: Any, offsets: Any) -> Any:
+        products = [a.mT @ b for a, b in zip(buckets.pad(x), buckets.pad(y))]
+        return jnp.concatenate(products)[np.concatenate(buckets.segments).argsort()]
+
+    in_jax: dict[str, Any] = {OURS: ops_jax.jagged_outer, "length buckets": by_buckets}
     args = data.values(), data.values(stream=3), data.offsets
     return Race(args, {OURS: ops_torch.jagged_outer, "loop of mm": loop}, in_jax)

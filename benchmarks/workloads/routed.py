@@ -104,6 +104,14 @@ def _by_argsort(against_capacity: bool, data: Data) -> Race:
     )
 
 
+@workload("gated_experts in JAX, top 2 of 16, train", sweeps=False, kind="model")
+def gated_in_jax(data: Data) -> Race:
+    ours = partial(ops_jax.gated_experts, activation=jax.nn.silu)
+    return _by_argsort(True, data).with_peers(
+        {}, {OURS: lambda x, up, down, chosen, gates: ours(x, chosen, gates, up, down)}
+    )
+
+
 for _against, _aim in ((False, 14), (True, 2)):
     _name = f"ragged_dot, top 2 of 16{', against fixed capacity' * _against}, train"
     workload(_name, jax=_aim, sweeps=False, kind="model")(partial(_by_argsort, _against))
