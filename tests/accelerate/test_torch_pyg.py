@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -62,6 +63,13 @@ def test_an_extreme_of_zero_has_the_gradient_of_stock_layers(pool):
     # The second call is small enough to skip dynamo.
     for _ in range(2):
         torch.testing.assert_close(*(pyg_layers.step(y, x, arguments) for y in (ours, stock)))
+
+
+def test_pooling_that_0_3_0_pickled():
+    stored = Path(__file__).parents[1] / "fixtures/0.3.0/accelerated-pyg.pickle"
+    pools, x = pickle.loads(stored.read_bytes()), torch.zeros(1, 1, requires_grad=True)
+    for pool in (pools.function, pools.module):
+        assert torch.autograd.grad(pool(x, torch.tensor([0])), x)[0].item() == 0.5
 
 
 EXTREMES = {
