@@ -55,7 +55,7 @@ def _race(kind: str, sizes: dict[str, int], task: str, data: Data) -> Race:
         @torch.inference_mode()
         def step() -> Any:
             if task != "generate":
-                return model(ids, mask, logits_to_keep=1).logits
+                return model(ids, attention_mask=mask, logits_to_keep=1).logits
             options = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False}
             # With random weights the top tokens are nearly tied, so only the first step's logits
             # are compared.
