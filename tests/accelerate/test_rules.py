@@ -134,7 +134,7 @@ PATTERNS = {
     ),
     "continuous filter": (
         lambda x, w: segment_sum(x[S] * (normal(9, 2) @ w[:2] + w[2]) * normal(9, 1), R, 5),
-        {"gather_reduce with a projection"},
+        {"gather_reduce with a projection", "gather_reduce"},
     ),
     "a filter's gradient, for its basis": (
         lambda x, w: (x[S] * x[R]) @ w[:2].T,

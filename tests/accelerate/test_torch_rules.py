@@ -72,7 +72,7 @@ PATTERNS = {
     ),
     "continuous filter": (
         lambda x, w: summed(x[S] * F.linear(BASIS, w[:, :2], w[2]) * E[:, :1]),
-        {"gather_reduce with a projection"},
+        {"gather_reduce with a projection", "gather_reduce"},
     ),
     "scores": (lambda x, w: (x[S] * x[R] * w[0]).sum(-1), {"gather_dot"}),
     "scores by einsum": (lambda x, w: torch.einsum("ed,ed->e", x[S], x[R] * w[0]), {"gather_dot"}),
