@@ -158,7 +158,8 @@ def _sum_of_columns(graph: Graph, term: Term) -> Tensor:
         return xp.sum(graph.evaluate(Rows.of(term)), [last])
     if term.projection:
         # sum(x * (basis @ matrix)) is sum(basis * (x @ matrix.T)).
-        basis, matrix, _, dot = term.projection
+        basis, matrix, bias, dot = term.projection
+        assert bias is None
         matrix = xp.broadcast_to(matrix, (matrix.shape[0], term.shape[-1]))
         back = _term_times(graph, replace(term, projection=None), matrix.mT, dot)
         return xp.sum(basis * graph.multiplied(back), [last])

@@ -31,7 +31,7 @@ def _may_tie(extremes: Tensor, degrees: Tensor | None = None) -> bool:
 
 
 def gathered(extremes: Tensor, table: Tensor, edges: Edges, weights: Tensor | None) -> Tensor:
-    """For the `extremes` that `gather_reduce` gave for these arguments."""
+    """Returns the min or max that `gather_reduce` gave for these arguments, with PyG's gradient."""
     if not _may_tie(extremes, edges.by_target[1]):
         return extremes
     if weights is None:
@@ -42,7 +42,7 @@ def gathered(extremes: Tensor, table: Tensor, edges: Edges, weights: Tensor | No
 
 
 def scattered(extremes: Tensor, x: Tensor, index: Tensor, dim: int) -> Tensor:
-    """The same for those of `scatter`."""
+    """Returns the min or max that `scatter` gave for these arguments, with PyG's gradient."""
     if not _may_tie(extremes):
         return extremes
     zeros = ops_torch.scatter(x.eq(0).float(), index, dim, extremes.shape[dim])

@@ -1,6 +1,7 @@
 // The backward pass of attention on CUDA, for every dtype, width and option. Half types with heads
-// of up to 128 go to half_backward_cuda.cu instead. For one head of one segment, with weights P [n,
-// m] and no score modifiers,
+// of up to 128 go to half_backward_cuda.cu instead.
+//
+// For one head of one segment, with weights P [n, m] and no score modifiers,
 //
 //   dV = P.T @ dO                 dS = P * (dO @ V.T - delta)
 //   dQ = scale * dS @ K           delta = rowsum(dO * O) - dLSE

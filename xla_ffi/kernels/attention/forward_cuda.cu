@@ -1,6 +1,7 @@
 // The forward pass of attention on CUDA, for every dtype, width and option. Half types with heads
-// of up to 128 go to half_forward_cuda.cu instead. For one head of one segment, with queries Q [n,
-// D], keys K [m, D] and values V [m, E],
+// of up to 128 go to half_forward_cuda.cu instead.
+//
+// For one head of one segment, with queries Q [n, D], keys K [m, D] and values V [m, E],
 //
 //   out = softmax(modifiers(scale * Q @ K.T), over the keys that the mask allows) @ V
 //

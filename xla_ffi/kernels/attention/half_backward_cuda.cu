@@ -108,7 +108,7 @@ JO_DEVICE void weigh(const Backward& args, Scores<T>& scores, Scores<T>& d_score
   }
 }
 
-// The same with modifiers. `d_bias(i, gradient)` gets each score's gradient from after the cap.
+// The same with modifiers. `d_bias(i, gradient)` gets the gradient of each score's bias.
 template <class T, class Modifiers, class StatsOf, class DBias>
 JO_DEVICE void weigh(const Backward& args, Scores<T>& scores, Scores<T>& d_scores,
                      const StatsOf& stats_of, Modifiers modifiers, const DBias& d_bias) {

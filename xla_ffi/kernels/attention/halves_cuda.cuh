@@ -29,8 +29,8 @@ void launch_half_forward(Stream& stream, const Attention& args, const AttentionP
 void launch_half_backward(Stream& stream, const AttentionBackward& args,
                           const AttentionPass& by_queries, const AttentionPass& by_keys);
 
-// What a kernel is compiled for. Modifiers take registers, which plain attention has better use
-// for.
+// A kernel's template arguments. Score modifiers need many registers, so plain attention is
+// compiled without them.
 template <class T, int kWidth, bool kModified>
 struct HalfForm {};
 

@@ -10,13 +10,12 @@ namespace jagged::cuda {
 // Finds columns of the time table. Adjacent keys mostly share one, so it remembers the last.
 class TimeBucket {
  public:
-  JO_DEVICE int of(const TimeBias& table, int64_t query_time, int64_t key_time) {
+  JO_DEVICE int of(TimeBias table, int64_t query_time, int64_t key_time) {
     if (const int64_t gap = table.gap(query_time, key_time); gap < low_ || gap >= high_) {
-      const Index boundaries = rematerialize(table.boundaries);
-      column_ = static_cast<int>(
-          count_at_most(gap, boundaries.size, [&](int64_t i) { return boundaries[i]; }));
-      low_ = column_ > 0 ? boundaries[column_ - 1] : 0;
-      high_ = column_ < boundaries.size ? boundaries[column_] : INT64_MAX;
+      table.boundaries = rematerialize(table.boundaries);
+      column_ = static_cast<int>(table.column(gap));
+      low_ = column_ > 0 ? table.boundaries[column_ - 1] : 0;
+      high_ = column_ < table.boundaries.size ? table.boundaries[column_] : INT64_MAX;
     }
     return column_;
   }

@@ -159,17 +159,13 @@ class HeadCache {
   int slice_ = 0;
 };
 
-// sums += left @ right. Without tensor cores, the tile's product is summed separately first. A long
-// segment would otherwise add its terms one at a time to a much larger total, and lose precision.
+// sums += left @ right
 template <class T, class Block, class Left, class Right>
 JO_DEVICE void add_product(Block& sums, const Left& left, const Right& right, int depth) {
   if constexpr (kIsHalf<T>) {
     sums.add(left, right, depth);
   } else {
-    Block tile_sums;
-    tile_sums.add(left, right, depth);
-    JO_UNROLL
-    for (int i = 0; i < Block::kCount; ++i) sums[i] += tile_sums[i];
+    add_summed_product<Block>(sums, left, right, depth);
   }
 }
 

@@ -84,10 +84,7 @@ static __global__ void __launch_bounds__(kBlockThreads, sizeof(A) == 4 ? 3 : 2)
       return is_inside ? projection.number(first_row + row, first + column) : 0;
     });
     __syncthreads();
-    Block sums;
-    sums.add(tile.g, tile.factor, columns);
-    JO_UNROLL
-    for (int i = 0; i < Block::kCount; ++i) totals[i] += sums[i];
+    add_summed_product<Block>(totals, tile.g, tile.factor, columns);
     __syncthreads();
   }
   JO_UNROLL
@@ -139,10 +136,7 @@ static __global__ void __launch_bounds__(kBlockThreads, 2)
       return is_read ? rows.number(first + edge, first_row + row) : 0;
     });
     __syncthreads();
-    Block sums;
-    sums.add(tile.factor, tile.g, kTileEdges);
-    JO_UNROLL
-    for (int i = 0; i < Block::kCount; ++i) totals[i] += sums[i];
+    add_summed_product<Block>(totals, tile.factor, tile.g, kTileEdges);
   }
   const Block places;
   JO_UNROLL

@@ -150,6 +150,16 @@ using Sums = std::conditional_t<kIsHalf<T>,
                                 TensorSums<T, kRows, kColumns, kLeftTransposed, kRightTransposed>,
                                 PlainSums<T, kRows, kColumns, kLeftTransposed, kRightTransposed>>;
 
+// totals += left @ right, where the tiles' product is first summed by itself, as a `Block`. A long
+// sum would otherwise add its terms one at a time to a much larger total, and lose precision.
+template <class Block, class Totals, class Left, class Right>
+JO_DEVICE void add_summed_product(Totals& totals, const Left& left, const Right& right, int depth) {
+  Block sums;
+  sums.add(left, right, depth);
+  JO_UNROLL
+  for (int i = 0; i < Block::kCount; ++i) totals[i] += sums[i];
+}
+
 // Writes `sums`, each multiplied by `factor(row)`, to a window whose dtype is not T.
 template <class T, class RowAt, class Block, class Factor>
 JO_DEVICE void write_cast(const Window<RowAt>& to, Block& sums, const Factor& factor) {
