@@ -110,7 +110,7 @@ format: $(VENV)/requirements
 
 # After adding a kernel: saves programs that call each one, for later releases to run.
 fixtures: install
-	PYTHONPATH=tests $(VENV)/bin/python -m fixtures.make
+	PYTHONPATH=tests JAX_NUM_CPU_DEVICES=2 $(VENV)/bin/python -m fixtures.make
 
 # It has torch's version number, and is for x86-64 alone. Without --no-deps pip might replace torch.
 $(VENV)/zentorch: $(VENV)/requirements

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from ops_core._ops.embedding import optimizers
 from ops_jax import sparse
 from ops_jax.nn._gradients import modules_in
+from ops_jax.nn._layouts import FixedLayout
 
 
 class Optimizer(nnx.Pytree):
@@ -41,6 +43,11 @@ class Optimizer(nnx.Pytree):
         self.tables, self.dense, self.schedule = nnx.static(tables), nnx.static(dense), schedule
         optimizer, params = self._for(model)
         self.state = nnx.data(jax.tree.map(nnx.OptState, optimizer.init(params)))
+        held = [x for x in modules_in(model) if x.optimizer is None]
+        names = [f"{i}_{name}" for i, x in enumerate(held) for name in x._layouts]
+        if names:
+            marks = {name: nnx.OptState(jnp.zeros((), "int32")) for name in names}
+            self.layout = nnx.data(FixedLayout(marks))
 
     def update(self, model: Any, gradients: sparse.Gradients, *, skip: Any = False) -> None:
         """Takes one step, or where `skip` is true changes nothing."""

@@ -21,8 +21,9 @@ from ops_core._ops.embedding.schema import Schema
 from ops_jax._backend import narrowed
 from ops_jax._dispatch.sharding import sharded_as
 from ops_jax.distributed import Sharding
+from ops_jax.nn._layouts import FixedLayout, stack_names
 from ops_jax.nn._tables import Init, WithSchema, initializers
-from ops_jax.nn._trained import Trained, check_optimizer
+from ops_jax.nn._trained import Table, Trained, check_optimizer
 
 _OP, _WHOLE = "ShardedEmbeddingTables", PartitionSpec()
 
@@ -31,8 +32,8 @@ class ShardedEmbeddingTables(Trained, WithSchema):
     """`EmbeddingTables`, of which each device along `axis` of `mesh` holds a part.
 
     `placement` and `pair_capacity` are those of `distributed.Sharding`. `init` draws a device's
-    part of a table. The variables hold the stacks, which depend on the devices and the placement:
-    to load with others, save `checkpoint()`.
+    part of a table. The variables hold the stacks, which depend on the devices and the placement,
+    so their state is refused by a module that has others. `checkpoint()` loads into any.
     """
 
     def __init__(
@@ -82,7 +83,15 @@ class ShardedEmbeddingTables(Trained, WithSchema):
         numbers = self._spread("devices", np.arange(mesh.shape[axis]))
         on_devices = self._on_devices(start, (_WHOLE, self._split), self._split)
         stacks = jax.jit(on_devices)(rngs.params(), numbers)
-        super().__init__(optimizer, schedule, [str(i) for i in range(len(stacks))], stacks)
+        names = self._layouts = stack_names(sharding._placement)
+        if optimizer is not None:
+            # Saved states of 0.2.0 have these stacks by number, so the names stand beside them.
+            marks = {name: Table(self._on_every_device(np.int32(0))) for name in names}
+            self.layout, names = nnx.data(FixedLayout(marks)), tuple(map(str, range(len(names))))
+        super().__init__(optimizer, schedule, names, stacks)
+        self.tables = nnx.data(FixedLayout(self.tables))
+        for key, name in zip(names, self._layouts):
+            self.tables[key].set_metadata(layout=name)
 
     def __call__(self, indices: Any, offsets: Any, weights: Any = None) -> jax.Array:
         """Takes a batch for each of the `P` devices, as `indices [P, N]` and `offsets [P, ...]`.
@@ -155,6 +164,14 @@ class ShardedEmbeddingTables(Trained, WithSchema):
             self._set(getattr(self, kind), stacks)
         if self.optimizer is not None:
             self.step.set_value(self._on_every_device(checkpoint["step"]))
+
+    def _arrays(self, variables: Any) -> tuple[jax.Array, ...]:
+        # `nnx.merge` pairs variables by position and not by key, but it keeps their metadata.
+        for key, name in zip(self._names, self._layouts):
+            if (found := self.tables[key].get_metadata("layout", name)) != name:
+                expected = f"be {name}, or come through `checkpoint()` and `restore()`"
+                raise ValueError(check.wrong(_OP, "the state", expected, found))
+        return super()._arrays(variables)
 
     def _first_state(self, optimizer: Optimizer, tables: Sequence[jax.Array]) -> State:
         state = super()._first_state(optimizer, tables)

@@ -37,6 +37,8 @@ class Trained(nnx.Module):
     # Our `value_and_grad` sets this on the copy of the module that it differentiates. It is a
     # static attribute, so Flax's transforms carry it into their copies and their cache keys.
     _will_step = False
+    # The names of the layouts of sharded tables, for any state that follows their rows.
+    _layouts: tuple[str, ...] = ()
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """`ops_jax.nn`, against dense autodiff and optax; and its sharded tables, against one device."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -345,6 +346,62 @@ def test_sharded_parameters_train_as_one_devices(is_sparse, kind):
         for _ in range(2):
             train(module, optimizer, *given)
     assert_holds(tables, arrays_of(whole))
+
+
+def _by_update(saved, fresh, _):
+    nnx.update(fresh, nnx.to_pure_dict(nnx.state(saved)))
+    return fresh
+
+
+def _by_merge(saved, fresh, _):
+    return nnx.merge(nnx.graphdef(fresh), nnx.state(saved))
+
+
+def _by_orbax(saved, fresh, path, only=...):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, nnx.state(saved, only))
+        checkpointer.wait_until_finished()
+        nnx.update(fresh, checkpointer.restore(path, nnx.state(fresh, only)))
+    return fresh
+
+
+def two_tables(optimizer, count=2, placement="rows", seed=0):
+    """Their stack has the shape (16, 2) in every layout here."""
+    mesh = jax.make_mesh((count,), ("x",), devices=jax.devices()[:count])
+    options = {"mesh": mesh, "axis": "x", "placement": placement, "rngs": nnx.Rngs(seed)}
+    return nn.ShardedEmbeddingTables({"a": (8, 2), "b": (8, 2)}, optimizer, **options)
+
+
+@pytest.mark.parametrize("optimizer", [None, embedding.Adagrad(0.1)], ids=["params", "stepping"])
+def test_a_sharded_state_loads_only_into_its_own_layout(optimizer, tmp_path):
+    saved, same = two_tables(optimizer, seed=1), two_tables(optimizer)
+    others = two_tables(optimizer, 4), two_tables(optimizer, placement="tables")
+    only_rows = partial(_by_orbax, only=(nnx.Param, nn.Table))
+    for i, load in enumerate((_by_update, _by_merge, _by_orbax, only_rows)):
+        loaded = load(saved, nnx.clone(same), tmp_path / str(i))
+        assert_same(JAX, arrays_of(loaded), arrays_of(saved))
+        assert jax.jit(lambda x: x)(loaded).checkpoint()["rows"] == {"a": 8, "b": 8}
+        for j, other in enumerate(others):
+            before = arrays_of(other)
+            with pytest.raises(ValueError, match="on_2_devices"):
+                load(saved, other, tmp_path / f"{i}-{j}").checkpoint()
+            assert_same(JAX, arrays_of(other), before)
+
+
+def test_an_optimizers_sharded_state_loads_only_into_its_own_layout():
+    def start(count):
+        return nn.Optimizer(two_tables(None, count), embedding.Adagrad(0.1))
+
+    _by_update(start(2), start(2), None)
+    with pytest.raises(ValueError, match="on_2_devices"):
+        _by_update(start(2), start(4), None)
+
+
+def test_optaxs_sharded_state_steps_only_its_own_layout():
+    models = two_tables(None), two_tables(None, placement="tables")
+    saved, fresh = (nnx.Optimizer(x, optax.adagrad(0.1), wrt=nnx.Param) for x in models)
+    with pytest.raises(ValueError, match="on_2_devices"):
+        _by_update(saved, fresh, None).update(models[1], nnx.state(models[1]))
 
 
 @pytest.mark.slow
