@@ -45,31 +45,27 @@ def linking_weights(prepare_edges: _Op) -> _Op:
     return op  # type: ignore[return-value]
 
 
-def _has_data(x: Any) -> bool:
-    return type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta
+def _is_on_host(x: Any) -> bool:
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu
 
 
-def _stamp(weights: torch.Tensor) -> Any:
-    """A value that shows later whether `weights` have changed, or None if there is no way to tell.
+def _stamp(weights: torch.Tensor) -> torch.Tensor | None:
+    """A copy that shows later whether `weights` have changed, or None if there is no way to tell.
 
-    On the CPU it is a copy, which also catches writes through NumPy or `.data`. On a GPU, comparing
-    values would synchronise, so it is the tensor's version counter and address.
+    On a GPU, comparing values would synchronise, and the version counter misses writes through
+    `.data`. So there they always count as changed.
     """
     weights = _private.unwrapped(weights)
-    if not _has_data(weights) or _private.is_fake_or_traced():
+    if not _is_on_host(weights) or _private.is_fake_or_traced():
         return None
-    if weights.is_cpu:
-        with _private.unobserved():
-            return weights.detach().clone(memory_format=torch.contiguous_format)
-    version = _private.version_of(weights)
-    is_replayed = torch.cuda.is_current_stream_capturing()
-    return None if version is None or is_replayed else (version, weights.data_ptr())
+    with _private.unobserved():
+        return weights.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _is_unchanged(weights: torch.Tensor, stamp: Any) -> bool:
     weights = _private.unwrapped(weights)
-    if not (_has_data(stamp) and _has_data(weights) and weights.is_cpu and stamp.is_cpu):
-        return isinstance(stamp, tuple) and weights.is_cuda and stamp == _stamp(weights)
+    if not (_is_on_host(stamp) and _is_on_host(weights)):
+        return False
     if (weights.shape, weights.dtype) != (stamp.shape, stamp.dtype):
         return False
     check_storage("prepare_edges", "weights", [weights])
