@@ -101,7 +101,9 @@ class SplitSegments(NamedTuple):
         # Each device splits its gradient evenly among its tied rows. Weighting each device by its
         # number of ties makes the split even over all devices.
         ones = xp.full(local_value.shape, 1, local_value.dtype, local_value)
-        is_tied = winners.share(xp, xp.stop_gradient(data), ones, self.grouping, is_max) > 0
+        is_tied = (
+            winners.share(xp, xp.stop_gradient(data), ones, self.grouping, winners.Rule(is_max)) > 0
+        )
         ties = xp.where(wins, sum_rows(xp, xp.cast(is_tied, "int32"), self.grouping, self.count), 0)
         all_ties = self.group.sum(ties)
         share = xp.cast(ties, local_value.dtype) * reciprocal(

@@ -15,6 +15,7 @@ from ops_core._declaration import (
     DTYPE,
     FLAG,
     INT,
+    OFF,
     OPTIONAL_FILL,
     SIZE,
     Call,
@@ -211,6 +212,7 @@ class _GatherReduce(Primitive):
         "fill": OPTIONAL_FILL,
         "dtype": DTYPE,
         "kept_half": Param(Type.INT, 0),
+        "ties_with_zero": OFF,  # For the VJP of a min or max: see `contract_winners`.
     }
 
     def results(self, call: Call) -> list[Spec]:
@@ -245,6 +247,7 @@ class _GatherReduce(Primitive):
 
     def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
         winners = _Winners.of_reduction(xp, call, EdgeEnds.of(xp, call))
+        winners = winners._replace(ties_with_zero=False)
         weights_tangent = _by_edge(xp, call, tangents.get("weights"))
         pairs = [(tangents.get("table"), winners.weights), (winners.table, weights_tangent)]
         given = [(x, w) for x, w in pairs if x is not None and w is not None]
@@ -367,6 +370,8 @@ class _ContractWinners(Primitive):
 
     for the factors `x [V, D]`, `y [S, D]` and `w [N, H]`. The result is the gradient of L with
     respect to factor number `free`. `first` and `second` are the other two, in order.
+
+    With `ties_with_zero`, an extreme of 0 counts one more winner than it has.
     """
 
     name = "contract_winners"
@@ -379,7 +384,7 @@ class _ContractWinners(Primitive):
         "second": _factor(Layout.ROWS, "rows", "rows", "segments"),
     }
     outputs = {"out": _factor(Layout.PACKED, "sources", "segments", "rows")}
-    params = {"segments": SIZE, "largest": FLAG, "free": INT}
+    params = {"segments": SIZE, "largest": FLAG, "free": INT, "ties_with_zero": OFF}
     linear_in = ("first", "second")
 
     def results(self, call: Call) -> list[Spec]:
@@ -419,6 +424,7 @@ class _Winners(NamedTuple):
     edges: EdgeEnds
     segments: Size
     largest: bool
+    ties_with_zero: bool
 
     @staticmethod
     def of_reduction(xp: AnyBackend, call: Call, edges: EdgeEnds) -> _Winners:
@@ -426,13 +432,13 @@ class _Winners(NamedTuple):
         if weights is None:
             shape = (*[1] * (table.ndim - 2), call.source.array.shape[-1], 1)
             weights = xp.full(shape, 1, table.dtype, table)
-        return _Winners(xp, table, weights, edges, call.segments, call.reduce == "max")
+        largest = call.reduce == "max"
+        return _Winners(xp, table, weights, edges, call.segments, largest, call.ties_with_zero)
 
     @staticmethod
     def of_contraction(xp: AnyBackend, call: Call) -> _Winners:
-        return _Winners(
-            xp, call.table, call.weights, EdgeEnds.of(xp, call), call.segments, call.largest
-        )
+        edges, rule = EdgeEnds.of(xp, call), (call.largest, call.ties_with_zero)
+        return _Winners(xp, call.table, call.weights, edges, call.segments, *rule)
 
     def by_source(self, g: Tensor, summed: tuple[int, ...]) -> Tensor:
         """The gradient of the table, from that of the reduction."""
@@ -443,7 +449,7 @@ class _Winners(NamedTuple):
         rows, edges = sparse_edges(xp, self.edges, table.shape[-2], self.segments, batch)
         table = gather_rows(xp, table.reshape(table.shape[-2:]), rows.used, rows.count)
         g, weights = sparse.joined(xp, g, batch), sparse.joined(xp, self.weights, batch)
-        small = _Winners(xp, table, weights, edges, g.shape[0], self.largest)
+        small = self._replace(table=table, weights=weights, edges=edges, segments=g.shape[0])
         return rows.spread(small.contract(None, g, weights))
 
     def contract(self, *factors: Tensor | None, summed: tuple[int, ...] = ()) -> Tensor:
@@ -459,6 +465,7 @@ class _Winners(NamedTuple):
             second=second,
             segments=self.segments,
             largest=self.largest,
+            ties_with_zero=self.ties_with_zero,
             free=[x is None for x in factors].index(True),
             summed=summed,
         )[0]

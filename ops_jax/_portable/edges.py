@@ -176,6 +176,7 @@ def _contract_winners(
     segments: Size,
     largest: bool,
     free: int,
+    ties_with_zero: bool,
     **_: Any,
 ) -> list[Array]:
     sources, factors = source.array, (first, second)
@@ -186,7 +187,8 @@ def _contract_winners(
     is_winner &= has_source[:, None]
     readers = (lambda x: take(x, sources), groups.spread, lambda x: _by_column(x, width))
     given = [read(x) for read, x in zip(readers[:free] + readers[free + 1 :], factors)]
-    share = shares(groups, is_winner, jnp.ones((segments, width), products.dtype))
+    ones = jnp.ones((segments, width), products.dtype)
+    share = shares(groups, is_winner, ones, (products == 0) & ties_with_zero)
     terms = jnp.where(is_winner, functools.reduce(_times, given, share), 0)
     if free == _BY_EDGE:
         return [_sum_heads(terms, weights.shape[1])]

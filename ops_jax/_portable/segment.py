@@ -146,18 +146,25 @@ def _reciprocal(x: Array, **_: Any) -> list[Array]:
     return [jnp.where(x == 0, 0, 1 / jnp.where(x == 0, 1, x))]
 
 
-def shares(groups: Groups, is_winner: Array, amounts: Array) -> Array:
-    """Each segment's amounts, shared evenly among its winners."""
-    per_winner = amounts / groups.sum(is_winner.astype(amounts.dtype))
-    return jnp.where(is_winner, groups.spread(per_winner), 0)
+def shares(groups: Groups, is_winner: Array, amounts: Array, has_one_more: Array) -> Array:
+    """Each segment's amounts, shared evenly among its winners, and one more where these say so."""
+    counts = groups.spread(groups.sum(is_winner.astype(amounts.dtype))) + has_one_more
+    return jnp.where(is_winner, groups.spread(amounts) / counts, 0)
 
 
 @lowers(winners.SHARE_AMONG_WINNERS)
 def _share_among_winners(
-    data: Array, amounts: Array, grouping: Grouping, *, largest: bool, **_: Any
+    data: Array,
+    amounts: Array,
+    grouping: Grouping,
+    *,
+    largest: bool,
+    ties_with_zero: bool,
+    **_: Any,
 ) -> list[Array]:
     groups = group(grouping, data.shape[0], amounts.shape[0])
-    return [shares(groups, groups.winners(data, largest), widened(amounts))]
+    is_winner = groups.winners(data, largest)
+    return [shares(groups, is_winner, widened(amounts), (data == 0) & ties_with_zero)]
 
 
 @lowers(winners.SEGMENT_ARG_EXTREME)

@@ -11,6 +11,7 @@ from torch import fx
 from ops_core._arrays import as_matrix
 from ops_core._ops.segment.indexing import index_select, scatter
 from ops_core._ops.segment.reductions import segment_max, segment_min, segment_sum
+from ops_core._ops.shared.ties import tied_with_zero
 from ops_core._primitives.edges import gather_reduce
 from ops_core._rewriting import kernels, sums
 from ops_core._rewriting.graph import Graph
@@ -102,9 +103,7 @@ class SiteWriter:
         if is_added:
             out = _summed(self._graph, self._xp, site, rows, ids)
         elif is_new and site.reduce in ("min", "max") and not site.includes_table:
-            out = _extreme(self._graph, rows, ids, site.reduce)
-            if example(node).requires_grad:
-                out = _tied_with_zeros(self._graph, rows, ids, out)
+            out = tied_with_zero(_extreme)(self._xp, self._graph, rows, ids, site.reduce)
         else:
             out = _reduced(
                 self._graph, self._xp, site, rows, ids, table, example(node).requires_grad
@@ -156,7 +155,7 @@ def _reduced(
     elif site.includes_table:
         return kernels.segment_extreme(graph, rows, ids, table, site.reduce)
     else:
-        out = _extreme(graph, rows, ids, site.reduce)
+        out = _extreme(xp, graph, rows, ids, site.reduce)
         if needs_grad:
             # In torch's gradient the table shares in a tie, even where it is not included.
             shared = kernels.segment_extreme(graph, rows, ids, table.detach(), site.reduce)
@@ -164,34 +163,15 @@ def _reduced(
     return out if site.includes_table else xp.where(counts > 0, out, table)
 
 
-def _extreme(graph: Graph, rows: Value, ids: Ids, reduce: str) -> Any:
+def _extreme(xp: Recorder, graph: Graph, rows: Value, ids: Ids, reduce: str) -> Any:
     """Each segment's "min" or "max", or 0 if it is empty."""
     term = rows.formula and rows.formula.only
     if term and term.is_gather:
         graph.notes.append("gather_reduce")
         (gather,) = term.gathers
         table, edges = as_matrix(graph.spread(gather, term.shape)), graph.edges(gather.ids, ids)
-        out = gather_reduce(graph.xp, table, edges, ids.size, reduce=reduce)
+        out = gather_reduce(xp, table, edges, ids.size, reduce=reduce)
         return out.reshape((ids.size, *term.shape[1:]))
     graph.notes.append(f"segment_{reduce}")
     op = segment_max if reduce == "max" else segment_min
-    return op(graph.xp, rows.array, ids.array, ids.size, fill_value=0)
-
-
-def _tied_with_zeros(graph: Graph, rows: Value, ids: Ids, extremes: Any) -> Any:
-    """The same extremes, with torch's gradient for a table of zeros, which shares in a tie at 0."""
-    term = rows.formula and rows.formula.only
-    if term and term.is_gather:
-        (gather,) = term.gathers
-        zeros = graph.xp.cast(gather.table.eq(0), "float32")
-        ties = kernels.gather_reduce(graph, Term(term.shape, (Gather(gather.ids, zeros),)), ids)
-    else:
-        ties = graph.segment_sum(graph.xp.cast(rows.array.eq(0), "float32"), ids)
-    return shared_with_zero(extremes, ties)
-
-
-def shared_with_zero(extremes: Any, ties: Any) -> Any:
-    """Gives an extreme of 0, which so many entries hold, the gradient of one more tied entry."""
-    ties = ties.to(torch.promote_types(extremes.dtype, torch.float32))
-    # A factor on an extreme of 0 changes its gradient, and not its value.
-    return extremes * torch.where(extremes.eq(0), ties / (ties + 1), 1).to(extremes.dtype)
+    return op(xp, rows.array, ids.array, ids.size, fill_value=0)

@@ -12,6 +12,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support.frontends import JAX
+from support.tie_checks import assert_ties_with_zero_as_torch
 
 import ops_jax as ops
 from ops_jax.compat import fbgemm
@@ -43,6 +44,10 @@ def test_the_switch_holds_for_programs_that_were_compiled_before(wrap):
             assert_kernel_runs()
         JAX.assert_equal(select(array([-1, 0])), [0, 1])
     assert_kernel_runs()
+
+
+def test_ties_with_zero(portable):
+    assert_ties_with_zero_as_torch(JAX, "max", 60, 9, 3)
 
 
 def test_the_switch_takes_only_a_bool():

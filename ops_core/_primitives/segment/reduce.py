@@ -10,6 +10,7 @@ from ops_core._arrays import widened
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._declaration import (
     FILL,
+    OFF,
     OPTIONAL_FILL,
     SIZE,
     Call,
@@ -88,6 +89,7 @@ class _SegmentReduce(Primitive):
         "reduce": Param(Type.TEXT, "sum"),
         "fill": OPTIONAL_FILL,
         "correction": Param(Type.SCALAR, 0),
+        "ties_with_zero": OFF,  # For the VJP of a min or max: see `share_among_winners`.
     }
 
     def results(self, call: Call) -> list[Spec]:
@@ -142,7 +144,7 @@ class Reduction:
         self.xp, self.name = xp, name
         self.data, self.grouping = call.data, call.grouping
         self.rows, self.segments = self.data.shape[-2], call.segments
-        self.correction = call.correction
+        self.correction, self.ties_with_zero = call.correction, call.ties_with_zero
 
     @classmethod
     def each(cls, xp: AnyBackend, call: Call) -> list[Reduction]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from ops_core._arrays import widened
 from ops_core._backend import AnyBackend, Size, Tensor
 from ops_core._declaration import (
     FLAG,
+    OFF,
     SIZE,
     Call,
     Spec,
@@ -26,16 +28,25 @@ from ops_core._primitive import (
 from ops_core._primitives.segment import reduce
 
 
+class Rule(NamedTuple):
+    """The parameters of `share_among_winners`."""
+
+    largest: bool
+    ties_with_zero: bool = False
+
+
 class _ShareAmongWinners(Primitive):
     """The gradient of min and max, for `data [N, D]` and `amounts [S, D]`.
 
     out[i, d] = amounts[s, d] / (number of winners) if row i wins segment s, else 0    [N, D]
+
+    With `ties_with_zero`, an extreme of 0 counts one more winner than it has.
     """
 
     name = "share_among_winners"
     operands = {"data": BY_ROW, "amounts": BY_SEGMENT, "grouping": GROUPING}
     outputs = {"out": BY_ROW}
-    params = {"largest": FLAG}
+    params = {"largest": FLAG, "ties_with_zero": OFF}
     linear_in = ("amounts",)
 
     def results(self, call: Call) -> list[Spec]:
@@ -47,13 +58,15 @@ class _ShareAmongWinners(Primitive):
             gradients["data"] = zero_gradient(xp, data)
         if "amounts" in wanted:
             g, segments = cotangents[0], call.amounts.shape[-2]
-            gradients["amounts"] = average(xp, data, g, call.grouping, segments, call.largest)
+            rule = Rule(call.largest, call.ties_with_zero)
+            gradients["amounts"] = _average(xp, data, g, call.grouping, segments, rule)
         return gradients
 
     def jvp(self, xp: AnyBackend, call: Call, tangents: ByOperand) -> Derivatives:
         if "amounts" not in tangents:
             return [None]
-        return [share(xp, call.data, tangents["amounts"], call.grouping, call.largest)]
+        rule = Rule(call.largest, call.ties_with_zero)
+        return [share(xp, call.data, tangents["amounts"], call.grouping, rule)]
 
 
 class _SegmentArgExtreme(Primitive):
@@ -73,12 +86,12 @@ class _SegmentArgExtreme(Primitive):
 
 class _Extreme(reduce.Reduction, names=("min", "max")):
     def vjp(self, cotangent: Tensor, summed: tuple[int, ...]) -> Tensor:
-        return share(self.xp, self.data, cotangent, self.grouping, self.name == "max", summed)
+        rule = Rule(self.name == "max", self.ties_with_zero)
+        return share(self.xp, self.data, cotangent, self.grouping, rule, summed)
 
     def jvp(self, tangent: Tensor) -> Tensor:
-        return average(
-            self.xp, self.data, tangent, self.grouping, self.segments, self.name == "max"
-        )
+        rule = Rule(self.name == "max")
+        return _average(self.xp, self.data, tangent, self.grouping, self.segments, rule)
 
 
 SHARE_AMONG_WINNERS, SEGMENT_ARG_EXTREME = _ShareAmongWinners(), _SegmentArgExtreme()
@@ -99,7 +112,7 @@ def share(
     data: Tensor,
     amounts: Tensor,
     grouping: Grouping,
-    largest: bool,
+    rule: Rule,
     summed: tuple[int, ...] = (),
 ) -> Tensor:
     """[S, D] to [N, D]: each amount, shared evenly among the rows that hold the extreme."""
@@ -108,17 +121,17 @@ def share(
         data=data,
         amounts=amounts,
         grouping=grouping,
-        largest=largest,
+        **rule._asdict(),
         summed=summed,
     )[0]
 
 
-def average(
-    xp: AnyBackend, data: Tensor, values: Tensor, grouping: Grouping, segments: Size, largest: bool
+def _average(
+    xp: AnyBackend, data: Tensor, values: Tensor, grouping: Grouping, segments: Size, rule: Rule
 ) -> Tensor:
     """[N, D] to [S, D]: the mean of `values` over the rows that hold the extreme of `data`."""
     data = widened(xp, xp.stop_gradient(data))
     ones = xp.full((*[1] * (data.ndim - 2), segments, data.shape[-1]), 1, data.dtype, data)
-    shares = share(xp, data, ones, grouping, largest)
+    shares = share(xp, data, ones, grouping, rule)
     terms = xp.where(shares > 0, widened(xp, values), 0) * shares
     return reduce.sum_rows(xp, terms, grouping, segments)

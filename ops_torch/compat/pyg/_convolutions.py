@@ -32,10 +32,8 @@ def aggregated(layer: Any, table: Tensor, graph: Weighted) -> Tensor:
     edges, weights = (graph.edges, graph.weights) if graph.kept is None else (graph.kept, None)
     results = []
     for name in ["sum"] if graph.averages else reductions_of(layer):
-        out = ops_torch.gather_reduce(table, edges, weights=weights, reduce=name)
-        if layer.keeps_ties and name in _ties.EXTREMES:
-            out = _ties.gathered(out, table, graph.edges, graph.weights)
-        results.append(out)
+        ops = _ties if layer.keeps_ties and name in _ties.EXTREMES else ops_torch
+        results.append(ops.gather_reduce(table, edges, weights=weights, reduce=name))
     return results[0] if len(results) == 1 else layer.aggr_module.combine(results)
 
 

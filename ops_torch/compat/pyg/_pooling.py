@@ -48,9 +48,8 @@ def _reduce(
 ) -> Tensor:
     require(_suits(x, index), "it needs a dense tensor of floats, and an index of int64")
     check_device(x.device)
-    out = ops_torch.scatter(x, index, dim, dim_size, reduce)
-    is_tied = self.keeps_ties and reduce in _ties.EXTREMES
-    return _ties.scattered(out, x, index, dim) if is_tied else out
+    ops = _ties if self.keeps_ties and reduce in _ties.EXTREMES else ops_torch
+    return ops.scatter(x, index, dim, dim_size, reduce)
 
 
 def _pooled(original: Callable[..., Tensor], reduce: str, x: Any, batch: Any, size: Any) -> Tensor:
@@ -78,7 +77,7 @@ def _global_max_pool_with_ties(x: Tensor, batch: Tensor | None, size: int | None
         or why_no_kernels(x.device)
     ):
         return nn.global_max_pool(x, batch, size)
-    return _ties.scattered(_global_max_pool(x, batch, size), x, batch, max(x.ndim - 2, 0))
+    return _ties.scatter(x, batch, max(x.ndim - 2, 0), size, "max")
 
 
 POOLS = {

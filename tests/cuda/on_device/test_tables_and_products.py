@@ -15,6 +15,7 @@ from support.table_checks import (
     assert_any_strides_give_the_same_bits,
     assert_complex_numbers_are_read_by_column,
 )
+from support.tie_checks import assert_ties_with_zero_as_torch
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -73,3 +74,14 @@ def test_prepared_ids_raise_from_their_record_and_padding_does_not():
     with pytest.raises(ValueError, match=r"index_select: index\[1\] = -1 is outside"):
         TORCH.ops.index_select(x, 0, TORCH.ops.prepare_segments(ids, 1))
         TORCH.ops.check_errors()
+
+
+def test_ties_with_zero():
+    assert_ties_with_zero_as_torch(TORCH, "min", 60, 9, 3, lambda x: x.to(DEVICE))
+
+
+def test_kept_weights_follow_a_change_that_torch_does_not_count():
+    ids, weights = torch.tensor([1, 0], device=DEVICE), torch.tensor([1.0, 2.0], device=DEVICE)
+    edges = TORCH.ops.prepare_edges(ids, ids, 2, 2, weights=weights)
+    weights.data.mul_(2)
+    assert TORCH.ops.gather_reduce(torch.ones(2, device=DEVICE), edges).tolist() == [4, 2]

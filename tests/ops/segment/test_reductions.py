@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from support import tie_checks
 from support.examples_of_ops import assert_close
 from support.frontends import JAX, TORCH
 from support.torch_calls import train
@@ -174,6 +175,11 @@ def test_gather_reduce_promotes_and_shares_ties(fw):
     weights = fw.array([1, 2, 0.5, NAN])
     assert fw.numpy(largest(weights)).dtype == np.float32
     fw.assert_equal(fw.grad(largest, weights), [1, 0.5, 0, 0])
+
+
+@pytest.mark.parametrize(("reduce", "shape"), zip(["min", "max"] * 2, tie_checks.SHAPES))
+def test_ties_with_zero(fw, reduce, shape):
+    tie_checks.assert_ties_with_zero_as_torch(fw, reduce, *shape)
 
 
 def test_the_gradient_of_a_gather_checks_its_indices_by_itself(fw):

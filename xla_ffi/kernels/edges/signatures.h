@@ -186,10 +186,13 @@ struct ContractWinners {
   Matrix table, weights, factors[3];
   EdgeEnds edges;
   Factor free;
-  bool largest;
+  bool largest, ties_with_zero;
 
   explicit ContractWinners(const declared::contract_winners_v1& call)
-      : table(call.table.matrix()), weights(call.weights.matrix()), largest(call.largest) {
+      : table(call.table.matrix()),
+        weights(call.weights.matrix()),
+        largest(call.largest),
+        ties_with_zero(call.ties_with_zero) {
     free = static_cast<Factor>(call.free);
     factors[free] = call.out.matrix();
     factors[free == kBySource ? kByTarget : kBySource] = call.first.matrix();

@@ -33,6 +33,7 @@ struct WinnerStatistics {
   using State = Ties<Vec<T>>;
   RankedProducts<Rows> reader;
   Accum<T>*best, *shares;
+  bool ties_with_zero;
   Columns<T> columns = reader.head_columns();
 
   int64_t vectors() const { return reader.heads() * columns.vectors(); }
@@ -47,8 +48,9 @@ struct WinnerStatistics {
       const int64_t at = target * reader.table.width + head * columns.width;
       wide.write(best + at,
                  [&](int64_t i, int64_t) { return count ? states[i].best.value : Vec<T>{}; });
-      wide.write(shares + at,
-                 [&](int64_t i, int64_t) { return count ? 1 / states[i].count : Vec<T>{}; });
+      wide.write(shares + at, [&](int64_t i, int64_t) {
+        return count ? 1 / states[i].sharers(ties_with_zero) : Vec<T>{};
+      });
     }
   }
 };
@@ -148,8 +150,10 @@ void contract(Pool& pool, const ContractWinners& args, Edges edges) {
   const Scratch<Accum<T>> best(count * width), shares(count * width);
   const Accum<T> sign = args.largest ? 1 : -1;
   const IndexedRows by_position(pool, args.table, edges.sources);
-  const WinnerStatistics<Rows> statistics{
-      {{by_position, args.weights, edges.ordering}, sign}, best.data(), shares.data()};
+  const WinnerStatistics<Rows> statistics{{{by_position, args.weights, edges.ordering}, sign},
+                                          best.data(),
+                                          shares.data(),
+                                          args.ties_with_zero};
   run_pass(pool, edges.ordering, args.table.row_bytes(), fold_pass(edges.ordering, statistics));
 
   if (args.free == Factor::kBySource)

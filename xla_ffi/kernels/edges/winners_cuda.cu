@@ -19,6 +19,7 @@ struct WinnerStatistics {
   // If it has data, padding edges were read as -inf. They tie with the best only if every edge is
   // -inf, and then the true count is the degree.
   Index degrees;
+  bool ties_with_zero;
 
   template <int kCount>
   JO_DEVICE void write(int64_t target, int64_t column, int64_t,
@@ -26,7 +27,7 @@ struct WinnerStatistics {
     JO_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const bool all_tie = degrees.data && ties[i].best.value == lowest<V>();
-      const V count = all_tie ? static_cast<V>(degrees[target]) : ties[i].count;
+      const V count = all_tie ? static_cast<V>(degrees[target]) : ties[i].sharers(ties_with_zero);
       kept[target * width + column + i] = {ties[i].best, 1 / count};
     }
   }
@@ -98,7 +99,8 @@ void contract(Stream& stream, const ContractWinners& args) {
                                      narrow<T>(lowest<V>()),
                                      V(args.largest ? 1 : -1)};
   const WinnerStatistics<V> statistics{stream.scratch<Ties<V>>(targets.segments * width), width,
-                                       is_prepared ? args.edges.target.prepared.degrees : Index{}};
+                                       is_prepared ? args.edges.target.prepared.degrees : Index{},
+                                       args.ties_with_zero};
   reduce_segments<Ties<V>>(stream, by_target, products, statistics, width, heads.width);
 
   const TermReader<Rows> terms{

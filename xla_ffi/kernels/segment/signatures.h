@@ -139,14 +139,15 @@ struct SegmentCount {
 struct ShareAmongWinners {
   Matrix data, amounts, out;
   Grouping grouping;
-  bool largest;
+  bool largest, ties_with_zero;
 
   explicit ShareAmongWinners(const declared::share_among_winners_v1& call)
       : data(call.data.matrix()),
         amounts(call.amounts.matrix()),
         out(call.out.matrix()),
         grouping(call.grouping.of(data.rows, amounts.rows)),
-        largest(call.largest) {
+        largest(call.largest),
+        ties_with_zero(call.ties_with_zero) {
     expect(out.is_like(data) && amounts.has_rows_like(data), "rows of one width and dtype");
   }
 };

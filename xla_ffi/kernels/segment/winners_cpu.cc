@@ -20,6 +20,7 @@ struct GradientSharing {
   RankingReader<T> reader;
   RowReader<T> amounts;
   T* out;
+  bool ties_with_zero;
   Packing<T> packing{reader};
 
   Columns<T> columns() const { return {reader.width}; }
@@ -39,7 +40,8 @@ struct GradientSharing {
   // Replaces each state's `count` of winners by one winner's share of the amount.
   JO_HOST_DEVICE void finish(int64_t segment, int64_t count, State* states) const {
     for (int64_t i = 0; count > 0 && i < vectors(); ++i) {
-      states[i].count = amounts.read(amounts.row(segment), columns().start(i)) / states[i].count;
+      states[i].count = amounts.read(amounts.row(segment), columns().start(i)) /
+                        states[i].sharers(ties_with_zero);
     }
   }
 
@@ -61,7 +63,7 @@ struct GradientSharing {
     const Vec<T> amount = tiny.read_by_segment(amounts);
     tiny.template fold_and_write<State>(
         out, [&](int nth) JO_INLINE { return reader.ranked(tiny.read(reader, nth)); },
-        [&](State& state) { state.count = amount / state.count; },
+        [&](State& state) { state.count = amount / state.sharers(ties_with_zero); },
         [](const State& state, Vec<T> x) { return share(state, x); });
   }
 
@@ -81,8 +83,8 @@ void share_unsorted(Pool& pool, const ShareAmongWinners& args) {
     cells[id].push(ranked(row));
     return true;
   });
-  table.finish(pool, [amounts](int64_t segment, int64_t, State* state) {
-    state->count = amounts[segment] / state->count;
+  table.finish(pool, [amounts, &args](int64_t segment, int64_t, State* state) {
+    state->count = amounts[segment] / state->sharers(args.ties_with_zero);
   });
   table.map_rows(pool, args.out.as<T>(), args.out.width,
                  [ranked](const State& state, int64_t row) JO_INLINE {
@@ -171,8 +173,10 @@ JO_CPU_KERNEL(share_among_winners_v1) {
   const Ordering ordering = group(pool, args.grouping);
   fill_slack(pool, ordering, args.out);
   dispatch_float(args.data.dtype, [&]<class T>(T) {
-    const GradientSharing<T> body{
-        {{args.data, ordering.order}, args.largest}, {args.amounts, {}}, args.out.as<T>()};
+    const GradientSharing<T> body{{{args.data, ordering.order}, args.largest},
+                                  {args.amounts, {}},
+                                  args.out.as<T>(),
+                                  args.ties_with_zero};
     run_pass(pool, ordering, args.data.row_bytes(), fold_pass(ordering, body));
   });
 }

@@ -35,9 +35,10 @@ template <class T>
 struct GradientSharing {
   using State = Ties<Accum<T>>;
   RowReader<T> amounts;
+  bool ties_with_zero;
 
   JO_DEVICE void prepare(State& ties, int64_t segment, int64_t column) const {
-    ties.count = amounts.template read<1>(segment, column)[0] / ties.count;
+    ties.count = amounts.template read<1>(segment, column)[0] / ties.sharers(ties_with_zero);
   }
   JO_DEVICE Accum<T> apply(const State& ties, Accum<T> x) const {
     return where_winner(x, ties.best.value, ties.count);
@@ -76,8 +77,9 @@ JO_CUDA_KERNEL(share_among_winners_v1) {
   const ShareAmongWinners args(call);
   dispatch_float(args.data.dtype, [&]<class T>(T) {
     const RankingReader<T> reader{RowReader<T>(args.data), args.largest};
-    fold_and_map<Ties<Accum<T>>>(stream, args.grouping, reader,
-                                 GradientSharing<T>{RowReader<T>(args.amounts)}, args.out);
+    fold_and_map<Ties<Accum<T>>>(
+        stream, args.grouping, reader,
+        GradientSharing<T>{RowReader<T>(args.amounts), args.ties_with_zero}, args.out);
   });
 }
 

@@ -98,6 +98,11 @@ struct Ties {
             where_winner(later.best.value, best.value, later.count);
   }
   JO_HOST_DEVICE void push(V x) { merge({{x}, constant<V>(1)}); }
+
+  // How many share the gradient. With `ties_with_zero`, a best value of 0 has one more.
+  JO_HOST_DEVICE V sharers(bool ties_with_zero) const {
+    return ties_with_zero ? count + where_winner(V{}, best.value, constant<V>(1)) : count;
+  }
 };
 
 // Argmax: the first row that holds the largest value, counted from the first row pushed.
