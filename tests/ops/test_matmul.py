@@ -18,7 +18,7 @@ from parity._tree import dtype_of
 
 COLUMN = [[1.0], [2.0], [3.0], [4.0], [5.0]]
 # Segment lengths, depth and width, for tiles and few rows, pieces, thin matrices and numbers.
-SIZES = [([9, 0, 1, 4], 270, 300), ([9000, 2], 40, 40), ([3, 0, 20], 3, 2), ([3, 0, 20], 1, 1)]
+SIZES = [([9, 0, 1, 4, 7], 270, 300), ([9000, 2], 40, 40), ([3, 0, 20], 3, 2), ([3, 0, 20], 1, 1)]
 
 
 def test_slack_is_written(fw):

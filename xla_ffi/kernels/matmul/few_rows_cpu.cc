@@ -1,8 +1,11 @@
-// out [n, M] = left [n, K] @ right [K, M] + start, for n <= 4, on one thread.
+// out [n, M] = left [n, K] @ right [K, M] + start, for n <= `few_rows`, on one thread.
 //
 // `right` is streamed through once without packing. If it is row-major, the sums for a block of
 // columns stay in L1. If it is column-major, squares of it are transposed in registers.
 #include "kernels/matmul/few_rows_cpu.h"
+
+#include <algorithm>
+
 #include "runtime/routes.h"
 
 namespace jagged::cpu {
@@ -63,34 +66,48 @@ void multiply_by_rows(const Extents size, Rows<const A> left, const Operand<W> r
   }
 }
 
-// Computes one vector of columns from a column-major `right`, by transposing squares in registers.
+// A sum is a chain of dependent additions. Those of pairs take so long that two vectors of columns
+// have to take turns, or the chain and not memory would set the pace.
+template <class Terms>
+constexpr int64_t kVectorsAtOnce = Terms::kTermsPerLane;
+
+// Computes that many vectors of columns from a column-major `right`, by transposing squares in
+// registers.
 template <class Terms, class W, class A>
 void multiply_by_columns(const Extents size, Rows<const A> left, const Operand<W> right,
                          Rows<A> out, Rows<const A> start) {
   constexpr int kSide = kLanes<A>;
   const Rows<const W> lines{right.data, right.step};
+  const int64_t vectors = ceil_div(size.columns, kSide);
+  // Meanwhile, the next columns are prefetched in memory order.
+  int64_t coming = kVectorsAtOnce<Terms> * kSide * right.step, along = 0;
   for (int64_t d = 0; d < size.depth; start = out) {
-    Vec<A> sums[kFewRows] = {};
+    Vec<A> sums[kVectorsAtOnce<Terms>][kFewRowsByColumns];
+    for (int64_t v = 0; v < vectors; ++v) std::fill_n(sums[v], size.rows, Vec<A>{});
     for (const int64_t stop = min(size.depth, d + kBlockDepth); d < stop; d += kSide) {
-      // Meanwhile, prefetch the next vector of columns in memory order.
-      const int64_t ahead = d * kSide;
-      prefetch_element<kIntoL2>(right.data,
-                                (kSide + ahead / size.depth) * right.step + ahead % size.depth,
-                                kSide * kSide * sizeof(W));
-      Vec<A> square[kSide];
-      load_transposed(square, lines.from(0, d), size.columns, right.end);
-      for (int64_t row = 0; row < size.rows; ++row) {
-        Vec<A> sum = sums[row];
-#pragma GCC unroll 16
-        for (int i = 0; i < kSide; ++i) {
-          if (__builtin_expect(d + i >= stop, 0)) break;
-          sum = Terms::add(sum, Terms::broadcast(left[row][d + i]), square[i]);
+      for (int64_t v = 0; v < vectors; ++v) {
+        prefetch_element(right.data, coming + along, kSide * kSide * sizeof(W));
+        if ((along += kSide * kSide) >= size.depth) {
+          coming += along / size.depth * right.step, along %= size.depth;
         }
-        sums[row] = sum;
+        Vec<A> square[kSide];
+        load_transposed(square, lines.from(v * kSide, d), size.columns - v * kSide, right.end);
+        for (int64_t row = 0; row < size.rows; ++row) {
+          Vec<A> sum = sums[v][row];
+#pragma GCC unroll 16
+          for (int i = 0; i < kSide; ++i) {
+            if (__builtin_expect(d + i >= stop, 0)) break;
+            sum = Terms::add(sum, Terms::broadcast(left[row][d + i]), square[i]);
+          }
+          sums[v][row] = sum;
+        }
       }
     }
     for (int64_t row = 0; row < size.rows; ++row) {
-      finish_block(out[row], start.data ? start[row] : nullptr, sums[row], size.columns);
+      for (int64_t column = 0; column < size.columns; column += kSide) {
+        finish_block(out[row] + column, start.data ? start[row] + column : nullptr,
+                     sums[column / kSide][row], size.columns - column);
+      }
     }
   }
 }
@@ -102,7 +119,8 @@ void multiply_few_rows(const Extents& size, Rows<const Accum<W>> left, const Ope
                        Rows<Accum<W>> out, Rows<const Accum<W>> start) {
   note_route("few rows");
   if (!right.transposed) return multiply_by_rows<Terms>(size, left, right, out, start);
-  for (int64_t column = 0; column < size.columns; column += kLanes<W>) {
+  constexpr int64_t kColumns = kVectorsAtOnce<Terms> * kLanes<W>;
+  for (int64_t column = 0; column < size.columns; column += kColumns) {
     const auto lines = [&] {
       if constexpr (Terms::kTermsPerLane == 2) {
         return right.from(0, column).as_pairs();
@@ -110,9 +128,10 @@ void multiply_few_rows(const Extents& size, Rows<const Accum<W>> left, const Ope
         return right.from(0, column);
       }
     }();
-    multiply_by_columns<Terms>(
-        {size.rows, size.columns - column, ceil_div(size.depth, Terms::kTermsPerLane)}, left, lines,
-        out.from(0, column), start.data ? start.from(0, column) : start);
+    multiply_by_columns<Terms>({size.rows, min(size.columns - column, kColumns),
+                                ceil_div(size.depth, Terms::kTermsPerLane)},
+                               left, lines, out.from(0, column),
+                               start.data ? start.from(0, column) : start);
   }
 }
 

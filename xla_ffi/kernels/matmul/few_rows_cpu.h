@@ -5,7 +5,12 @@
 
 namespace jagged::cpu {
 
-inline constexpr int64_t kFewRows = 4;
+inline constexpr int64_t kFewRows = 4, kFewRowsByColumns = 8;
+
+// The most rows that `multiply_few_rows` takes. Packing a column-major operand costs more.
+inline int64_t few_rows(const AnyOperand& right) {
+  return right.transposed ? kFewRowsByColumns : kFewRows;
+}
 
 // out = left @ right + start, with the same bits that `multiply_tiles` gives block by block.
 // `right` is read once, in place. `start` may be `out`, or empty. `left` must be packed for

@@ -178,7 +178,7 @@ template <class T>
 bool Gemm<T>::swaps(const Extents& size, const Operand<T>& left, const AnyOperand& right,
                     const AnyOperand& out, const AnyOperand& bias) {
   if (left.transposed || !right.transposed || right.dtype != kStoredAs<T>) return false;
-  if (size.rows <= kFewRows || size.depth > kLongestDepth) return false;
+  if (size.rows <= few_rows(right) || size.depth > kLongestDepth) return false;
   if constexpr (!kIsHalf<T>) {
     if (!suits_swapping<A>(size)) return false;
     const A* wide = widen_bias(bias, size.columns);
@@ -244,7 +244,7 @@ void Gemm<T>::multiply_by_blocks(const Extents& size, const Operand<T>& left,
       (right.dtype != kStoredAs<T> && !std::is_same_v<T, float>) ||
       (Terms::kTermsPerLane == 2 && right.transposed && !is_paired(right.data, right.step, depth));
   const bool in_place = !casts && is_read_in_place<A>(right, depth, columns);
-  const bool streams = rows <= kFewRows && !left.transposed && !in_place;
+  const bool streams = rows <= few_rows(right) && !left.transposed && !in_place;
   for (int64_t d = 0, block; d < depth; d += block) {
     block = streams && !casts ? depth : min(kDepth, depth - d);
     const AnyOperand right_block =
