@@ -138,6 +138,13 @@ def _step(node: Node) -> tuple[Any, ...]:
     )
 
 
+def _evaluated(sizes: Sequence[Any], size: Any) -> Any:
+    """As a closure that calls itself, this would hold a call's tensors until a collection."""
+    if isinstance(size, (tuple, list)):
+        return tuple(_evaluated(sizes, x) for x in size)
+    return size.evaluate(sizes) if isinstance(size, Extent) else size
+
+
 class _Backward:
     """The backward pass of a recipe in which one kernel has operands that need a gradient."""
 
@@ -154,12 +161,7 @@ class _Backward:
     def gradients(self, xp: AnyBackend, *flat: Any) -> tuple[Any, ...]:
         """Runs the VJP rule, given each argument's size, the saved tensors and the cotangents."""
         primitive, operands, results, params = self.node
-        rest = iter(flat[len(self.arguments) :])
-
-        def known(size: Any) -> Any:
-            if isinstance(size, (tuple, list)):
-                return tuple(map(known, size))
-            return size.evaluate(flat) if isinstance(size, Extent) else size
+        rest, known = iter(flat[len(self.arguments) :]), partial(_evaluated, flat)
 
         def shaped(x: Any, like: StandIn) -> Any:
             needs_it = x is not None and (like.is_reshaped or like.value in self.reshaped)

@@ -1,5 +1,6 @@
 """From its third call with one kind of arguments, an eager torch op takes the fast path."""
 
+import gc
 import logging
 import re
 import sys
@@ -91,6 +92,21 @@ def code_run(step):
 def runs_python(step):
     """Whether any op or derivative rule runs as written."""
     return any("ops_core" in code.co_filename for code in code_run(step))
+
+
+@every_example(has_gradient)
+def test_a_step_leaves_no_tensor_to_the_garbage_collector(example):
+    """A cycle would hold a layer's activations for many steps, and a GPU would run out."""
+    step = warmed(partial(train, *call_of(TORCH, example.case())))
+    gc.collect(0)
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        step()
+        gc.collect(0)
+        assert not any(isinstance(x, torch.Tensor) for x in gc.garbage)
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_the_tracer_says_what_it_does_about_each_method_of_a_back_end():
