@@ -117,6 +117,25 @@ def _multiplied_by_output():
     return ops.jagged_matmul(s.x, s.offsets, weights, bias=bias, transposed=True), expected
 
 
+def _rectified(heads, width):
+    """A GATv2 score and a sum by it, with every gradient. One target has several pieces."""
+    s, count = _Segments([3, 0, 600, 9], heads, width, shuffled=True), 4
+    a, b = (_Segments([count + i], heads, width).x[i:].requires_grad_() for i in (0, 1))
+    vector, sources = s.x[0].clone().requires_grad_(), torch.arange(len(s.ids)) % count
+    edges, rows = ops.prepare_edges(sources, s.ids, count, count), s.x.requires_grad_()
+    options = {"edge_rows": rows, "negative_slope": 0.5}
+    scores = ops.gather_relu_dot(a, edges, b, vector, **options)
+    found = ops.gather_relu_sum(a, edges, weights=scores, **options)
+    scores = (F.leaky_relu(a[sources] + b[s.ids] + rows, 0.5) * vector).sum(-1, keepdim=True)
+    expected = torch.zeros_like(a).index_add(
+        0, s.ids, F.leaky_relu(a[sources] + rows, 0.5) * scores
+    )
+    return [
+        torch.cat([x.flatten() for x in (y, *torch.autograd.grad(y.sum(), (a, b, vector, rows)))])
+        for y in (found, expected)
+    ]
+
+
 TINY = [1, 0, 2, 3, 1] * 20
 ROUTES = {
     "direct": lambda: _reduced("sum", TINY, 3, shuffled=True),
@@ -138,6 +157,7 @@ ROUTES = {
     "scaled segments": lambda: _multiplied(1, 1),
     "thin matrices": lambda: _multiplied(3, 2),
     "few rows": lambda: _multiplied(300, 300),
+    "gated rows in registers": lambda: _rectified(3, 32),
     "swapped": _multiplied_by_output,
 }
 

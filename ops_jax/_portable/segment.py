@@ -148,7 +148,8 @@ def _reciprocal(x: Array, **_: Any) -> list[Array]:
 
 def shares(groups: Groups, is_winner: Array, amounts: Array, has_one_more: Array) -> Array:
     """Each segment's amounts, shared evenly among its winners, and one more where these say so."""
-    counts = groups.spread(groups.sum(is_winner.astype(amounts.dtype))) + has_one_more
+    counts = groups.spread(groups.sum(is_winner.astype(amounts.dtype)))
+    counts += has_one_more.astype(amounts.dtype)
     return jnp.where(is_winner, groups.spread(amounts) / counts, 0)
 
 

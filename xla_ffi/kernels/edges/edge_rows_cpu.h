@@ -7,7 +7,8 @@
 //
 // The last column says how threads divide the work. Each task makes a `Maker` from the shared
 // `call`. That has `write<kAdds>(source, target, edge, out)`, which may write whole vectors, and
-// `prefetch_source`, `prefetch_target` and `prefetch_edge`, which take any number.
+// `prefetch_source`, `prefetch_target` and `prefetch_edge`, which take any number. It may also have
+// a `plain()` form, which sums a run of edges in registers.
 #pragma once
 
 #include <algorithm>
@@ -68,6 +69,9 @@ class EdgeRowSums final : public SegmentPass {
  private:
   __attribute__((noinline)) void sum(const Maker& maker, int64_t segment, int64_t begin,
                                      int64_t end, A* sums) const {
+    if constexpr (requires { maker.plain(); }) {
+      if (maker.plain()) return maker.plain()->sum(edges_, is_reversed_, segment, begin, end, sums);
+    }
     const Index others = edges_.sources;
     const Ordering& ordering = edges_.ordering;
     for (int64_t at = 0; at < room_; at += kLanes<A>) store(sums + at, Vec<A>{});

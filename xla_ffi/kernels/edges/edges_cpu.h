@@ -7,17 +7,7 @@
 
 namespace jagged::cpu {
 
-inline constexpr int64_t kEdgesAhead = 8;
-
-// Prefetches every other cache line of a row, which need not be inside the array. The hardware
-// fetches the rest, and prefetching every line is up to a third slower.
-template <class T>
-JO_HOST_DEVICE void prefetch_row(const T* array, int64_t element, int64_t bytes) {
-#pragma GCC unroll 4
-  for (int64_t at = 0; at < bytes; at += 2 * kCacheLine) {
-    prefetch_element(array, element + at / int64_t{sizeof(T)}, 1);
-  }
-}
+inline constexpr int64_t kEdgesAhead = 20;
 
 // Throws for the first bad edge. Returns whether any edge's source is out of range, which makes
 // that edge slack.

@@ -72,7 +72,7 @@ class Products {
   JO_HOST_DEVICE void prefetch_source(int64_t source) const { a_.prefetch(source); }
   JO_HOST_DEVICE void prefetch_target(int64_t target) const { b_.prefetch(target); }
   JO_HOST_DEVICE void prefetch_edge(int64_t edge) const {
-    filter_.rows.prefetch_all(edge), weights_.prefetch(edge);
+    filter_.rows.prefetch(edge), weights_.prefetch(edge);
   }
 
  private:

@@ -5,8 +5,12 @@
 // is converted into a buffer first, and an absent operand reads as a row of zeros or ones.
 #pragma once
 
+#include <optional>
+
+#include "kernels/edges/plain_gated_rows_cpu.h"
 #include "kernels/edges/rectified.h"
 #include "kernels/edges/wide_rows_cpu.h"
+#include "runtime/routes.h"
 
 namespace jagged::cpu {
 
@@ -63,6 +67,19 @@ class GatedRows {
         weights_(call.args.weights, max<int64_t>(heads_, 1), 1),
         weighted_(splits_vectors_ ? width_ : 0) {
     if (splits_vectors_) std::fill_n(weighted_.data(), width_, 0);
+    const PlainGatedRows<A> p{gate_.a.in_place(),
+                              gate_.b.in_place(),
+                              gate_.projected.in_place(),
+                              scales_.in_place(),
+                              weights_.in_place(),
+                              slope_,
+                              width_,
+                              heads_ > 1 ? head_width_ : width_,
+                              term_ == kGateRow};
+    const bool has_all = p.a.data && p.b.data && p.rows.data && p.scales.data && p.weights.data;
+    if (!has_all || splits_vectors_ || term_ == kOther) return;
+    note_route("gated rows in registers");
+    plain_ = p;
   }
 
   // Writes the edge's row to `out`, or with `kAdds` adds it. The lanes past the last column hold
@@ -93,13 +110,16 @@ class GatedRows {
     run([&](Vec<A> x, Vec<A>, int64_t at) JO_INLINE { return x * other(at); });
   }
 
+  // The same rows without a buffer, if every operand can be read in place.
+  const std::optional<PlainGatedRows<A>>& plain() const { return plain_; }
+
   // Prefetches for rows that are read out of order. The numbers need not be in range.
   JO_HOST_DEVICE void prefetch_source(int64_t source) const { gate_.a.prefetch(source); }
   JO_HOST_DEVICE void prefetch_target(int64_t target) const {
     gate_.b.prefetch(target), scales_.prefetch(target);
   }
   JO_HOST_DEVICE void prefetch_edge(int64_t edge) const {
-    gate_.projected.rows.prefetch_all(edge), weights_.prefetch(edge);
+    gate_.projected.rows.prefetch(edge), weights_.prefetch(edge);
   }
 
  private:
@@ -117,6 +137,7 @@ class GatedRows {
   const AddendRows<A> gate_, other_;
   const WideRows<A> scales_, weights_;
   const Scratch<A> weighted_;
+  std::optional<PlainGatedRows<A>> plain_;
 };
 
 }  // namespace jagged::cpu

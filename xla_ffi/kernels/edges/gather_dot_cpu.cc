@@ -143,8 +143,9 @@ void dot_sorted(Pool& pool, const GatherDot& args) {
   const RowReader<float> a(args.a, {}), b(args.b, {});
   const int64_t heads = args.out.width, prefetched = min(args.a.row_bytes(), 8 * kCacheLine);
   for_sorted_edges(pool, edges, args.out, 2 * args.a.row_bytes(), [&](const auto& for_each) {
-    const auto prefetch = [=](int64_t source, int64_t)
-                              JO_INLINE { prefetch_row(a.data, source * a.stride, prefetched); };
+    const auto prefetch = [=](int64_t source, int64_t) JO_INLINE {
+      prefetch_element(a.data, source * a.stride, prefetched);
+    };
     if (heads == 1 && a.width <= kMaxColumnsInLanes<float>) {
       return dot_one_head(a, b, args.out.as<float>(), for_each, prefetch);
     }

@@ -26,6 +26,19 @@ void write_head_sums(Pool& pool, const GatedCall<A>& call) {
   A* const out = args.out.as<A>();
   for_sorted_edges(pool, edges, args.out, 2 * call.width * sizeof(A), [&](const auto& for_each) {
     const GatedRows<A> rows(call);
+    const auto prefetch = [&](int64_t source, int64_t edge)
+                              JO_INLINE { rows.prefetch_source(source), rows.prefetch_edge(edge); };
+    if (rows.plain() && width % kLanes<A> == 0) {
+      PlainGatedRows<A> plain = *rows.plain();
+      plain.has_term = true;  // It is so already, but the compiler cannot tell.
+      return for_each(
+          [=](int64_t source, int64_t target, int64_t edge) JO_INLINE {
+            write_sums_of_heads(heads, width, out + edge * heads, [&](int64_t at) JO_INLINE {
+              return plain(source, target, edge, at, 1);
+            });
+          },
+          prefetch);
+    }
     const Scratch<A> row(call.width + kLanes<A>);
     std::fill_n(&row[call.width], kLanes<A>, 0);
     for_each(
@@ -34,8 +47,7 @@ void write_head_sums(Pool& pool, const GatedCall<A>& call) {
           write_sums_of_heads(heads, width, out + edge * heads,
                               [&](int64_t at) JO_INLINE { return load(&row[at]); });
         },
-        [&](int64_t source, int64_t edge)
-            JO_INLINE { rows.prefetch_source(source), rows.prefetch_edge(edge); });
+        prefetch);
   });
 }
 

@@ -25,12 +25,13 @@ class WideRows {
     return converts_ ? converted(row) : reinterpret_cast<const A*>(row);
   }
 
-  JO_HOST_DEVICE void prefetch(int64_t number) const {
-    prefetch_row(matrix_.as<char>(), number * stride_, prefetched_);
+  // The same rows, for a loop that keeps all that it needs in registers. If they have to be
+  // converted, it has no data.
+  Rows<const A> in_place() const {
+    return {converts_ ? nullptr : matrix_.as<A>(), stride_ / int64_t{sizeof(A)}};
   }
 
-  // Prefetches every cache line, for a matrix that is read only once and so comes from memory.
-  JO_HOST_DEVICE void prefetch_all(int64_t number) const {
+  JO_HOST_DEVICE void prefetch(int64_t number) const {
     prefetch_element(matrix_.as<char>(), number * stride_, prefetched_);
   }
 
@@ -79,6 +80,8 @@ class ProjectedRows {
   JO_HOST_DEVICE const A* operator[](int64_t edge) const {
     return depth_ ? projected(rows[edge]) : rows[edge];
   }
+
+  Rows<const A> in_place() const { return depth_ ? Rows<const A>{} : rows.in_place(); }
 
   const WideRows<A> rows;
 
