@@ -26,13 +26,14 @@ struct RankedProducts : WeightedReader<Rows> {
 };
 
 // The first pass. It writes each target's best product and each winner's share, as two
-// matrices [S, D].
+// matrices [S, D]. If `by_target` has columns, the shares are multiplied by it.
 template <class Rows>
 struct WinnerStatistics {
   using T = typename Rows::Element;
   using State = Ties<Vec<T>>;
   RankedProducts<Rows> reader;
   Accum<T>*best, *shares;
+  Matrix by_target;
   bool ties_with_zero;
   Columns<T> columns = reader.head_columns();
 
@@ -52,10 +53,68 @@ struct WinnerStatistics {
         return count ? 1 / states[i].sharers(ties_with_zero) : Vec<T>{};
       });
     }
+    if (count == 0) return;
+    const T* const factors = by_target.as<T>() + target * by_target.stride;
+    Accum<T>* const row = shares + target * reader.table.width;
+    const int64_t width = by_target.width, step = by_target.column_stride;
+    int64_t at = 0;
+    for (; step == 1 && at + kLanes<T> <= width; at += kLanes<T>) {
+      store(row + at, load(row + at) * load(factors + at));
+    }
+    for (; at < width; ++at) row[at] *= widen(factors[at * step]);
   }
 };
 
-// Reads one head of an edge's share times its two given factors.
+// Reads one head of the terms of a source's edges, whose shares have their target's factor already.
+// This is the backward pass of every min or max, so it does no more for an edge than it must.
+template <class Rows>
+struct SourceTermReader {
+  using T = typename Rows::Element;
+  struct Row {
+    int64_t target;  // The offset of the head in `best` and `shares`.
+    Accum<T> weight, factor;
+  };
+  Rows table;
+  RowReader<T> weights, by_edge;
+  RowReader<Accum<T>> best, shares;
+  Index targets, order;  // By position.
+  Accum<T> sign;
+  int64_t sources;
+  decltype(std::declval<Rows>().at(0)) source = nullptr;
+  int64_t head = 0, first_column = 0;
+
+  JO_HOST_DEVICE int64_t heads() const { return weights.width; }
+
+  JO_HOST_DEVICE Row row(int64_t position) const {
+    const int64_t edge = order.data ? order[position] : position;
+    return {targets[position] * best.stride + first_column, widen(*weights.at(edge, head)) * sign,
+            widen(*by_edge.at(edge, head))};
+  }
+
+  template <bool kMayPassEnd = true>
+  JO_HOST_DEVICE Vec<T> read(const Row& row, int64_t column) const {
+    return where_winner(
+        table.template read<kMayPassEnd>(source, first_column + column) * row.weight,
+        best.template read<kMayPassEnd>(best.data + row.target, column),
+        shares.template read<kMayPassEnd>(shares.data + row.target, column) * row.factor);
+  }
+
+  JO_HOST_DEVICE void prefetch(int64_t position, int64_t column, int64_t columns) const {
+    const int64_t ahead = min(position + kEdgesAhead, targets.size - 1);
+    const int64_t at = targets[ahead] * best.stride + first_column + column;
+    prefetch_element(best.data, at, columns * sizeof(Accum<T>));
+    prefetch_element(shares.data, at, columns * sizeof(Accum<T>));
+    if (order.data) prefetch_element(weights.data, order[ahead] * weights.stride, 1);
+  }
+
+  // Points it at the source of the edge at `position`. Modified edges may name one out of range.
+  JO_HOST_DEVICE void start_at(int64_t position) {
+    const int64_t number = table.order[order.data ? order[position] : position];
+    source = table.at(is_within(number, sources) ? number : 0);
+  }
+};
+
+// Reads one head of an edge's share times its two given factors, of which one is by source.
 template <class Rows>
 struct TermReader {
   using T = typename Rows::Element;
@@ -84,7 +143,7 @@ struct TermReader {
     const auto of = [&](const auto& rows)
                         JO_INLINE { return rows.at(is_live ? rows.order[edge] : 0, first_column); };
     return {of(table),
-            free == Factor::kBySource ? nullptr : of(by_source),
+            of(by_source),
             free == Factor::kByTarget ? nullptr : of(by_target),
             (is_live ? targets[edge] : 0) * table.width + first_column,
             widen(*weights.at(edge, head)) * sign,
@@ -94,7 +153,7 @@ struct TermReader {
   template <bool = true>
   JO_HOST_DEVICE Vec<T> read(const Row& row, int64_t column) const {
     Vec<T> term = shares.read(shares.data + row.target, column) * row.factor;
-    if (free != Factor::kBySource) term *= by_source.read(row.by_source, column);
+    term *= by_source.read(row.by_source, column);
     if (free != Factor::kByTarget) term *= by_target.read(row.by_target, column);
     return where_winner(table.read(row.table, column) * row.weight,
                         best.read(best.data + row.target, column), term);
@@ -103,18 +162,22 @@ struct TermReader {
   JO_HOST_DEVICE void prefetch(int64_t, int64_t, int64_t) const {}
 };
 
-template <class Rows>
+template <class Reader>
 struct TermSums {
-  using T = typename Rows::Element;
+  using T = typename Reader::T;
   using State = Sum<Vec<T>>;
-  TermReader<Rows> reader;
+  Reader reader;
   Columns<T> columns;
   Statistic sum;
 
   int64_t vectors() const { return reader.heads() * columns.vectors(); }
 
   JO_HOST_DEVICE void fold(int64_t begin, int64_t end, State* states) const {
-    fold_heads(reader, columns, begin, end, states);
+    Reader own = reader;
+    if constexpr (requires { own.source; }) {
+      if (begin < end) own.start_at(begin);
+    }
+    fold_heads(own, columns, begin, end, states);
   }
 
   JO_HOST_DEVICE void finish(int64_t segment, int64_t count, const State* states) const {
@@ -150,16 +213,30 @@ void contract(Pool& pool, const ContractWinners& args, Edges edges) {
   const Scratch<Accum<T>> best(count * width), shares(count * width);
   const Accum<T> sign = args.largest ? 1 : -1;
   const IndexedRows by_position(pool, args.table, edges.sources);
+  const bool is_by_source = args.free == Factor::kBySource;
   const WinnerStatistics<Rows> statistics{{{by_position, args.weights, edges.ordering}, sign},
                                           best.data(),
                                           shares.data(),
+                                          is_by_source ? args.factors[Factor::kByTarget] : Matrix{},
                                           args.ties_with_zero};
   run_pass(pool, edges.ordering, args.table.row_bytes(), fold_pass(edges.ordering, statistics));
 
-  if (args.free == Factor::kBySource)
+  const IndexedRows table(pool, args.table, sources);
+  if (is_by_source) {
     edges = group_edges(pool, {args.edges.target, args.edges.source});
-  const IndexedRows table(pool, args.table, sources),
-      by_source(pool, args.factors[Factor::kBySource], sources),
+    const SourceTermReader<Rows> reader{{table.table, table.rows},
+                                        {args.weights, {}},
+                                        {args.factors[Factor::kByEdge], {}},
+                                        {{best.data(), count, width}, {}},
+                                        {{shares.data(), count, width}, {}},
+                                        edges.sources,
+                                        edges.ordering.order,
+                                        sign,
+                                        table.table.rows};
+    const TermSums<SourceTermReader<Rows>> sums{reader, statistics.columns, args.sum()};
+    return run_pass(pool, edges.ordering, cost, fold_pass(edges.ordering, sums));
+  }
+  const IndexedRows by_source(pool, args.factors[Factor::kBySource], sources),
       by_target(pool, args.factors[Factor::kByTarget], targets);
   const TermReader<Rows> reader{{table.table, table.rows},
                                 {by_source.table, by_source.rows},
@@ -179,7 +256,7 @@ void contract(Pool& pool, const ContractWinners& args, Edges edges) {
     parallel_for(pool, args.edges.count(), grain_for(cost),
                  [&](int64_t begin, int64_t end) { sum_each_edge(args, reader, begin, end); });
   } else {
-    const TermSums<Rows> sums{reader, statistics.columns, args.sum()};
+    const TermSums<TermReader<Rows>> sums{reader, statistics.columns, args.sum()};
     run_pass(pool, edges.ordering, cost, fold_pass(edges.ordering, sums));
   }
 }
