@@ -18,7 +18,7 @@ def are_offsets(offsets: NDArray, rows: int) -> bool:
     if offsets.ndim != 1 or offsets.size == 0 or offsets.dtype.kind not in "iu":
         return False
     is_inside = int(offsets[0]) >= 0 and int(offsets[-1]) <= rows
-    return is_inside and not (offsets[1:] < offsets[:-1]).any()
+    return is_inside and not np.count_nonzero(offsets[1:] < offsets[:-1])
 
 
 def index_dtype(x: NDArray) -> type[np.signedinteger[Any]]:

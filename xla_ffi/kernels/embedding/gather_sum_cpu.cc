@@ -70,7 +70,7 @@ __attribute__((noinline)) Skipped sum_strip(const GatherSum& task, int64_t first
   }
 
   // Wide rows need fewer ids to keep as many lines on the way.
-  const int64_t ids_ahead = kIsGraph && bytes > 2 * kCacheLine ? 24 : 40;
+  const int64_t ids_ahead = kIsGraph && bytes > 4 * kCacheLine ? 24 : 40;
 
   Skipped skipped;
   int64_t end = kIsGraph || offsets.data ? offsets[first] : first;

@@ -110,7 +110,11 @@ struct RowReader {
     constexpr int64_t kRowsAhead = 16;
     const int64_t bytes = columns * sizeof(T);
     if (order.data) {
-      const int64_t ahead = order[min(position + kRowsAhead, order.size - 1)];
+      // Short rows need more ids to keep as many lines on the way.
+      const int64_t distance = kRowsAhead * (bytes <= 2 * kCacheLine   ? 3
+                                             : bytes <= 4 * kCacheLine ? 2
+                                                                       : 1);
+      const int64_t ahead = order[min(position + distance, order.size - 1)];
       prefetch_element(data, ahead * stride + column, bytes);
     } else if (bytes >= kCacheLine) {
       prefetch_element(data, (position + kRowsAhead) * stride + column, bytes);
