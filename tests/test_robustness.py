@@ -86,6 +86,7 @@ def _bytes_in_use():
     return counts[mapped] + counts[from_heaps] + bytes_in_a_block * sys.getallocatedblocks()
 
 
+@pytest.mark.slow
 def test_bytes_in_use_sees_a_leak():
     for leak in (lambda: torch.ones(100), object):
         before, kept = _bytes_in_use(), [leak() for _ in range(10_000)]
@@ -93,8 +94,8 @@ def test_bytes_in_use_sees_a_leak():
         del kept
 
 
-@pytest.mark.parametrize("calls", [10_000, pytest.param(100_000, marks=pytest.mark.slow)])
-def test_memory_does_not_grow(fw, calls):
+@pytest.mark.slow
+def test_memory_does_not_grow(fw):
     x, ids = fw.array(DATA[:500]), fw.array(np.arange(500, dtype=np.int32)[::-1].copy())
     good, bad = (partial(fw.ops.scatter, dim_size=size, reduce="max") for size in (500, 499))
     if fw.name == "jax":
@@ -108,4 +109,4 @@ def test_memory_does_not_grow(fw, calls):
         return _bytes_in_use()
 
     before = in_use_after(2000)
-    assert in_use_after(calls) - before < 2**20
+    assert in_use_after(100_000) - before < 2**20

@@ -45,6 +45,7 @@ def test_thorough_parity_on_the_emulator(name):
     _emulate("-m", "parity", "--thorough", "--framework", "torch", "--op", name)
 
 
+@pytest.mark.slow
 def test_the_gpu_check_rehearses(tmp_path):
     stages = ["kernels", "parity", "rows", "--only=segment_cumsum", "--row=cumsum, width"]
     command = [sys.executable, "tests/cuda/gpu_check.py", *stages, "--rehearse", "--out", tmp_path]

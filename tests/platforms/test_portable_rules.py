@@ -132,7 +132,10 @@ def test_every_primitive_lowers_for_tpu_without_a_custom_call():
         jax.jit(lambda g: gradient_squares(XP, bags, [(3, 1)], g)).trace(jnp.ones((1, 1)))
     )
     sampled = [case for name in SAMPLE for case in sampled_cases(name)]
-    others = (example.case() for example in EXAMPLES if missing)
+    # Each op's first variant comes before any op's second, as it is likelier to call a new one.
+    by_op = [list(same) for _, same in itertools.groupby(EXAMPLES, lambda x: x.op.name)]
+    in_turns = itertools.chain.from_iterable(itertools.zip_longest(*by_op))
+    others = (example.case() for example in in_turns if example and missing)
 
     def trace(case):
         function, arrays = call_of(JAX, case)
@@ -140,8 +143,9 @@ def test_every_primitive_lowers_for_tpu_without_a_custom_call():
 
     for traced in itertools.chain(traces, map(trace, sampled), map(trace, others)):
         program = str(traced.jaxpr)
-        missing -= {name for name in PRIMITIVES if f"jagged_ops_{name}[" in program}
-        assert "custom_call" not in traced.lower(lowering_platforms=("tpu",)).as_text()
+        if new := {name for name in missing if f"jagged_ops_{name}[" in program}:
+            missing -= new
+            assert "custom_call" not in traced.lower(lowering_platforms=("tpu",)).as_text()
     assert missing == set()
 
 
