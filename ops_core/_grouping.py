@@ -19,7 +19,6 @@ class Grouping(NamedTuple):
     # have order, offsets and outside. An end of `Edges` has order, offsets, neighbors and degrees.
     prepared: tuple[Tensor, ...] = ()
 
-    @property
     def prepared_segments(self) -> Size:
         return self.prepared[1].shape[-1] - 1
 

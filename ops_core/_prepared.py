@@ -114,14 +114,16 @@ def id_count(xp: AnyBackend, op: str, name: str, value: Any, ids: Grouping) -> S
     """The number of segments: the argument `name`, that of prepared ids, or `max(ids) + 1`."""
     if not ids.prepared:
         return check.id_count(xp, op, name, value, ids.array)
-    if value is not None and not xp.holds(check.size(xp, op, name, value) == ids.prepared_segments):
-        expected = f"be left out, or the {ids.prepared_segments} that the ids were prepared with"
+    if value is not None and not xp.holds(
+        check.size(xp, op, name, value) == ids.prepared_segments()
+    ):
+        expected = f"be left out, or the {ids.prepared_segments()} that the ids were prepared with"
         raise ValueError(check.wrong(op, name, expected, value))
-    return ids.prepared_segments
+    return ids.prepared_segments()
 
 
 def check_table(xp: AnyBackend, op: str, name: str, rows: Size, ids: Grouping) -> None:
     """Checks that the argument `name` has as many `rows` as `ids` were prepared for."""
-    if ids.prepared and not xp.holds(rows == ids.prepared_segments):
-        expected = f"have the {ids.prepared_segments} entries that the ids were prepared for"
+    if ids.prepared and not xp.holds(rows == ids.prepared_segments()):
+        expected = f"have the {ids.prepared_segments()} entries that the ids were prepared for"
         raise ValueError(check.wrong(op, name, expected, rows))

@@ -159,6 +159,11 @@ def _passes_its_storage(x: torch.Tensor) -> bool:
     return span > 0 and x.untyped_storage().nbytes() < (x.storage_offset() + span) * x.itemsize
 
 
+def is_exporting() -> bool:
+    """torch 2.10 takes `torch.compiler.is_exporting()` to be true in all code that it compiles."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_fake_or_traced() -> bool:
     """Whether new tensors have to be made in sight of a tracer, or have to be fake."""
     keys = _C._TorchDispatchModeKey

@@ -14,6 +14,7 @@ from torch import fx
 from torch._C._dynamo.eval_frame import _FrameAction as FrameAction
 from torch._C._dynamo.eval_frame import _FrameExecStrategy as FrameExecStrategy
 from torch._dynamo import config, optimize, register_backend
+from torch._dynamo.comptime import comptime
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.types import ConvertFrameReturn
 from torch._ops import HigherOrderOperator
@@ -26,7 +27,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from ops_torch import _private
 
-__all__ = ["register_backend"]
+__all__ = ["comptime", "register_backend"]
 
 _SETTINGS = (
     config._make_closure_patcher(
@@ -188,3 +189,11 @@ def evaluated(size: torch.SymInt, symbol: Callable[[Any], Any]) -> Any:
     """Works out a size with Python's operators, from what `symbol` gives for each symbol in it."""
     expr = size.node.expr
     return sympy_interp(PythonReferenceAnalysis, {x: symbol(x) for x in expr.free_symbols}, expr)
+
+
+def real_local(context: Any, name: str) -> Any:
+    """Inside `comptime`, the object behind a traced local, or None if the trace made it."""
+    source = context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().source
+    graph = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    scopes = {"G": graph.global_scope, "L": graph.local_scope}
+    return source and source.get_value(scopes, {}, {})

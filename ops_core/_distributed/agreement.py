@@ -52,11 +52,11 @@ def agreed(
     op, offsets, (uses, has_faults) = bags.op, bags.offsets, without_raising(xp, bags, heights)
     # Lower ranks have larger marks, so the maximum identifies the first device with bad data.
     local_mark = xp.full((1,), devices.size, "int64", offsets) - devices.rank()
-    size = xp.full((1,), bags.batch_size, "int64", offsets)
+    size = xp.full((1,), bags.batch_size(), "int64", offsets)
     maxima = devices.max(xp.concat([xp.where(has_faults, local_mark, 0), size], 0))
     is_bad, is_at_fault = maxima[:1] > 0, maxima[:1] == local_mark
     if devices.shapes_agree:
-        return uses, is_bad | _checked(xp, devices, bags, heights, is_at_fault), bags.batch_size
+        return uses, is_bad | _checked(xp, devices, bags, heights, is_at_fault), bags.batch_size()
     if (mark := xp.read_size(op, "the device at fault", maxima[0])) > devices.size:
         raise ValueError(f"{op}: another device has refused the shapes or dtypes of its batch")
     if mark > 0:
@@ -83,5 +83,5 @@ def _checked(
     sums = bags.reduce.replace("none", "sum")
     suspect = bags.with_(indices=shared(bags.indices), offsets=shared(bags.offsets), reduce=sums)
     tables = [xp.full((rows, 0), 0, "float32", is_at_fault) for rows in heights]
-    nothing = xp.full((suspect.batch_size, 0), 0, "float32", is_at_fault)
+    nothing = xp.full((suspect.batch_size(), 0), 0, "float32", is_at_fault)
     return dots(xp, suspect, tables, "", nothing).sum(0) != 0

@@ -130,7 +130,7 @@ class Sharding:
             rows, slot = ids - hops * share, slot + hops * count
         if any(place.start for place in places):
             rows = rows + uses.by_feature([place.start for place in places])
-        bag = slot * size + uses.bag - uses.feature * bags.batch_size
+        bag = slot * size + uses.bag - uses.feature * bags.batch_size()
         bag = xp.where(uses.is_live & ~is_bad, bag, -1)
         order, sent_offsets = group_by(xp, bag, devices.size * count * size)
         if self._pair_capacity is not None and count * size > 0:
@@ -146,7 +146,7 @@ class Sharding:
         is_narrow = max(stack.rows for stack in plan.stacks) < 2**31
         received, bounds = sent(xp.cast(rows, "int32") if is_narrow else rows)
         scales = uses.as_sums(xp.full((), 0, self._sums, ids)).weights
-        own_batch = xp.full((bags.batch_size, 0), 0, "int32", ids)
+        own_batch = xp.full((bags.batch_size(), 0), 0, "int32", ids)
         scales = None if scales is None else sent(scales)[0]
         return Routed(received, bounds, scales, order, sent_offsets, own_batch, is_bad)
 

@@ -288,7 +288,7 @@ def gather_add(
     ends = EdgeEnds(*checked_ends(xp, op, edges))
     check_table(xp, op, "a", x.shape[0], ends.source)
     arrays = {"a": x}
-    counts = {"b": ends.target.prepared_segments, "edge_rows": ends.source.array.shape[0]}
+    counts = {"b": ends.target.prepared_segments(), "edge_rows": ends.source.array.shape[0]}
     for name, value in (("b", b), ("edge_rows", edge_rows)):
         if value is not None:
             arrays[name] = check.shaped_floats(xp, op, name, value, (counts[name], *x.shape[1:]))

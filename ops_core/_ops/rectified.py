@@ -120,7 +120,7 @@ def _checked(
     """Checks the shared arguments, and returns the kernel's non-float and float ones."""
     source, target = checked_ends(xp, op, edges)
     check_table(xp, op, "a", a.shape[0], source)
-    targets, row, arrays = target.prepared_segments, a.shape[1:], {"a": a}
+    targets, row, arrays = target.prepared_segments(), a.shape[1:], {"a": a}
     if b is not None:
         arrays["b"] = check.shaped_floats(xp, op, "b", b, (targets, *row))
     if projection is not None:
@@ -149,7 +149,7 @@ def _projected(
     count = rows.shape[0]
     live = xp.arange(count, "int64", rows)
     for end in ends:
-        live = xp.where((end.array >= 0) & (end.array < end.prepared_segments), live, -1)
+        live = xp.where((end.array >= 0) & (end.array < end.prepared_segments()), live, -1)
     cleared = gather_rows(xp, rows, Grouping(live, "ids", op), count)
     return matmul(xp, cleared, xp.arange(2, "int64", rows) * count, projection[None], op)
 

@@ -81,7 +81,6 @@ class EdgeEnds(NamedTuple):
         ids = labels.label_rows(xp, target.array, source.array.shape[-1], target.name)
         return EdgeEnds(source, Grouping(ids, "ids", target.name))
 
-    @property
     def are_prepared(self) -> bool:
         return len(self.source.prepared) == len(self.target.prepared) == 4
 
@@ -102,7 +101,7 @@ class EdgeEnds(NamedTuple):
 
     def counts(self, xp: AnyBackend, sources: Size, targets: Size) -> Tensor:
         """Each target's number of live edges."""
-        if self.are_prepared:
+        if self.are_prepared():
             return self.target.prepared[3]
         ids = xp.where(_is_live(self.source, sources), self.target.array, -1)
         return count_rows(xp, Grouping(ids, "ids", self.target.name), ids.shape[-1], targets)
@@ -177,7 +176,7 @@ def sum_by_source(
     rows, used = sparse_edges(xp, edges, sources, by_target.shape[-2], batch, shares_targets)
     weights = None if weights is None else sparse.joined(xp, weights, batch)
     by_target = sparse.joined(xp, by_target, target_batch)
-    if edges.are_prepared:
+    if edges.are_prepared():
         # Unprepared edges may be summed in another order, and so differ from the dense gradient.
         used = used.prepared(xp, rows.count, by_target.shape[0], xp.dtype(edges.source.prepared[0]))
     small = gather_reduce(xp, by_target, used.reversed(), rows.count, weights, dtype=dtype)
@@ -281,7 +280,7 @@ def _divided_by_counts(
 
     If few targets are used, only their rows are kept, and the edges are renumbered to match.
     """
-    is_by_ids = edges.target.kind == "ids" and not edges.are_prepared
+    is_by_ids = edges.target.kind == "ids" and not edges.are_prepared()
     if is_by_ids and sparse.has_few_used(xp, edges.target, x.shape[-2]):
         ids, used = sparse.renumbered(xp, edges.target, x.shape[-2])
         x, edges = gather_rows(xp, x, used, used.array.shape[-1]), EdgeEnds(edges.source, ids)
@@ -534,5 +533,5 @@ def gather_add(
 ) -> Tensor:
     """[N, D]: a[source] + b[target] + rows on prepared edges. At least one must be given."""
     source, target = edges
-    sizes = {"sources": source.prepared_segments, "segments": target.prepared_segments}
+    sizes = {"sources": source.prepared_segments(), "segments": target.prepared_segments()}
     return xp.bind(GATHER_ADD, a=a, source=source, target=target, b=b, rows=rows, **sizes)[0]

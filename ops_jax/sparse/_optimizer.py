@@ -86,7 +86,7 @@ def _every_row(leaf: int, gradient: Any, source: Term | None) -> Term:
     def lookup(x: Any) -> Term:
         bags = Bags(jnp.arange(len(x)), jnp.array([0, len(x)]), None, "0", "none", _OP)
         tables = (Spec(x.shape, x.dtype),)
-        return Term(*bags[:3], x, bags.params, tables, (leaf,), place.mesh, place.axis)
+        return Term(*bags[:3], x, bags.params(), tables, (leaf,), place.mesh, place.axis)
 
     return place.on_devices(lookup, gradient)
 
@@ -111,9 +111,9 @@ def _step(
             bags.indices,
             bags.offsets,
             term.cotangent,
-            features=bags.tables,
+            features=bags.tables(),
             weights=bags.weights,
-            reduce=bags.reduce.split(",") if bags.pools else "none",
+            reduce=bags.reduce.split(",") if bags.pools() else "none",
             out_of_range="ignore" if bags.ignores else "raise",
             learning_rate=rate,
             skip=skip,

@@ -51,7 +51,7 @@ class Term:
             bags, cotangent = _as_one_batch(bags, cotangent)
         pairs = zip(call.tables, widths_of(call.tables, call.bits))
         tables = tuple(Spec((x.shape[-2], width), x.dtype) for x, width in pairs)
-        return Term(*bags[:3], cotangent, bags.params, tables)
+        return Term(*bags[:3], cotangent, bags.params(), tables)
 
     @property
     def bags(self) -> Bags:
@@ -115,14 +115,14 @@ def _as_one_batch(bags: Bags, cotangent: Any) -> tuple[Bags, Any]:
     # In the joined offsets, each element's slack is one more bag, which is not selected.
     offsets = end_to_end(bags.offsets, 1) + jnp.repeat(jnp.arange(count) * capacity, bounds)
     numbers = jnp.arange(count * bounds).reshape(count, bounds)[:, :-1]
-    picks = numbers.reshape(count, len(bags.tables), bags.batch_size).swapaxes(0, 1).ravel()
+    picks = numbers.reshape(count, len(bags.tables()), bags.batch_size()).swapaxes(0, 1).ravel()
 
     def picked(x: Any, rank: int) -> tuple[Any, Any]:
         return jagged_select(JAX, end_to_end(x, rank), offsets, picks, capacity=count * capacity)
 
     indices, new_offsets = picked(bags.indices, 1)
     weights = None if bags.weights is None else picked(bags.weights, 1)[0]
-    cotangent = end_to_end(cotangent, 2) if bags.pools else picked(cotangent, 2)[0]
+    cotangent = end_to_end(cotangent, 2) if bags.pools() else picked(cotangent, 2)[0]
     return bags.with_(indices=indices, offsets=new_offsets, weights=weights), cotangent
 
 
@@ -156,7 +156,7 @@ def _merged(terms: Sequence[Term]) -> Term:
         keys = [(x.shape[1],) if i is None else i for i, x in zip(term.leaves, term.tables)]
         for key, x in zip(keys, term.tables):
             tables.setdefault(key, x if isinstance(key, int) else Spec((0, *key), "float32"))
-        features.append(joined([list(tables).index(keys[table]) for table in term.bags.tables]))
+        features.append(joined([list(tables).index(keys[table]) for table in term.bags.tables()]))
     leaves = tuple(key if isinstance(key, int) else None for key in tables)
     widths = [x.shape[1] for x in tables.values()]
 
@@ -170,6 +170,6 @@ def _merged(terms: Sequence[Term]) -> Term:
         ]
         bags, cotangent = merged(JAX, uses, widths)
         arrays, first = (*bags[:3], cotangent), terms[0]
-        return Term(*arrays, bags.params, tuple(tables.values()), leaves, first.mesh, first.axis)
+        return Term(*arrays, bags.params(), tuple(tables.values()), leaves, first.mesh, first.axis)
 
     return terms[0].on_devices(merge, list(terms))

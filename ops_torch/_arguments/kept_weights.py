@@ -9,19 +9,21 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from ops_core._ops.prepared import with_weights
 from ops_core._prepared import Edges
 from ops_torch import _private
+from ops_torch import _private_dynamo as dynamo
 from ops_torch._backend import TORCH
 from ops_torch._dispatch.launch import DTYPES, check_storage
 
 _Op = TypeVar("_Op", bound=Callable[..., Any])
+_PLAIN: tuple[type, ...] = torch.Tensor, torch.nn.Parameter
 
 # memcmp is several times as fast as `torch.equal`.
 _memcmp = ctypes.CDLL(None).memcmp
@@ -34,7 +36,7 @@ def linking_weights(prepare_edges: _Op) -> _Op:
     @functools.wraps(prepare_edges)
     def op(*args: Any, **kwargs: Any) -> Edges:
         edges, weights = prepare_edges(*args, **kwargs), kwargs.get("weights")
-        if weights is not None and not is_exporting():
+        if weights is not None and not _private.is_exporting():
             (kept,) = edges.sorted_weights
             is_cut_off = weights.requires_grad and not torch.is_grad_enabled()
             kept.original = weights.detach() if is_cut_off else weights
@@ -46,7 +48,7 @@ def linking_weights(prepare_edges: _Op) -> _Op:
 
 
 def _is_on_host(x: Any) -> bool:
-    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu
+    return type(x) in _PLAIN and x.is_cpu
 
 
 def _stamp(weights: torch.Tensor) -> torch.Tensor | None:
@@ -76,14 +78,54 @@ def _is_unchanged(weights: torch.Tensor, stamp: Any) -> bool:
         return torch.equal(weights.detach().view(bits), stamp.view(bits))
 
 
+def _is_wrapped(x: torch.Tensor) -> bool:
+    return type(x) not in _PLAIN or _private.unwrapped(x) is not x
+
+
+def _refresh(edges: Edges) -> None:
+    """Brings the sorted weights of real edges up to date, in place."""
+    kept: Any = edges.sorted_weights[0] if edges.sorted_weights else None
+    if not hasattr(kept, "original") or kept.original.device != kept.device:
+        return
+    if _is_wrapped(kept):
+        return
+    with _private.unobserved(), torch.inference_mode(kept.is_inference()), torch.no_grad():
+        if not _is_unchanged(kept.original, getattr(kept, "stamp", None)):
+            kept.stamp = None
+            orders = torch.cat([edges.targets.order, edges.sources.order])
+            kept.detach().copy_(kept.original[orders])
+
+
+def _refresh_traced(context: Any) -> None:
+    if (edges := dynamo.real_local(context, "value")) is not None:
+        _refresh(edges)
+
+
 def with_current_weights(value: Any) -> Any:
     """Returns an op's argument, but sorts the weights of `Edges` again if they may have changed."""
     if not isinstance(value, Edges) or not value.sorted_weights:
         return value
-    kept: Any = value.sorted_weights[0]
     # An export would bake the original weights into its program, whatever edges it is given later.
-    if is_exporting() or not hasattr(kept, "original"):
+    if _private.is_exporting():
+        dynamo.comptime(_refresh_traced, lambda: _refresh(value))
+        return value
+    kept: Any = value.sorted_weights[0]
+    if not hasattr(kept, "original"):
         return value
     if not is_dynamo_compiling() and _is_unchanged(kept.original, getattr(kept, "stamp", None)):
         return value
     return with_weights(TORCH, value, kept.original)
+
+
+def _fields_with_current_weights(edges: Edges) -> Iterator[Any]:
+    """Iterates over `Edges`, but first brings their sorted weights up to date.
+
+    `torch.export`, its programs and `tree_map` take the tensors out without the link to the
+    original weights. torch has no hook on flattening a named tuple, other than this one.
+    """
+    if not is_dynamo_compiling():
+        _refresh(edges)
+    return tuple.__iter__(edges)
+
+
+Edges.__iter__ = _fields_with_current_weights  # type: ignore[method-assign, assignment]

@@ -27,7 +27,8 @@ def first_wrapped(values: Sequence[Any]) -> Any:
         x = x.data if isinstance(x, Quantized) else x
         if isinstance(x, torch.fx.Proxy) or _is_distributed(x):
             return x
-        if isinstance(x, (list, tuple)) and (found := first_wrapped(x)) is not None:
+        # Iterating over `Edges` themselves may sort their weights, and a slice is a plain tuple.
+        if isinstance(x, (list, tuple)) and (found := first_wrapped(x[:])) is not None:
             return found
     return None
 

@@ -34,7 +34,7 @@ def _op(xp: Any, capacity: Any, dtype: str, bits: str, *flat: Any) -> Any:
     """The lookup to trace. The batch size is named `capacity`, as that keeps it symbolic."""
     count = len(Bags._fields)
     bags, tables = Bags(*flat[:count]), flat[count:]
-    entries = _Multiple(capacity.argument, 1, len(bags.tables))
+    entries = _Multiple(capacity.argument, 1, len(bags.tables()))
     xp.holds(entries == bags.offsets.shape[0])
     offsets = replace(bags.offsets, shape=(entries,))
     return lookup(
@@ -50,4 +50,4 @@ def fast_lookup(bags: Bags, tables: Sequence[Tensor], dtype: str, bits: str = ""
     if type(bags.offsets) is not Tensor or bags.offsets.ndim != 1:
         return None
     plain = tables if bits else [x.data if type(x) is SteppedTable else x for x in tables]
-    return _shortcut((bags.batch_size, dtype, bits, *bags, *plain), {})
+    return _shortcut((bags.batch_size(), dtype, bits, *bags, *plain), {})

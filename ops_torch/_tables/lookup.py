@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from ops_core._ops.embedding.arguments import with_batch, without_batch
@@ -26,7 +26,7 @@ from ops_torch._tables.traced import MARKER, TracedGradient
 
 def lookup_params(op: str, widths: Sequence[int], **options: Any) -> tuple[Any, ...]:
     """Checks the options of `embedding.lookup` once, for `look_up`."""
-    return without_batch(TORCH, op, widths, **options).params
+    return without_batch(TORCH, op, widths, **options).params()
 
 
 def look_up(
@@ -76,7 +76,7 @@ def _run(bags: Bags, tables: Sequence[Tensor], dtype: str) -> tuple[Bags, Tensor
 
 def can_be_lazy(tables: Sequence[Tensor], are_shards: bool = False) -> bool:
     """Whatever made a table that is no leaf would need its dense gradient anyway."""
-    if is_exporting() or _private.are_transforms_active() or _private.in_forward_mode():
+    if _private.is_exporting() or _private.are_transforms_active() or _private.in_forward_mode():
         return False
     leaves = [are_shards or x.is_leaf for x in tables if x.requires_grad]
     return len(leaves) > 0 and all(leaves) and not tables[0].is_meta
@@ -92,7 +92,7 @@ class _Lookup(torch.autograd.Function):
     def forward(ctx: Any, call: Any, weights: Tensor | None, *tables: Tensor) -> Tensor:
         bags, dtype, ctx.stepper, ctx.is_private = call
         bags, result = _run(bags, tables, dtype)
-        ctx.params, ctx.tables = bags.params, tables
+        ctx.params, ctx.tables = bags.params(), tables
         ctx.set_materialize_grads(False)
         # Only the gradient of the weights needs the rows to stay as they are.
         ctx.save_for_backward(*bags[:3], *(tables if ctx.needs_input_grad[1] else ()))
@@ -143,8 +143,8 @@ def row_gradients(
         return table_gradients(TORCH, bags, tables, widths, cotangent, names)
     # A loader may fill the same buffers again before the step.
     indices, offsets, weights, copy = (_kept(x, is_private) for x in (*bags[:3], cotangent))
-    shapes, used = [x.shape for x in tables], set(bags.tables)
-    lookup = SavedLookup(Bags(indices, offsets, weights, *bags.params), shapes, copy)
+    shapes, used = [x.shape for x in tables], set(bags.tables())
+    lookup = SavedLookup(Bags(indices, offsets, weights, *bags.params()), shapes, copy)
     is_traced, device = _private.is_fake_or_traced(), cotangent.device
 
     def gradient(number: int) -> Tensor:

@@ -74,7 +74,7 @@ class BackwardPass:
         """Each table's summed gradient, by its number, and whether all of those are finite."""
         parts = list(self._others)
         for lookup, wanted, _ in self._lookups:
-            used = [number for number in set(lookup.bags.tables) if wanted[number]]
+            used = [number for number in set(lookup.bags.tables()) if wanted[number]]
             parts += [(number, Contents([Term(lookup, number)])) for number in used]
         # Two names may be tied to one table.
         firsts = {id(x): number for number, x in reversed(list(enumerate(tables)))}

@@ -142,7 +142,7 @@ class ShardedLookup:
             kernels.lookup(TORCH, bags.with_(weights=weights), self._hollow, "", DTYPE_NAMES[dtype])
         if ids.is_cuda:
             check_errors()
-        size = bags.batch_size
+        size = bags.batch_size()
         starts = offsets[::size].tolist() if size else [offsets.item()] * (count + 1)
         cuts = [b - a for a, b in pairwise([0, *starts, len(ids)])]
         by_feature: Sequence[Tensor] = ids.split(cuts)[1:-1]

@@ -184,7 +184,7 @@ class Stepper(torch.nn.Module):
         """Whether a lookup made now will step in backward. It raises if that would go wrong."""
         if not (self.training and torch.is_grad_enabled() and any(x.requires_grad for x in tables)):
             return False
-        if torch.compiler.is_exporting():
+        if _private.is_exporting():
             self._refuse("an exported program would not train them", "Call eval() first, or make")
         if _private.is_autocasting() and TORCH.autocast_dtype(self.step) == "float16":
             self._refuse("a loss scale would scale their steps", "Use bfloat16, or make")
@@ -201,7 +201,7 @@ class Stepper(torch.nn.Module):
 
     def frozen(self, tables: Sequence[Tensor]) -> list[Tensor]:
         """Detaches the tables for a lookup without a step, but not those of `functional_call`."""
-        if torch.compiler.is_exporting():
+        if _private.is_exporting():
             return [x.detach() for x in tables]
         return [x.detach() if any(x is table for table in self._tables) else x for x in tables]
 

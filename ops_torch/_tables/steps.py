@@ -111,7 +111,7 @@ def step_rows(
 ) -> None:
     """One call of the kernel, on some of the tables of a lookup. It adds 1 to `count`."""
     bags, g = lookup.bags, lookup.cotangent
-    if scale != 1 and bags.pools and bags.weights is None:
+    if scale != 1 and bags.pools() and bags.weights is None:
         g = g * scale  # Weights would make the kernel keep a term for each id, not for each bag.
     elif scale != 1:
         weights = g.new_ones(bags.indices.shape) if bags.weights is None else bags.weights

@@ -95,7 +95,7 @@ class SavedLookup:
     @cached_property
     def rows(self) -> dict[int, Rows]:
         """The gradient of each table that a feature reads. Those of one width take one pass."""
-        bags, by_feature = self.bags, self.bags.tables
+        bags, by_feature = self.bags, self.bags.tables()
         uses = Uses(TORCH, bags, [height for height, _ in self.shapes])
         weights = uses.as_sums(self.cotangent).weights
         widths, found = [self.shapes[table][1] for table in by_feature], {}
@@ -113,8 +113,8 @@ class SavedLookup:
 
     def _parts(self, uses: Uses, widths: list[int], width: int) -> tuple[Tensor, Tensor]:
         """The cotangent's parts of that width as rows, and the one that belongs to each id."""
-        g, size = self.cotangent, self.bags.batch_size
-        if not self.bags.pools:
+        g, size = self.cotangent, self.bags.batch_size()
+        if not self.bags.pools():
             return g, torch.arange(uses.count, device=g.device)
         count, number = widths.count(width), uses.feature
         if count < len(widths):
@@ -161,7 +161,7 @@ def summed(terms: Sequence[Term]) -> Term:
 def _can_merge(term: Term, other: Term) -> bool:
     x, y = term.lookup, other.lookup
     is_alike = x is not y and x.shapes == y.shapes and x.cotangent.dtype == y.cotangent.dtype
-    return is_alike and x.bags.pools and y.bags.pools and term[1:] == other[1:]
+    return is_alike and x.bags.pools() and y.bags.pools() and term[1:] == other[1:]
 
 
 def _summed_by_row(terms: Sequence[Term]) -> Term:

@@ -63,7 +63,7 @@ class TracedGradient(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         names = [f"{name}_{number}" for number in range(len(self.terms)) for name in _ARRAYS]
         layouts = [
-            _Layout(lookup.bags.params, tuple(tuple(map(int, x)) for x in lookup.shapes), table)
+            _Layout(lookup.bags.params(), tuple(tuple(map(int, x)) for x in lookup.shapes), table)
             for lookup, table, _ in self.terms
         ]
         return [name for name in names if hasattr(self, name)], (tuple(layouts), self.dtype)

@@ -228,6 +228,38 @@ def test_a_moved_copy_has_the_latest_weights():
     assert ops_torch.gather_reduce(torch.tensor(TABLE), moved)[:, 0].tolist() == [0, 1004, 0, 70]
 
 
+class _Trained(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.Parameter(torch.tensor(WEIGHTS))
+        self.edges = edges_in(TORCH, weights=self.weights)
+        self.weights.data.mul_(2)
+
+    def forward(self, table, edges=None):
+        return ops_torch.gather_reduce(table, self.edges if edges is None else edges)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_has_the_latest_weights(strict):
+    table = torch.tensor(TABLE)
+    holding = torch.export.export(_Trained(), (table,), strict=strict).module()
+    assert holding(table)[:, 0].tolist() == [0, 1004, 0, 70]
+    model = _Trained()
+    taking = torch.export.export(model, (table, _Trained().edges), strict=strict).module()
+    for expected in ([0, 1004, 0, 70], [0, 502, 0, 35]):
+        assert taking(table, model.edges)[:, 0].tolist() == expected
+        assert model(table)[:, 0].tolist() == expected
+        model.weights.data.div_(2)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_mapped_tree_has_the_latest_weights(mode):
+    with mode():
+        edges = _Trained().edges
+    cloned = torch.utils._pytree.tree_map(torch.clone, edges)
+    assert ops_torch.gather_reduce(torch.tensor(TABLE), cloned)[:, 0].tolist() == [0, 1004, 0, 70]
+
+
 def test_bad_ids_are_found_when_preparing(fw):
     def prepare(sources, targets, **options):
         return lambda: fw.ops.prepare_edges(fw.array(sources), fw.array(targets), 3, 4, **options)

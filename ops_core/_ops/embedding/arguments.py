@@ -23,7 +23,6 @@ class Lookup(NamedTuple):
     bits: str
     dtype: str
 
-    @property
     def shape(self) -> tuple[Size, Size]:
         return self.bags.result_shape(widths_of(self.tables, self.bits))
 
@@ -117,7 +116,7 @@ def with_batch(xp: AnyBackend, bags: Bags, indices: Any, offsets: Any, weights: 
     if weights is not None:
         weights = check.array(xp, op, "weights", weights, check.FLOATS, 1)
         check.length(xp, op, "weights", weights, ids.shape[0], "one for each of indices")
-    return Bags(ids, bounds, weights, *bags.params)
+    return Bags(ids, bounds, weights, *bags.params())
 
 
 def checked_features(op: str, features: Any, count: int) -> list[int]:

@@ -55,11 +55,11 @@ def _pooled(xp: AnyBackend, bags: Bags, cotangent: Tensor) -> Use:
     Each table becomes a feature with one bag for each id, which holds padding if the id belongs to
     another table.
     """
-    if bags.pools:
+    if bags.pools():
         return bags, cotangent
-    tables, count = list(dict.fromkeys(bags.tables)), bags.indices.shape[0]
+    tables, count = list(dict.fromkeys(bags.tables())), bags.indices.shape[0]
     # `by_feature` gives slack 0, so the tables are numbered from 1 here.
-    table = Uses(xp, bags, [0] * (max(tables) + 1)).by_feature([x + 1 for x in bags.tables])
+    table = Uses(xp, bags, [0] * (max(tables) + 1)).by_feature([x + 1 for x in bags.tables()])
     pooled = bags.with_(
         indices=xp.concat([xp.where(table == x + 1, bags.indices, -1) for x in tables], 0),
         offsets=xp.arange(len(tables) * count + 1, "int64", cotangent),
@@ -90,7 +90,7 @@ def _common_size(uses: Sequence[Use]) -> int:
 def _in_parts(
     xp: AnyBackend, bags: Bags, cotangent: Tensor, widths: Sequence[int], size: int
 ) -> Use:
-    (rows, width), offsets, count = cotangent.shape, bags.offsets, len(bags.tables)
+    (rows, width), offsets, count = cotangent.shape, bags.offsets, len(bags.tables())
     if rows == size:
         return bags, cotangent
     parts = max(1, -(-rows // size))
@@ -100,13 +100,13 @@ def _in_parts(
     starts = xp.concat([offsets[:-1].reshape((count, rows)), empty_bags], 1)
     padded = xp.concat([cotangent, xp.full((missing, width), 0, cotangent.dtype, cotangent)], 0)
     blocks, column = [], 0
-    for table in bags.tables:
+    for table in bags.tables():
         block = padded[:, column : column + widths[table]].reshape((parts, size, widths[table]))
         blocks.append(xp.moveaxis(block, 0, 1).reshape((size, parts * widths[table])))
         column += widths[table]
     cut = bags.with_(
         offsets=xp.concat([starts.reshape((count * parts * size,)), offsets[-1:]], 0),
-        features=joined([x for x in bags.tables for _ in range(parts)]),
+        features=joined([x for x in bags.tables() for _ in range(parts)]),
         reduce=joined([x for x in bags.reduce.split(",") for _ in range(parts)]),
     )
     return cut, xp.concat(blocks, 1)

@@ -194,12 +194,12 @@ def sparse_gradient(
     """
     op = "sparse_gradient"
     given = checked_lookup(xp, op, [table], indices, offsets, weights, "table", reduce=reduce)
-    g = checked_cotangent(xp, op, cotangent, given.shape)
+    g = checked_cotangent(xp, op, cotangent, given.shape())
     bags, (x,), _, dtype = given.summing_in(xp, given.dtype if xp.is_weak(g) else xp.dtype(g))
     g, uses = xp.cast(g, sums_in(dtype)), Uses(xp, bags, [x.shape[0]])
     ids = Grouping(xp.where(uses.bag >= 0, bags.indices, -1), "padded", f"{op}: indices")
     numbers, rows = renumbered(xp, ids, x.shape[0])
-    places = uses.bag if bags.pools else xp.arange(uses.count, uses.bag.dtype, g)
+    places = uses.bag if bags.pools() else xp.arange(uses.count, uses.bag.dtype, g)
     scales = uses.as_sums(g).weights
     values = gather_reduce(
         xp,

@@ -58,28 +58,24 @@ class Bags(NamedTuple):
     def arguments(self) -> dict[str, Any]:
         return dict(zip((*OPERANDS, *PARAMS), self))
 
-    @property
     def params(self) -> tuple[Any, ...]:
         return self.features, self.reduce, self.op, self.names, self.ignores
 
-    @property
     def tables(self) -> list[int]:
         """The number of the table that each feature reads."""
         return numbers_in(self.features)
 
-    @property
     def pools(self) -> bool:
         return not self.reduce.startswith("none")
 
-    @property
     def batch_size(self) -> Size:
         return (self.offsets.shape[-1] - 1) // (self.features.count(",") + 1)
 
     def result_shape(self, widths: Sequence[Size]) -> tuple[Size, Size]:
         """The shape of the lookup's result, for tables of these `widths`."""
-        if self.pools:
-            return self.batch_size, sum([widths[table] for table in self.tables])
-        return self.indices.shape[-1], max([widths[table] for table in self.tables])
+        if self.pools():
+            return self.batch_size(), sum([widths[table] for table in self.tables()])
+        return self.indices.shape[-1], max([widths[table] for table in self.tables()])
 
 
 def _column(values: Sequence[int], rank: int) -> list[Any]:
@@ -93,9 +89,9 @@ class Uses:
         self._xp, self._bags, self.count = xp, bags, bags.indices.shape[-1]
         # Slack gets -1 as its bag and as its feature.
         self.bag = label_rows(xp, bags.offsets, self.count, f"{bags.op}: offsets")
-        size = bags.batch_size
+        size = bags.batch_size()
         self.feature = self.bag // (max(size, 1) if xp.is_static(size) else size)
-        self.height = self.by_feature([heights[table] for table in bags.tables])
+        self.height = self.by_feature([heights[table] for table in bags.tables()])
         self.is_live = (bags.indices >= 0) & (xp.cast(bags.indices, "int64") < self.height)
 
     def by_feature(self, values: Sequence[Size]) -> Tensor:

@@ -62,7 +62,7 @@ def _stacks(
     the work.
     """
     stacks: dict[Any, list[int]] = {}
-    read = bags.tables
+    read = bags.tables()
     for number, table in enumerate(tables):
         if (summed := wanted.get(f"tables[{number}]")) is None:
             continue
@@ -83,9 +83,9 @@ def _rows(
     ids = xp.cast(bags.indices, "int64")
     if len(starts) > 1:
         outside = xp.where(ids < 0, ids, ids - uses.height + height)
-        inside = ids + uses.by_feature([starts.get(table, 0) for table in bags.tables])
+        inside = ids + uses.by_feature([starts.get(table, 0) for table in bags.tables()])
         ids = xp.where(uses.is_live, inside, outside)
-    is_in_stack = uses.by_feature([int(table in starts) for table in bags.tables]) != 0
+    is_in_stack = uses.by_feature([int(table in starts) for table in bags.tables()]) != 0
     kind: Kind = "ids" if bags.ignores else "padded"
     return Grouping(xp.where(is_in_stack, ids, -1), kind, f"{bags.op}: indices")
 
@@ -100,13 +100,13 @@ def _terms(
     width: Size,
 ) -> tuple[Tensor, Tensor]:
     """The stack's columns of the cotangent as a matrix of `width`, and each id's row in that."""
-    if not bags.pools and stack[0] in bags.tables:
+    if not bags.pools() and stack[0] in bags.tables():
         places = xp.arange(uses.count, "int64", cotangent)
         return cotangent, places.reshape((*[1] * (cotangent.ndim - 2), uses.count))
     blocks: list[Tensor] = []
     shifts, column = [], 0
-    for feature, table in enumerate(bags.tables):
-        shifts.append((len(blocks) - feature) * bags.batch_size)
+    for feature, table in enumerate(bags.tables()):
+        shifts.append((len(blocks) - feature) * bags.batch_size())
         if table in stack:
             block = cotangent[..., column : column + widths[table]]
             if stack[1:] and widths[table] < width:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils.weak import WeakTensorKeyDictionary
 from torch_geometric import EdgeIndex
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
@@ -162,7 +162,7 @@ class Graph:
         def prepare() -> Edges:
             first, second = self.index.unbind()
             ends = (first, second) if flow == "source_to_target" else (second, first)
-            if is_dynamo_compiling() and not is_exporting():
+            if is_dynamo_compiling() and not _private.is_exporting():
                 owner = self.given if self._origin is None else self._origin
                 xp = _Remembering(owner, f"{flow}, {self._origin is None}")
                 return prepare_edges(xp, ends[0], ends[1], sources, targets, strict=True)
