@@ -1,6 +1,7 @@
 """Embedding tables for Flax NNX, as parameters like any other. This module needs flax."""
 
 from ops_jax.nn._gradients import value_and_grad
+from ops_jax.nn._layouts import FixedLayout
 from ops_jax.nn._optimizer import Optimizer
 from ops_jax.nn._serving import QuantizedTables, quantize
 from ops_jax.nn._sharded import ShardedEmbeddingTables
@@ -21,6 +22,7 @@ __all__ = [
 # So that pickles name the public path.
 for _class in (
     EmbeddingTables,
+    FixedLayout,
     Optimizer,
     QuantizedTables,
     ShardedEmbeddingTables,

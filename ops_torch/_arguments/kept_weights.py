@@ -85,13 +85,13 @@ def _is_wrapped(x: torch.Tensor) -> bool:
 def _refresh(edges: Edges) -> None:
     """Brings the sorted weights of real edges up to date, in place."""
     kept: Any = edges.sorted_weights[0] if edges.sorted_weights else None
-    if not hasattr(kept, "original") or kept.original.device != kept.device:
-        return
-    if _is_wrapped(kept):
+    if not hasattr(kept, "original") or kept.original.device != kept.device or _is_wrapped(kept):
         return
     with _private.unobserved(), torch.inference_mode(kept.is_inference()), torch.no_grad():
-        if not _is_unchanged(kept.original, getattr(kept, "stamp", None)):
-            kept.stamp = None
+        if not _is_unchanged(kept.original, vars(kept).get("stamp", vars(kept).get("refreshed"))):
+            # Ops go on sorting for themselves, as autograd may have freed the history of `kept`.
+            vars(kept).pop("stamp", None)
+            kept.refreshed = _stamp(kept.original)
             orders = torch.cat([edges.targets.order, edges.sources.order])
             kept.detach().copy_(kept.original[orders])
 

@@ -252,6 +252,14 @@ def test_an_exported_program_has_the_latest_weights(strict):
         model.weights.data.div_(2)
 
 
+def test_an_exported_program_is_differentiated_after_two_calls():
+    table, edges = torch.tensor(TABLE, requires_grad=True), _Trained().edges
+    program = torch.export.export(_Trained(), (table, edges)).module()
+    (found,) = torch.autograd.grad((program(table, edges) + program(table, edges)).sum(), table)
+    (once,) = torch.autograd.grad(ops_torch.gather_reduce(table, edges).sum(), table)
+    assert torch.equal(found, 2 * once)
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_a_mapped_tree_has_the_latest_weights(mode):
     with mode():
