@@ -14,7 +14,7 @@ from unittest import mock
 import benchmarks.workloads  # noqa: F401
 from benchmarks import allocators
 from benchmarks.data import Data
-from benchmarks.run import Row, run_growth, run_race
+from benchmarks.run import CpuOnlyError, Row, run_growth, run_race
 from benchmarks.workload import SWEEP, WORKLOADS, Workload
 
 
@@ -42,7 +42,11 @@ def _rows(workload: Workload, options: Namespace, allocator: str) -> Iterator[Ro
             row = Row(workload.name, label, framework, allocator, 1, "sweep")
             if not label or workload.kind == "gpu":
                 row.target, row.kind = workload.targets[framework], workload.kind
-            run_race(row, race, options.device, options.seconds, options.compile and is_main)
+            try:
+                run_race(row, race, options.device, options.seconds, options.compile and is_main)
+            except CpuOnlyError as error:
+                print(f"{row.title}: left out, as {error}", flush=True)
+                continue
             if grows and row.kind == "main" and framework == frameworks[0]:
                 run_growth(row, workload, data, row.peer and row.peer.removesuffix(", compiled"))
             yield row

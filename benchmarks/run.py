@@ -16,6 +16,10 @@ from parity._tree import NDArray, is_float, leaves
 MAX_GROWTH = 12
 
 
+class CpuOnlyError(RuntimeError):
+    """A step stayed on the CPU. Replayed as a CUDA graph, it would seem to take no time."""
+
+
 @dataclass
 class Row:
     workload: str
@@ -74,6 +78,8 @@ def run_race(row: Row, race: Race, device: str, budget: float, compile_peers: bo
 
     def sampled(step: Step) -> tuple[list[Any], list[NDArray]]:
         results = leaves(step())
+        if device != "cpu" and row.framework == "torch" and all(y.is_cpu for y in results):
+            raise CpuOnlyError("it runs only on the CPU")
         flat = [y.reshape(-1) for y in results]
         # An odd stride samples every column of a power-of-two width.
         samples = [maker.numpy(y[:: len(y) // 250_007 | 1]).copy() for y in flat]

@@ -94,3 +94,11 @@ def test_a_run_that_would_mislead_is_refused(arguments, words, monkeypatch, caps
     with pytest.raises(SystemExit):
         command.main()
     assert words in capsys.readouterr().err
+
+
+def test_a_step_that_stays_on_the_cpu_gets_no_figure_for_a_gpu(monkeypatch, capsys):
+    monkeypatch.delenv("LD_PRELOAD", raising=False)
+    monkeypatch.setattr(allocators, "in_use", lambda: allocators.DEFAULT)
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "Arrow columns", "--device=cuda"])
+    command.main()
+    assert capsys.readouterr().out.endswith("columns: left out, as it runs only on the CPU\n")
