@@ -40,7 +40,6 @@ class ShardedEmbeddingTables(Tables):
             `EmbeddingTables`.
         group: A process group, or None for the default one.
         placement: As for `distributed.Sharding`.
-        pair_capacity: It has no effect, as no message is padded.
         average_gradients: Whether a table's gradient is that of the mean of the ranks' losses, as
             `DistributedDataParallel` gives the other parameters, or that of their sum. The default
             is the mean without an `optimizer`, and the sum with one.
@@ -61,7 +60,6 @@ class ShardedEmbeddingTables(Tables):
         dtype: Any = "float32",
         out_of_range: str = "raise",
         hashed: bool | Mapping[str, bool] = False,
-        pair_capacity: int | None = None,
         average_gradients: bool | None = None,
         init: Init | Mapping[str, Init] | None = None,
         device: torch.device | str | None = None,
