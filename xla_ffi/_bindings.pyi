@@ -23,6 +23,7 @@ def launch_torch(
     params: Mapping[str, Any],
     /,
 ) -> list[Any] | None: ...
+def have_same_bits(x: Any, y: Any, /) -> bool: ...
 def attach_shortcuts(
     plain_types: Any,
     is_grad_enabled: Any,

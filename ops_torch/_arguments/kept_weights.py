@@ -7,7 +7,6 @@ whether that has changed. `torch.compile`, `deepcopy` and pickling all preserve 
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -15,19 +14,17 @@ from typing import Any, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from ops_core import _checks as check
 from ops_core._ops.prepared import with_weights
 from ops_core._prepared import Edges
 from ops_torch import _private
 from ops_torch import _private_dynamo as dynamo
 from ops_torch._backend import TORCH
-from ops_torch._dispatch.launch import DTYPES, check_storage
+from ops_torch._dispatch.launch import check_storage
+from xla_ffi import _bindings
 
 _Op = TypeVar("_Op", bound=Callable[..., Any])
 _PLAIN: tuple[type, ...] = torch.Tensor, torch.nn.Parameter
-
-# memcmp is several times as fast as `torch.equal`.
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 def linking_weights(prepare_edges: _Op) -> _Op:
@@ -68,14 +65,20 @@ def _is_unchanged(weights: torch.Tensor, stamp: Any) -> bool:
     weights = _private.unwrapped(weights)
     if not (_is_on_host(stamp) and _is_on_host(weights)):
         return False
-    if (weights.shape, weights.dtype) != (stamp.shape, stamp.dtype):
-        return False
-    check_storage("prepare_edges", "weights", [weights])
-    if weights.is_contiguous():
-        return _memcmp(weights.data_ptr(), stamp.data_ptr(), stamp.nbytes) == 0
-    bits = DTYPES[f"int{8 * stamp.itemsize}"]
-    with _private.unobserved():
-        return torch.equal(weights.detach().view(bits), stamp.view(bits))
+    if not weights.is_contiguous() or weights.is_neg():
+        check_storage("prepare_edges", "weights", [weights])
+        with _private.unobserved():
+            weights = weights.detach().resolve_neg().contiguous()
+    # This is several times as fast as `torch.equal`, and finds a NaN equal to itself.
+    return _bindings.have_same_bits(weights, stamp)
+
+
+def _original(edges: Edges) -> torch.Tensor:
+    """The caller's weights, which `resize_` or a new `.data` may have given another length."""
+    weights = edges.sorted_weights[0].original
+    count = edges.targets.order.shape[0]
+    check.length(TORCH, "prepare_edges", "weights", weights, count, "one for each edge")
+    return weights
 
 
 def _is_wrapped(x: torch.Tensor) -> bool:
@@ -89,11 +92,12 @@ def _refresh(edges: Edges) -> None:
         return
     with _private.unobserved(), torch.inference_mode(kept.is_inference()), torch.no_grad():
         if not _is_unchanged(kept.original, vars(kept).get("stamp", vars(kept).get("refreshed"))):
+            weights = _original(edges)
             # Ops go on sorting for themselves, as autograd may have freed the history of `kept`.
             vars(kept).pop("stamp", None)
-            kept.refreshed = _stamp(kept.original)
+            kept.refreshed = _stamp(weights)
             orders = torch.cat([edges.targets.order, edges.sources.order])
-            kept.detach().copy_(kept.original[orders])
+            kept.detach().copy_(weights[orders])
 
 
 def _refresh_traced(context: Any) -> None:
@@ -114,7 +118,7 @@ def with_current_weights(value: Any) -> Any:
         return value
     if not is_dynamo_compiling() and _is_unchanged(kept.original, getattr(kept, "stamp", None)):
         return value
-    return with_weights(TORCH, value, kept.original)
+    return with_weights(TORCH, value, _original(value))
 
 
 def _fields_with_current_weights(edges: Edges) -> Iterator[Any]:

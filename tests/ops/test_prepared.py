@@ -184,6 +184,24 @@ def test_kept_weights_follow_a_change_in_place(name, change, stride):
         assert out[:, 0].tolist() == [0, 1004, 0, 70]
 
 
+def test_kept_weights_follow_a_view_that_is_negated_lazily():
+    weights = torch.tensor([1 - 2j]).conj().imag
+    edges = ops_torch.prepare_edges(torch.tensor([0]), torch.tensor([0]), 1, 1, weights=weights)
+    assert ops_torch.gather_reduce(torch.ones(1), edges).tolist() == [2]
+    weights.neg_()
+    assert ops_torch.gather_reduce(torch.ones(1), edges).tolist() == [-2]
+
+
+@pytest.mark.parametrize("length", [3, 9])
+def test_kept_weights_of_another_length_are_an_error(length):
+    weights = torch.tensor(WEIGHTS)
+    edges = edges_in(TORCH, weights=weights)
+    weights.data = torch.ones(length)
+    for use in 2 * [partial(ops_torch.gather_reduce, torch.tensor(TABLE)), tree_leaves]:
+        with pytest.raises(ValueError, match="one for each edge"):
+            use(edges)
+
+
 def test_unchanged_weights_are_not_sorted_again():
     edges = edges_in(TORCH, weights=torch.tensor(WEIGHTS))
     with torch.profiler.profile() as profile:

@@ -145,6 +145,7 @@ PyMethodDef methods[] = {
     {"set_fault_sink", set_fault_sink, METH_O, nullptr},
     {"attach_torch", attach_torch, METH_VARARGS, nullptr},
     {"launch_torch", fast_call(launch_torch), METH_FASTCALL, nullptr},
+    {"have_same_bits", fast_call(have_same_bits), METH_FASTCALL, nullptr},
     {"attach_shortcuts", attach_shortcuts, METH_VARARGS, nullptr},
     {"new_shortcut", new_shortcut, METH_VARARGS, nullptr},
     {"set_cuda_library", name_cuda_library, METH_O, nullptr},

@@ -1,6 +1,9 @@
 // Parses the arguments of the Python functions that torch.h declares.
 #include "bindings/torch.h"
 
+#include <algorithm>
+#include <cstring>
+
 #include "bindings/python_call.h"
 #include "bindings/tensors.h"
 
@@ -51,6 +54,18 @@ PyObject* launch_torch(PyObject*, PyObject* const* args, Py_ssize_t count) {
     if (ran.ok()) results = outputs.release();
   });
   return results ? results : python_result(decoded.ok() ? ran : decoded);
+}
+
+PyObject* have_same_bits(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  bool same = false;
+  const Status status = status_of([&] {
+    if (count != 2) throw std::runtime_error("have_same_bits: called wrongly");
+    const Array x = tensor_of(args[0]).array, y = tensor_of(args[1]).array;
+    same = x.dtype == y.dtype && std::equal(x.shape, x.shape + x.rank, y.shape, y.shape + y.rank) &&
+           x.is_packed() && y.is_packed() &&
+           (x.bytes() == 0 || std::memcmp(x.data, y.data, x.bytes()) == 0);
+  });
+  return status.ok() ? PyBool_FromLong(same) : python_result(status);
 }
 
 }  // namespace jagged

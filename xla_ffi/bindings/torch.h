@@ -16,4 +16,7 @@ PyObject* attach_torch_cuda(PyObject* module, PyObject* args);
 // `Layout`, plus 1 if it is updated in place.
 PyObject* launch_torch(PyObject* module, PyObject* const* args, Py_ssize_t count);
 
+// have_same_bits(x, y) compares the dtypes, shapes and bytes of two contiguous tensors on the CPU.
+PyObject* have_same_bits(PyObject* module, PyObject* const* args, Py_ssize_t count);
+
 }  // namespace jagged
