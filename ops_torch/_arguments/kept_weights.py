@@ -20,7 +20,7 @@ from ops_core._prepared import Edges
 from ops_torch import _private
 from ops_torch import _private_dynamo as dynamo
 from ops_torch._backend import TORCH
-from ops_torch._dispatch.launch import check_storage
+from ops_torch._dispatch.launch import DTYPES, check_storage
 from xla_ffi import _bindings
 
 _Op = TypeVar("_Op", bound=Callable[..., Any])
@@ -65,12 +65,14 @@ def _is_unchanged(weights: torch.Tensor, stamp: Any) -> bool:
     weights = _private.unwrapped(weights)
     if not (_is_on_host(stamp) and _is_on_host(weights)):
         return False
-    if not weights.is_contiguous() or weights.is_neg():
-        check_storage("prepare_edges", "weights", [weights])
-        with _private.unobserved():
-            weights = weights.detach().resolve_neg().contiguous()
-    # This is several times as fast as `torch.equal`, and finds a NaN equal to itself.
-    return _bindings.have_same_bits(weights, stamp)
+    if weights.is_contiguous() and not weights.is_neg():
+        return _bindings.have_same_bits(weights, stamp)  # It is several times as fast as torch.
+    if (weights.shape, weights.dtype) != (stamp.shape, stamp.dtype):
+        return False
+    check_storage("prepare_edges", "weights", [weights])
+    bits = DTYPES[f"int{8 * stamp.itemsize}"]
+    with _private.unobserved():
+        return torch.equal(weights.detach().resolve_neg().view(bits), stamp.view(bits))
 
 
 def _original(edges: Edges) -> torch.Tensor:
